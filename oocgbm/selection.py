@@ -14,8 +14,7 @@ _MOST_BITMAP_BYTES = 16 << 20
 class RowSelection(abc.ABC):
     """An immutable set of row numbers, safe to share between threads. `a & b` and `a - b` are as for sets.
 
-    Attributes:
-        start, stop: Every selected row lies in [start, stop).
+    Every selected row lies in [`start`, `stop`).
     """
 
     start: int
@@ -63,7 +62,7 @@ class RowSelection(abc.ABC):
         return live
 
     def compact(self) -> "RowSelection":
-        """Return the same rows in the form whose `mask` is quickest."""
+        """Return the same rows as a bitmap if that makes `mask` quicker and is small enough, or else this selection."""
         return self
 
     def row_ranges(self) -> Iterator[tuple[int, int]]:
@@ -76,7 +75,7 @@ class RowSelection(abc.ABC):
         return (read(start, stop)[mask] for start, stop, mask in masks if mask.any())
 
     def gather(self, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
-        """Return a column's values in the selected rows, as one array."""
+        """Return a column's values in the selected rows, as one array. `read(start, stop)` reads a whole row range."""
         return np.concatenate(list(self.values(read)))
 
     def spread(self, read: Callable[[int, int], np.ndarray], start: int, stop: int, fill: float = 0) -> np.ndarray:
@@ -95,7 +94,7 @@ class RowSelection(abc.ABC):
         return RowRule(functools.partial(self.spread, positions.mask), self.start, self.stop).compact()
 
     def count_in_runs(self, sizes: np.ndarray) -> np.ndarray:
-        """Count the selected rows in consecutive runs of `sizes` rows, such as queries. Omit the counts of 0."""
+        """Cut the rows, from row 0, into runs of `sizes` rows (queries). Return each run's selected count, if not 0."""
         ends, counts = np.cumsum(sizes), np.zeros(len(sizes), np.int64)
         for start, stop in self.row_ranges():
             np.add.at(counts, ends.searchsorted(start + np.flatnonzero(self.mask(start, stop)), "right"), 1)
@@ -133,7 +132,7 @@ class RowSelection(abc.ABC):
 
 
 class _Counted(RowSelection):
-    """A selection whose `count_before` is quick, since it reads no mask."""
+    """A selection that computes `count_before` directly, without building a mask of the rows."""
 
     def live_blocks(self, block_starts: np.ndarray) -> np.ndarray:
         return np.diff([self.count_before(row) for row in block_starts.tolist()]) > 0
@@ -181,7 +180,7 @@ class RowList(_Counted):
 
 
 class RowRule(RowSelection):
-    """The rows of [start, stop) that a function selects. `rule(low, high)` returns a new mask, equal on every call."""
+    """The rows of [start, stop) that a function selects. `rule(low, high)` gives a new, repeatable mask of a range."""
 
     def __init__(self, rule: Callable[[int, int], np.ndarray], start: int, stop: int) -> None:
         self._rule, self.start, self.stop = rule, int(start), int(max(start, stop))
@@ -196,7 +195,7 @@ class RowRule(RowSelection):
         return mask
 
     def compact(self) -> RowSelection:
-        """Return the same rows as a bitmap, which is quicker, unless that would be large."""
+        """Return the same rows as a bitmap, whose `mask` is quicker, unless the bitmap would be over 16 MiB."""
         if not 0 < self.stop - self.start <= 8 * _MOST_BITMAP_BYTES:
             return self
         bits = np.concatenate([np.packbits(self.mask(*bounds), bitorder="little") for bounds in self.row_ranges()])

@@ -18,7 +18,7 @@ def open_dataset(data: DatasetBase, params: Params, training: DatasetBase | None
 
 
 def open_to_predict(data: DatasetBase, params: Params) -> tuple[Store, InputRows, RowSelection]:
-    """Return the store of `data`, the map of its input's rows to stored rows, and the store's rows in `data`."""
+    """Open or bin `data`. Return its store, its map of input rows to stored rows, and the stored rows that it uses."""
     return data._open_to_predict(params), data._input_rows(), data._rows_in_store()
 
 

@@ -18,7 +18,7 @@ _FIELDS = {"label": "label", "weight": "weight", "init_score": "init_score", "gr
 
 
 def field_column(field_name: str) -> str:
-    """Return the store's column name for a field of `get_field` and `set_field`, such as "query_sizes" for "group"."""
+    """Return the store's column for a `field_name` of `Dataset.get_field`, such as "query_sizes" for "group"."""
     if field_name not in _FIELDS:
         raise InputError(f"a Dataset has no field {quote(str(field_name))}; it has {', '.join(_FIELDS)}")
     return _FIELDS[field_name]
@@ -30,7 +30,7 @@ def refuse_positions(position: Any) -> None:
 
 
 def read_names(feature_name: Iterable[str] | None) -> list[str] | None:
-    """Return the argument `feature_name` as a list, or None if it leaves the names to the data."""
+    """Return a Dataset's argument `feature_name` as a list of strings, or None if it is "auto" or None."""
     if isinstance(feature_name, str) and feature_name != "auto":
         raise InputError(f"feature_name must be a list of names or 'auto', not {feature_name!r}")
     return None if feature_name is None or isinstance(feature_name, str) else [str(name) for name in feature_name]
@@ -77,7 +77,7 @@ def scores_by_row(scores: np.ndarray, rows: int) -> np.ndarray:
 
 
 def declared_columns(columns: Sequence[str | int], feature_names: list[str] | None, data: Any) -> Any:
-    """Convert a Dataset's argument `categorical_feature` to the form of the parameter. In a list, "3" is a name."""
+    """Convert `columns`, a Dataset's `categorical_feature`, to that parameter's value. In a list, "3" is a name."""
     if isinstance(columns, str) or not any(isinstance(column, str) for column in columns):
         return columns if isinstance(columns, str) else list(columns)
     if feature_names is not None:
@@ -91,9 +91,9 @@ def declared_columns(columns: Sequence[str | int], feature_names: list[str] | No
 
 
 def fitted_array(name: str, values: np.ndarray, rows: InputRows) -> np.ndarray:
-    """Check the labels, weights, initial scores or query sizes (`name` says which), and return those of stored rows.
+    """Check `values` as the row column `name`, such as "label", and return them without the rows that binning skipped.
 
-    `values` may cover all the input's rows or only those that binning did not skip. Their length tells which.
+    `rows` says which input rows were stored. `values` may cover all input rows or only those: their length tells which.
     """
     if name == "query_sizes":
         sizes = rows.staying.count_in_runs(values) if rows.has_gaps and values.sum() == rows.count else values

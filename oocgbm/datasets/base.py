@@ -104,9 +104,9 @@ class DatasetBase:
         return store
 
     def _choices_of_run(self, run: Params, used: Params) -> dict[str, str]:
-        """Return the column parameters that binning took from a training run, and not from the Dataset's `params`.
+        """Return the settings, such as `ignore_column`, that binning took from a run and not from the Dataset itself.
 
-        `run` holds the run's parameters, and `used` those that binning used. Only `_CHOICES_OF_A_RUN` count.
+        `run` holds the run's parameters, and `used` those that binning used. Only `_CHOICES_OF_A_RUN` are compared.
         """
         own = self._own_params()
         given = {name: value for name in _CHOICES_OF_A_RUN if (value := getattr(run, name))}
@@ -165,7 +165,7 @@ class DatasetBase:
         return self._store
 
     def _names_to_bin(self) -> list[str] | None:
-        """Return the feature names to bin with, or None. If `reference` renamed the same columns, use its names."""
+        """Return the user's feature names, else those that `reference` gave to the same column names, else None."""
         names = column_names(self.data)
         if self._feature_names is None and self.reference is not None and names == self.reference._renamed_columns:
             return self.reference._feature_names if names else None
@@ -181,7 +181,7 @@ class DatasetBase:
         return RowRange(0, self._constructed().rows)
 
     def _input_rows(self) -> InputRows:
-        """Return the map from the input's rows to this Dataset's rows, which lack those that binning skipped."""
+        """Return which of the input's rows were stored and which binning skipped, to convert users' row numbers."""
         return InputRows.of(self._constructed(), "the data" if self._scratch else None)
 
     def _fit_arrays(self, rows: InputRows) -> None:
@@ -218,7 +218,7 @@ class DatasetBase:
         return self._choice.label_classes(self._constructed())
 
     def _kept_label(self) -> KeptNumbers | None:
-        """Return the kept column (`keep_columns`) that `label_column` names, parsed, or None if it names none."""
+        """Return the labels if they come from a kept column (`keep_columns`) that `label_column` names, else None."""
         is_kept = "label" in self._choice.kept and "label" not in self._overrides
         return self._choice.numbers(self._constructed(), "label") if is_kept else None
 
@@ -231,7 +231,7 @@ class DatasetBase:
         return self._open(Params.parse()) if self._store is None else self._store
 
     def _whole_column(self, name: str) -> np.ndarray | None:
-        """Return a copy of the whole column `name`, such as "label", or None. It is cached for custom objectives."""
+        """Return a copy of the row column `name`, or None if absent. It is cached, as custom objectives ask often."""
         if name in self._overrides and (name != "init_score" or self._store is None):
             return self._overrides[name].copy()
         if not self._has_column(name):
@@ -242,7 +242,6 @@ class DatasetBase:
         return cached[name][1].copy()
 
     def _count_edits(self) -> int:
-        """Return how many times the labels, weights, initial scores or query sizes have been set or dropped."""
         return self._edits
 
     def _read_whole(self, name: str) -> np.ndarray:

@@ -55,7 +55,7 @@ def settle_classes(
 
 
 def check_early_stopping(watched: Sequence[str], validation: Targets, rows: RowSelection) -> None:
-    """Refuse early stopping on `auc` or `average_precision` if the validation `rows` hold only one class."""
+    """Refuse `auc` or `average_precision` among early stopping's `watched` metrics, if `rows` have only one class."""
     for metric in (metric for metric in watched if metric in ("auc", "average_precision")):
         if len(_distinct_labels(lambda start, stop: 1.0 * (validation.labels(start, stop) > 0), rows, 1)) == 1:
             raise InputError(
@@ -75,7 +75,7 @@ def _distinct_labels(read: ColumnReader, rows: RowSelection, most: int) -> list[
 
 
 def class_reader(read: ColumnReader, rows: RowSelection, classes: int) -> ColumnReader:
-    """Wrap the label reader `read` to give class numbers below `classes`, for stratified folds. Labels go unchecked."""
+    """Wrap the label reader `read` to give class numbers below `classes`, for stratified folds. It refuses no label."""
     if len(labels := _distinct_labels(read, rows, classes)) == classes:
         return Renumbering(np.array(labels), np.arange(classes, dtype=np.int32)).reader(read)
     return lambda start, stop: np.ceil(read(start, stop)).clip(0, classes - 1).astype(np.int32)
@@ -91,7 +91,7 @@ def _classes_in_use(labels: Labels) -> list[str]:
 
 
 def _training_classes(params: Params, training: Labels) -> list[str]:
-    """Return the class names of text labels. If the objective needs another count, only those of the rows in use."""
+    """Return the classes of text labels. If their number does not suit the objective, drop those that no row has."""
     needed = max(params.num_class, 2)
     if len(training.classes) == needed:
         return composed(training.classes)
@@ -155,9 +155,9 @@ def _binary_pair(sets: Sequence[Labels], classes: list[str]) -> list[float]:
 
 
 def _are_amounts(labels: Labels) -> bool:
-    """Return whether labels with three or more values are amounts, which `objective=binary` may split at 0.
+    """Return whether labels with three or more values are quantities, for which `objective=binary` learns "above 0".
 
-    Counts are amounts. Probabilities are not, nor are two classes beside a code for missing.
+    Counts are quantities. Probabilities are not, nor are two classes plus a code for missing, such as 0, 1 and -9.
     """
     lowest, highest = np.inf, -np.inf
     negatives: set[float] = set()
@@ -174,7 +174,7 @@ def _are_amounts(labels: Labels) -> bool:
 
 
 def _check_both_signs(labels: Labels, metric: str) -> None:
-    """Refuse two labels on the same side of 0, since a binary metric would take them for one class."""
+    """Refuse labels with just two values, both positive or neither, which the binary `metric` takes for one class."""
     if len(some := labels.distinct(2)) == 2 and (some[0] > 0) == (some[1] > 0):
         raise InputError(
             f"{labels.targets.name}: metric={metric} takes the labels above 0 as positive, but "

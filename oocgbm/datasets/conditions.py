@@ -31,10 +31,10 @@ class _Column(NamedTuple):
 
 
 def matching_rows(data: DatasetBase, text: str, subject: str, missing_values: Sequence[str]) -> RowSelection | None:
-    """Return the rows of `data` that meet `text`, or None if it is a file or not `column==value` or `column!=value`.
+    """Return the rows of `data` that meet `text`, `column==value` or `column!=value`. A file or other text gives None.
 
-    A value that no row of the store has is refused, since `!=` with a misspelt value would select every row. `subject`
-    is what error messages call the condition.
+    `value` may be a comma-separated list. One that no stored row has, and that does not mean missing, is refused, since
+    `!=` with a misspelt value would select every row. `subject` is what error messages call the condition.
     """
     if (match := _CONDITION.fullmatch(text)) is None or os.path.exists(text):
         return None
@@ -100,7 +100,7 @@ def _find_column(data: DatasetBase, name: str, subject: str, missing_values: Seq
 
 
 def _number_column(read: ColumnReader, classes: list[str]) -> _Column:
-    """Wrap the numeric column that `read` reads, for conditions. For text labels, `classes` names the numbers."""
+    """Return a `_Column` to match values in the labels or weights that `read` gives. `classes` names text labels."""
 
     def matcher(value: str) -> ColumnReader:
         if _spells_missing(value):
@@ -115,7 +115,10 @@ def _number_column(read: ColumnReader, classes: list[str]) -> _Column:
 
 
 def _kept_matcher(store: Store, name: str, missing_values: Sequence[str], value: str) -> ColumnReader:
-    """Return a reader of which rows of the kept column `name` equal `value`, as text, as a number or as missing."""
+    """Return a function from a row range to a mask of where the kept column `name` is `value`, as text or number.
+
+    A `value` that means missing, by the store or by the run's `missing_values`, matches the rows that lack a value.
+    """
     read, number = kept_reader(store, name, missing_values), _number(value)
     is_missing = is_listed(pa.array([value]), kept_missing_values(store, name, missing_values))[0]
     wanted = [] if is_missing else as_names(pa.array([value]))[1].to_pylist()

@@ -28,7 +28,7 @@ _Auto = Literal["auto"] | None
 
 
 def _column_attribute(name: str, getter: str) -> Any:
-    """Make a property such as `Dataset.label`. It never starts binning: until then it gives the array set, or None."""
+    """Make a property such as `Dataset.label`. It never starts binning, and until then is the user's array or None."""
 
     def get(data: "Dataset") -> Any:
         return getattr(data, getter)() if data._store is not None or name in data._overrides else None
@@ -148,7 +148,7 @@ class Dataset(DatasetBase):
         return self
 
     def add_features_from(self, other: "Dataset") -> Self:
-        """Add the features of a Dataset with the same rows. The bins of both are copied to a temporary store."""
+        """Append the features of `other`, which has the same rows. The bins of both are copied to a temporary store."""
         other_rows = _checked(other, "other")._input_rows()
         beside = self._input_rows().rows_beside(other_rows, self._own_params().row_numbers)
         if beside is None:
@@ -186,7 +186,7 @@ class Dataset(DatasetBase):
         return list(self._constructed().features.names)
 
     def set_feature_name(self, feature_name: Iterable[str] | _Auto) -> Self:
-        """Name the features. Renaming binned data copies its temporary store. A store opened by path is refused."""
+        """Name the features. Once binned, a rename copies the store, and is refused for a store opened by its path."""
         if (names := read_names(feature_name)) is None:
             return self
         if self._store is not None and names != self.get_feature_name():
@@ -208,7 +208,7 @@ class Dataset(DatasetBase):
         return self
 
     def get_data(self) -> Any:
-        """Return the `data` that was given. Once it is binned, that needs `free_raw_data=False`."""
+        """Return the `data` that was given. After binning, this is an error unless `free_raw_data=False` was set."""
         if self.data is None and self._is_joined:
             raise InputError(
                 "after add_features_from there is raw data only if both Datasets had a matrix or a pandas frame, "
@@ -232,7 +232,7 @@ class Dataset(DatasetBase):
         return chain
 
     def set_reference(self, reference: "Dataset") -> Self:
-        """Use the bin edges of `reference`. Data that was binned with other edges needs `free_raw_data=False`."""
+        """Use the bin edges of `reference`. Binning again, if the edges differ, needs `free_raw_data=False`."""
         if self.get_ref_chain().isdisjoint(_checked(reference, "reference").get_ref_chain()):
             if self._store is not None:
                 self._open(Params.parse(), reference._constructed())
@@ -240,7 +240,7 @@ class Dataset(DatasetBase):
         return self
 
     def get_field(self, field_name: str) -> np.ndarray | None:
-        """Return the field "label", "weight", "init_score" or "group". "group" gives the query boundaries, from 0."""
+        """Return "label", "weight", "init_score" or "group", or None. "group" is 0 and then the end of each query."""
         if field_name == "position":
             return None
         name = field_column(field_name)
@@ -271,7 +271,7 @@ class Dataset(DatasetBase):
         return self._whole_column("query_sizes")
 
     def set_label(self, label: ArrayLike | None) -> Self:
-        """Use these labels from now on. The store is not changed."""
+        """Use these labels from now on, or no labels if `label` is None. The store is not changed."""
         return self._set_or_drop("label", label)
 
     def set_weight(self, weight: ArrayLike | None) -> Self:
@@ -364,7 +364,7 @@ class Subset(Dataset):
         return self._input_of(self._rows_in_store())
 
     def _input_of(self, rows: RowSelection) -> InputRows:
-        """Return the map of input rows to stored rows for a subset of `rows`. It starts afresh, with none skipped."""
+        """Return how users number the rows of a subset made of `rows`: from 0, with no gaps for skipped rows."""
         return InputRows("the subset", rows.count, rows.count)
 
     def _undo_earlier_run(self, params: Params) -> None:

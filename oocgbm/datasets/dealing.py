@@ -1,4 +1,4 @@
-"""Assigns rows, groups or queries to balanced `cv` folds. A row's fold is computed on demand, and not stored."""
+"""Assigns rows, or whole queries or `groups`, to balanced `cv` folds. A row's fold is computed on demand."""
 
 import itertools
 
@@ -47,7 +47,7 @@ class Dealer:
         self._folds = KeptPages(self._deal_range, _MOST_KEPT_BYTES // (RANGE_ROWS * self._dtype.itemsize))
 
     def folds_of(self, start: int, stop: int) -> np.ndarray:
-        """Return the fold, or `OUTSIDE`, of each of the rows [start, stop), all within the selection's bounds."""
+        """Return the fold of each row of [start, stop), or `OUTSIDE`. The range must be within the bounds of `rows`."""
         start, stop = start - self._rows.start, stop - self._rows.start
         parts = [
             self._folds[index][max(start - index * RANGE_ROWS, 0) : stop - index * RANGE_ROWS]
@@ -66,7 +66,10 @@ class Dealer:
 
 
 def deal_groups(sizes: np.ndarray, nfold: int, seed: int | None) -> np.ndarray:
-    """Return a fold for each group of `sizes` rows. Large groups go first, each to the fold with the fewest rows."""
+    """Return a fold for each set of rows, given their `sizes`. Larger sets go first, each to the emptiest fold.
+
+    A `seed` varies that order at random.
+    """
     priorities = sizes if seed is None else sizes * np.random.RandomState(seed).uniform(1, 2, len(sizes))
     folds = np.empty(len(sizes), np.int16)
     _fill_lightest(sizes, np.argsort(-priorities, kind="stable"), np.zeros(nfold, np.int64), folds)
@@ -74,9 +77,9 @@ def deal_groups(sizes: np.ndarray, nfold: int, seed: int | None) -> np.ndarray:
 
 
 class QueryDealer:
-    """Assigns whole queries to folds, taking one run of consecutive queries (one of `Queries.pages`) at a time.
+    """Assigns whole queries to folds, and balances each list of consecutive queries in `Queries.pages` separately.
 
-    Without a `seed`, the folds of one such run are those of scikit-learn's `GroupKFold`, which LightGBM uses.
+    Without a `seed`, one such list is divided as by scikit-learn's `GroupKFold`, which LightGBM uses.
     """
 
     def __init__(self, queries: Queries, rows: RowSelection, nfold: int, seed: int | None) -> None:
@@ -88,7 +91,7 @@ class QueryDealer:
         self._folds = KeptPages(self._deal)
 
     def folds_of(self, start: int, stop: int) -> np.ndarray:
-        """Return the fold of each of the rows [start, stop)."""
+        """Return the fold of each of the rows [start, stop), or `OUTSIDE` for a row that is not selected."""
         parts = []
         for page in self._queries.pages_of(range(start, stop)):
             bounds = self._queries.page_bounds[page]
@@ -114,7 +117,7 @@ def count_shared_queries(queries: Queries, one: RowSelection, other: RowSelectio
 
 
 def _run_ends(sizes: np.ndarray, order: list[int], nfold: int) -> np.ndarray:
-    """Divide classes of `sizes` rows among the folds. Return [classes, folds]: how many rows are in folds 0 to k.
+    """Divide classes with `sizes` rows among the folds. Entry [c, k] of the result counts class c in folds 0 to k.
 
     The rows left over from an even division go round the folds in turn, with the classes taken in `order`.
     """

@@ -1,4 +1,4 @@
-"""Makes the folds of a cross-validation: from single rows, whole groups or whole queries, or as the user gives them."""
+"""Makes the folds of `cv`: from single rows, from rows that share a query or a `groups` id, or from given lists."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -51,7 +51,7 @@ def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any 
 def _users_folds(
     data: Dataset, in_use: Dataset, params: Params, folds: Any, groups: Any, seed: int | None
 ) -> list[Split] | None:
-    """Split `in_use`, the run's part of `data`, by `folds`, `groups`, `fold_file` or `group_file`, if any is set."""
+    """Make folds of `in_use`, the run's rows of `data`, by `folds`, `groups` or their files. None if none is given."""
     rows, input_rows = in_use._rows_in_store(), data._input_rows()
 
     def for_rows_in_use(values: np.ndarray, subject: str) -> np.ndarray:
@@ -197,7 +197,7 @@ def _given_folds(
 ) -> list[Split]:
     """Convert pairs of (train, test) row numbers to rows of the store. Rows outside `within`, if given, are dropped.
 
-    `counted` converts the user's numbers to positions, without skipped rows. Position i is the i-th row of `among`.
+    The numbers count the input rows of `counted`. The i-th of those that was not skipped is the i-th row of `among`.
     """
 
     def select(indices: Any, subject: str) -> RowSelection:
@@ -213,7 +213,7 @@ def _given_folds(
 
 
 def _read_fold_file(path: Location) -> np.ndarray:
-    """Read `fold_file`, an id a line, as fold numbers in the ids' order (2 before 10). An id of -1 stays -1."""
+    """Return each row's fold, from a file with one id per line. Ids are ranked (2 before 10), but -1 stays -1."""
     codes, ids = _read_ids(path)
     if len(ids) > _MOST_FOLDS:
         raise InputError(f"fold_file={path} has {len(ids):,} folds; group_file= takes ids that are not folds")

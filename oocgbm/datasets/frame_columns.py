@@ -15,7 +15,7 @@ from oocgbm.runtime.progress import log
 
 @dataclasses.dataclass
 class FrameColumns:
-    """A pandas frame's column names and category columns, kept after the frame is freed so that later runs agree."""
+    """A pandas frame's column names and category columns, kept so that runs can use them after the frame is freed."""
 
     schema: Schema
     unordered: list[int]  # the positions of the unordered category columns
@@ -31,8 +31,8 @@ class FrameColumns:
     def settle(self, params: Params, declared: Any, argument: str) -> Params:
         """Return `params` with the `categorical_feature` that applies to this frame.
 
-        `declared` is the Dataset's argument of that name, and `argument` is the same in the parameter's form. It
-        overrides the parameter unless it selects no column. "auto" selects the unordered category columns.
+        `declared` is the Dataset's argument `categorical_feature`, and `argument` is `declared` as parameter text. That
+        overrides `params` unless it selects no column. "auto" selects the unordered category columns.
         """
         if not (self.unordered if declared == "auto" else declared):
             return params

@@ -27,7 +27,10 @@ from oocgbm_storage import Store
 def freeze(
     datasets: Sequence[Dataset], params: Params, folds: Sequence[Fold], classes_of_model: Sequence[str]
 ) -> TrainingData:
-    """Open or bin `datasets` (training data first), and check them. `classes_of_model` are `input_model`'s classes."""
+    """Open or bin `datasets` (training data first), check them, and return them as read-only `TrainingData`.
+
+    `classes_of_model` holds the class names of `input_model`. The labels are renumbered to match them.
+    """
     training, *validation = datasets
     store = training._open(params)
     for data in validation:
@@ -41,7 +44,7 @@ def freeze(
 
 
 def rows_to_plan(data: Dataset, params: Params) -> tuple[list[tuple[Store, RowSelection]], bool]:
-    """Return each data set's store and rows for `oocgbm plan`, and whether `data` has weights. No label is needed."""
+    """Return the (store, rows) of the training and validation sets, and whether `data` has weights. Needs no label."""
     parts = [part for part in rows_of_run(data, params) if part is not None]
     store = data._open(params)
     for part in parts:
@@ -116,7 +119,7 @@ def queries_of(data: Dataset) -> Queries | None:
 
 
 def _check_validation_columns(training: Dataset, validation: Dataset) -> None:
-    """Refuse a validation set that lacks the training data's weights or initial scores."""
+    """Refuse a validation set that lacks the training data's initial scores or weight column, unless set to none."""
     for column, words in (("weight", "weights"), ("init_score", "initial scores")):
         # Weights in an array or a side file often only balance the training rows, and are left out on purpose.
         parameter, binning = f"{column}_column", training._constructed().binning

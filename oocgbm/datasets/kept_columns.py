@@ -53,7 +53,7 @@ class KeptNumbers:
         return _parse_again, self._arguments
 
     def checked_reader(self, rows: RowSelection) -> Callable[[int, int], np.ndarray]:
-        """Check that all of `rows` have a valid value, and return a reader of the column, in which missing is 0."""
+        """Refuse a missing or invalid value in `rows`. Return a reader of the column that gives 0 for NaN or inf."""
         for start, stop in rows.row_ranges():
             values = np.where(rows.mask(start, stop), self.read(start, stop), 0)
             for row in np.flatnonzero(np.isnan(values))[:1].tolist():
@@ -69,7 +69,7 @@ class KeptNumbers:
         return read
 
     def rows_with_value(self, rows: RowSelection) -> RowSelection:
-        """Return those of `rows` whose value is not missing."""
+        """Return those of `rows` whose value is not missing. Raise InputError if there are none."""
         has_value = RowRule(lambda start, stop: ~np.isnan(self.read(start, stop)), rows.start, rows.stop)
         if not (chosen := (rows & has_value).compact()).count:
             raise InputError(f"{self._origin}: the {self._role} is missing in every row that is chosen")
@@ -92,7 +92,7 @@ class KeptNumbers:
         return lambda row: f"{self._origin}, row {start + row:,} (counting from 0)"
 
     def _numbers(self, tally: LabelTally, column: pa.ChunkedArray, start: int) -> np.ndarray:
-        """Parse `column`, the rows from `start`, as numbers. Text labels are noted in `tally`, and give 0 for now."""
+        """Parse `column`, which begins at row `start`, as numbers. Class names are noted in `tally`, and give 0."""
         if self._role == "label" and kind_of(column.type) == ColumnKind.TEXT:
             codes, texts = as_names(column)
             labels, found = read_text_labels(texts, codes, self._place(start))
@@ -124,7 +124,7 @@ def kept_reader(store: Store, name: str, missing_values: Sequence[str]) -> KeptR
 
 
 def kept_missing_values(store: Store, name: str, of_run: Sequence[str]) -> list[str]:
-    """Return the texts that mean missing in the kept column `name`: the run's (`of_run`) and the store's."""
+    """Return the texts that mean missing in the kept column `name`: `of_run` and the store's, but none for the ids."""
     if name == store.binning.get("id_column"):
         return []
     # A column that was appended later had its own `missing_values`, which binning has already applied.

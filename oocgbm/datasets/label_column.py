@@ -57,7 +57,7 @@ def _column(table: Any, number: int) -> np.ndarray:
 
 
 def _is_one_to_one(codes: np.ndarray, labels: np.ndarray) -> bool:
-    """Return whether a text column, as integer `codes`, matches `labels` one to one, and repeats at least one value."""
+    """Return whether a text column's integer `codes` map one to one onto `labels`, and are not all different."""
     return len(np.unique(codes)) == len(np.unique(labels)) == len(np.unique(codes + 1j * labels)) < len(labels)
 
 

@@ -8,7 +8,7 @@ from oocgbm.readers.source import Schema
 
 
 class _Discarded:
-    """Replaces the `Shelf` of cached bins when an old pickle is loaded. The Dataset drops that cache anyway."""
+    """Stands in for a `Shelf` of cached bins in a Dataset pickled by version 0.1.0. Loading drops that cache anyway."""
 
     def __init__(self, *fields: object) -> None:
         pass

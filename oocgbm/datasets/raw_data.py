@@ -10,7 +10,7 @@ from oocgbm.readers.objects.tables import is_instance, is_sparse, is_stacked, st
 
 
 def side_by_side(left: Any, right: Any) -> Any:
-    """Join the columns of two tables in memory, in the left one's type, as LightGBM does. Other data gives None."""
+    """Join the columns of two arrays, sparse matrices or frames, in `left`'s type. Return None for other data."""
     if not (_can_join(left) and _can_join(right)) or left.shape[0] != right.shape[0]:
         return None
     if is_sparse(left):

@@ -25,7 +25,7 @@ _BITS_PER_LISTED_ROW = 64
 
 
 def choose_indices(indices: Any, subject: str) -> RowChoice:
-    """Return a `RowChoice` for row numbers, a mask, a range or a slice. `subject` names `indices` in errors."""
+    """Return a function that checks `indices` against a row count and selects them. `subject` names them in errors."""
     if isinstance(indices, range):
         return lambda rows: _checked_range(indices, rows, subject)
     if isinstance(indices, slice):
@@ -73,7 +73,7 @@ def count_reached(indices: Any) -> int:
 
 
 def stored_rows(counted: InputRows, chosen: RowSelection, subject: str) -> RowSelection:
-    """Convert the `chosen` input rows to stored rows by the map `counted`. Raise if binning skipped them all."""
+    """Return the stored rows for the `chosen` input rows. `counted` says which were skipped. Raise if all were."""
     if not (rows := counted.to_stored(chosen)).count:
         raise InputError(f"{subject} selects only skipped rows: {counted.describe()}")
     return rows

@@ -38,7 +38,7 @@ _ORIGINS = {
 
 
 def save(data: DatasetBase, path: Any) -> None:
-    """Write `data` as a store at `path`. Without `overwrite`, a store that is there must hold the same data."""
+    """Write `data` as a store at `path`. Without `overwrite`, a store already there is left if equal, else refused."""
     store, params = data._constructed(), data._own_params()
     path = locate(path, params)
     if params.overwrite or not is_finished_store(path):
@@ -72,7 +72,7 @@ def _is_saved_in(data: DatasetBase, saved: Store) -> bool:
 
 
 def copy_to_scratch(parts: Sequence[DatasetBase], names: Sequence[str]) -> tuple[Store, Lease]:
-    """Write a temporary store of the features of `parts`, renamed `names`, with the first part's labels and so on."""
+    """Copy the features of the Datasets `parts`, as `names`, to a temporary store with the first one's row columns."""
     params = parts[0]._own_params()
     lease = scratch_lease(scratch_folder(params))
     stand_in(lease, origins_of_datasets(parts))
@@ -140,12 +140,12 @@ def _copy_row_columns(data: DatasetBase, writer: StoreWriter) -> None:
 
 
 def _left_out(data: DatasetBase) -> np.ndarray:
-    """Return the features that the Dataset's own `ignore_column` leaves out. A run's `ignore_column` is not saved."""
+    """Return the features excluded by `ignore_column` in the Dataset's `params` or saved store, but not in a run's."""
     return ColumnChoice.of(data._constructed(), data._own_params(), None).ignored
 
 
 def _binning_record(parts: Sequence[DatasetBase], names: Sequence[str]) -> dict[str, Any]:
-    """Return the `binning` metadata for a copy of `parts`: the first store's, updated for new labels and features."""
+    """Return the `binning` metadata for a store that joins the Datasets `parts`, with the feature names `names`."""
     data, stores = parts[0], [part._constructed() for part in parts]
     stale = [key for name, keys in _ORIGINS.items() if not data._is_as_stored(name) for key in keys]
     binning = {key: value for key, value in stores[0].binning.items() if key not in (*stale, "label_classes")}

@@ -61,7 +61,7 @@ class ColumnChoice:
 
 
 class StoreColumns:
-    """Lists a store's columns in its input's order, so that a parameter's names and numbers mean the same as there."""
+    """A store's columns in their input order, which resolves the names and numbers in parameters such as `label`."""
 
     def __init__(self, store: Store) -> None:
         self._store, binning = store, store.binning
@@ -81,7 +81,7 @@ class StoreColumns:
         self._schema = Schema("the store", len(places), [p if isinstance(p, str) else names[p] for p in places])
 
     def ignored(self, params: Params) -> np.ndarray:
-        """Return the stored features that `ignore_column` excludes, in `params` or in the Dataset that was saved."""
+        """Return the features that `ignore_column` excludes: that of `params`, or one that `save_binary` recorded."""
         ignored: list[int] = self._store.binning.get(LEFT_OUT, [])
         if params.ignore_column not in ("", self._store.binning.get("ignore_column")):
             columns = find_columns(self._schema, "ignore_column", params.ignore_column, self.label(params))
@@ -91,7 +91,7 @@ class StoreColumns:
         return np.array(ignored, np.int64)
 
     def label(self, params: Params) -> int | None:
-        """Return the position of the label among the columns, or None if there is no label."""
+        """Return the position of the column that `label_column` names, else of the stored label, else None."""
         named = self._find("label_column", params.label_column, None)
         return named[0] if named else self._label
 
@@ -102,7 +102,7 @@ class StoreColumns:
         return places[0] if places and isinstance(places[0], str) else None
 
     def differs(self, params: Params, parameter: str) -> bool:
-        """Return whether the data must be binned again to follow `parameter`, one of `COLUMN_PARAMETERS`."""
+        """Return whether the value in `params` of `parameter`, such as "weight_column", needs the data binned again."""
         given, recorded = getattr(params, parameter), self._store.binning.get(parameter, "")
         if given == recorded or parameter == "ignore_column":
             return False
@@ -123,7 +123,7 @@ class StoreColumns:
     def repeats(self, params: Params, parameter: str, earlier: str) -> bool:
         """Return whether `params` still set `parameter`, whose value was `earlier` when the store was binned.
 
-        `ignore_column` must still cover the earlier columns. Any other value counts, since `differs` checks it.
+        `ignore_column` must include the earlier columns. For other parameters any value will do: `differs` checks it.
         """
         given = getattr(params, parameter)
         if parameter != "ignore_column" or given in ("", earlier):
@@ -140,7 +140,7 @@ class StoreColumns:
         return bool((~either_way & (np.isin(np.arange(len(features)), declared) != features.categorical)).any())
 
     def _find(self, parameter: str, text: str, label: int | None) -> list[int] | None:
-        """Return the positions of the columns that `text` names, or None if the store lacks one of them."""
+        """Return the positions of the columns that `text`, a value of `parameter`, names, or None if one is absent."""
         if not text or (parameter == "label_column" and text == NO_LABEL):
             return []
         try:
@@ -155,7 +155,7 @@ class StoreColumns:
 
 
 def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_again: bool) -> tuple[str, str] | None:
-    """Return None, or a parameter that conflicts with the store and how that was binned, as in "with max_bin=15"."""
+    """Return a parameter that conflicts with `store`, and its binned value as text ("with max_bin=15"), or None."""
     names = [name for name in COLUMN_PARAMETERS if name in params.given]
     if has_reference:  # The reference fixes the features and edges, so only the label and weight can conflict.
         names = [name for name in names if name in ("label_column", "weight_column")]

@@ -149,9 +149,9 @@ def cache_key(
     feature_names: Sequence[str] | None,
     arrays: Mapping[str, np.ndarray],
 ) -> str | None:
-    """Return the key of the data's store in `cache_dir`. It is None without a cache, or unless `data` is files.
+    """Return a hash of all that binning depends on, to name the store in `cache_dir`, or None if it is not cached.
 
-    Only files can be recognised again without reading them.
+    Only files are cached, since other data cannot be recognised again without reading it.
     """
     paths = [data] if isinstance(data, str | os.PathLike) else data
     is_files = isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)
@@ -172,7 +172,7 @@ def cache_key(
 def _open_cached(
     key: str, params: Params, bin_into: Callable[[Path, bool], Store], origins: Origins
 ) -> tuple[Store, Lease]:
-    """Open the store `key` in `cache_dir`. If it is absent or unfinished, `bin_into(path, overwrite)` builds it."""
+    """Open and lease the store `key` in `cache_dir`. If absent or unfinished, `bin_into(path, overwrite)` builds it."""
     assert params.cache_dir is not None
     root = Path(params.cache_dir).absolute()
     origins.check(root / key, in_folder=params.cache_dir)
@@ -197,7 +197,7 @@ def _open_cached(
 def with_bins_of(reference: Store, store: Store, params: Params) -> Store | None:
     """Return a temporary copy of the validation `store`, with its bins renumbered to match those of `reference`.
 
-    This serves when rows appended to either store added bins. If the bins match, or differ otherwise, return None.
+    Appending rows to either store may have added bins. Return None if the bins match, or differ for another reason.
     """
     old, new = store.features, reference.features
     if max(store.row_segments, reference.row_segments) == 1 or old.same_bins(new) or old.names != new.names:

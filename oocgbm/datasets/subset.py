@@ -36,7 +36,7 @@ class PassingSubset(Subset):
             self._keeper._cache = cache
 
     def _input_of(self, rows: RowSelection) -> InputRows:
-        """Return the map of input rows to stored rows for a subset of `rows`: the parent's map, if it has every row."""
+        """Return how users number the rows of a subset made of `rows`: as in the parent if it has all, else from 0."""
         return self._parent._input_rows() if rows.count == self._parent.num_data() else super()._input_of(rows)
 
 
@@ -95,9 +95,9 @@ def rows_of_run(data: Dataset, params: Params) -> tuple[Dataset, Dataset | None]
 
 
 def labelled(data: Dataset, params: Params, training: Dataset | None = None) -> Dataset:
-    """Apply `missing_label=skip` to a label chosen from `keep_columns`: return `data` without its unlabelled rows.
+    """Return `data`, without its unlabelled rows if `missing_label=skip` is set and the label is a kept column.
 
-    Binning has skipped the rows that lack any other label. If `data` is a validation set, give `training` too.
+    For any other label, binning has skipped those rows already. If `data` is a validation set, give `training` too.
     """
     if data._own_params().updated(params.settings).missing_label != "skip":
         return data
@@ -109,7 +109,7 @@ def labelled(data: Dataset, params: Params, training: Dataset | None = None) -> 
 
 
 def restricted(data: Dataset, text: str, params: Params) -> Dataset:
-    """Return the subset of `data` that `text` names. `text` is the value of `rows` or `valid_rows` in `params`."""
+    """Return the subset of `data` that `text` selects: a range, file or condition given as `rows` or `valid_rows`."""
     if isinstance(data, Relabelled):  # The condition `label==VALUE` means the labels from before the relabelling.
         subset = restricted(data._parent, text, params)
         data._relabelling.check_rows(subset)

@@ -47,7 +47,7 @@ class ColumnRecord:
 
     @classmethod
     def of_store(cls, store: Store) -> Self:
-        """Return the record of `store`. For an older store without one, build what its `binning` metadata allows."""
+        """Return the record of `store`. For an older store without one, build a partial record from its `binning`."""
         fields = {
             "missing_values": store.binning.get("text", {}).get("missing_values", ()),
             "left_out": sorted(store.binning.get("kept_numbers", {}).values()),
@@ -105,7 +105,7 @@ class ColumnRecord:
         return fields if self.unread is None else fields | {"unread": _show_runs(self.unread)}
 
     def missing_values_of(self, features: np.ndarray) -> tuple[list[tuple[str, ...]], np.ndarray]:
-        """Return the distinct lists of `missing_values`, the default first, and which list each of `features` uses."""
+        """Return the distinct `missing_values` lists, the table's main one first, and each feature's index in them."""
         lists, which = {self.missing_values: 0}, np.zeros(len(features), np.int64)
         for start, stop, values in self.other_missing_values:
             which[(features >= start) & (features < stop)] = lists.setdefault(values, len(lists))
@@ -132,7 +132,7 @@ class ColumnRecord:
         )
 
     def only_for(self, is_used: np.ndarray) -> Self:
-        """Return the record as a model saves it, without the features that are false in the mask `is_used`."""
+        """Return the record for a model, which notes dates and the like only for features in the mask `is_used`."""
         sets = {name: getattr(self, name) for name in _FEATURE_SETS}
         return dataclasses.replace(
             self, unread=None, row_numbers=(), **{name: some[is_used[some]] for name, some in sets.items()}
@@ -163,7 +163,7 @@ def join_records(stores: Sequence[Store]) -> dict[str, Any]:
 def with_appended_rows(store: Store, staged: Store) -> dict[str, Any]:
     """Return the `column_record` of `store` once the rows of the temporary store `staged` are appended to it.
 
-    The kinds of the features come from `staged`, since new rows may show that a feature, empty so far, holds dates.
+    `dates`, `untyped` and `caseless` come from `staged`, since new rows may show that an empty feature holds dates.
     """
     kinds = {name: value for name, value in staged.column_record.items() if name in _FEATURE_SETS}
     return {name: value for name, value in store.column_record.items() if name not in _FEATURE_SETS} | kinds

@@ -22,7 +22,7 @@ _NODE_COLUMNS = (
 
 
 def dump_model(model: Model, first_round: int, importance_type: str, object_hook: Hook | None) -> dict[str, Any]:
-    """Return LightGBM's dump, with trees numbered from `first_round`. `object_hook` works as in `json.loads`."""
+    """Return the dict of `Booster.dump_model`. Rounds count from `first_round`. `object_hook` is as in `json.loads`."""
     hook = object_hook or (lambda fields: fields)
     names = model.feature_names
     importances = zip(names, model.feature_importance(importance_type).tolist(), strict=True)

@@ -20,9 +20,9 @@ _SHUFFLE_SEED = 17
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Model:
-    """Trees, with all that the model text records of the training data and parameters.
+    """A trained ensemble: its trees, and all that the model file records of the training data and parameters.
 
-    Tree i adds to score i % `trees_per_round`. A tree must not change once it is in `trees`.
+    Tree i adds to the score of class i % `trees_per_round`. A tree must not change once it is in `trees`.
     """
 
     trees: list[Tree] = dataclasses.field(default_factory=list)
@@ -100,7 +100,7 @@ class Model:
         return np.array([info.startswith("[") for info in self.feature_infos], bool)
 
     def feature_importance(self, importance_type: str) -> np.ndarray:
-        """Return, for each feature, the number of its splits ("split") or their total gain ("gain")."""
+        """Return each feature's number of splits ("split") or their total gain ("gain"). Only gains above 0 count."""
         if importance_type not in ("split", "gain"):
             raise ParameterError(f"importance_type must be 'split' or 'gain', not {importance_type!r}")
         features = self.join_trees("split_feature", np.int64)
@@ -111,7 +111,7 @@ class Model:
         return np.bincount(features, gains, len(self.feature_names)).astype(np.float64)
 
     def join_trees(self, field: str, dtype: type) -> np.ndarray:
-        """Return the array `field` of every tree, joined end to end."""
+        """Concatenate the array attribute `field`, such as "threshold", of every `Tree`, as `dtype`."""
         parts = [getattr(tree, field) for tree in self.trees]
         return np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else np.empty(0, dtype)
 
@@ -128,7 +128,7 @@ class Model:
         self.trees[tree_id] = dataclasses.replace(tree, leaf_value=values)
 
     def shuffle_rounds(self, start: int, stop: int) -> None:
-        """Shuffle the rounds [start, stop) in place. The order is LightGBM's, which uses the same seed every time."""
+        """Shuffle the rounds [start, stop) in place, with LightGBM's fixed seed. A `stop` of 0 or less is the end."""
         stop = min(stop, self.rounds) if stop > 0 else self.rounds
         size, draws = self.trees_per_round, short_draws(_SHUFFLE_SEED)
         rounds = [self.trees[first : first + size] for first in range(0, len(self.trees), size)]
@@ -160,8 +160,8 @@ def category_codes(features: FeatureTable, feature: int) -> np.ndarray:
 def _pandas_lists(categories: Mapping[int, list[str]], frame_lists: Mapping[int, list[Any]]) -> str:
     """Return the JSON for `pandas_categorical`: the categories, in code order, of each text or pandas category feature.
 
-    LightGBM encodes a frame by it. If every category is a number that is its own code, the JSON is "[]", so that
-    LightGBM refuses a category column instead of using pandas' codes.
+    `categories` has those of text, and `frame_lists` those of pandas. If both are empty the JSON is "[]", so that
+    LightGBM, which encodes a frame by it, refuses a category column instead of using pandas' codes.
     """
     lists = {feature: _typed(names) for feature, names in categories.items()} | dict(frame_lists)
     return json.dumps([lists[feature] for feature in sorted(lists)])

@@ -49,7 +49,7 @@ class Forest(NamedTuple):
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
-        """Return a forest for raw values, whose columns are the model's features."""
+        """Flatten the trees of `model`, to predict an unbinned table whose columns are the model's features."""
         leaf_counts = np.array([tree.num_leaves for tree in model.trees], np.int64)
         first_leaves, first_splits = _starts(leaf_counts), _starts(leaf_counts - 1)
         tree_of_split = np.repeat(np.arange(len(model.trees)), leaf_counts - 1)
@@ -77,13 +77,13 @@ class Forest(NamedTuple):
         return cls(splits, roots, score_rows, first_splits, leaf_values, set_starts, set_words)
 
     def columns_of(self, first_tree: int, stop_tree: int) -> np.ndarray:
-        """Return the column of each split in these trees, as a writable view."""
+        """Return a writable view of the table column that each split tests, for the trees [first_tree, stop_tree)."""
         return self.splits["column"][self.first_splits[first_tree] : self.first_splits[stop_tree]]
 
     def narrowed(self, tree_starts: list[int]) -> tuple[Self, list[np.ndarray]]:
-        """Return a copy whose splits index a table of only the columns in use, and the original numbers of those.
+        """Return a copy that reads tables of only the columns in use, and the original column numbers of each table.
 
-        Each group of consecutive trees gets a table, and a list of numbers. `tree_starts` has each group's first tree.
+        The trees are cut into consecutive runs, which begin at `tree_starts`, and each run reads a table of its own.
         """
         forest = self._replace(splits=self.splits.copy())
         used_by_run = []
@@ -105,14 +105,14 @@ class Forest(NamedTuple):
         run_ranges(threads, raw.shape[1], (stop_tree - first_tree) * _STEPS_PER_TREE, walk_rows)
 
     def walker(self, table: Any, first_row: int) -> Callable[..., None]:
-        """Return `_walk` bound to this forest and to `table` from `first_row`. `SparseForest` overrides this."""
+        """Return the function that `walk` calls to predict row ranges of `table`, counted from `first_row`."""
         return functools.partial(_walk, self, *flat_cells(table, first_row))
 
 
 def flat_cells(table: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]:
-    """Return a flat view of `table` from `first_row`, and the steps to the next row and to the next column.
+    """Return a flat view of `table` from `first_row`, and the strides, in elements, between rows and between columns.
 
-    A flat, read-only view needs one compilation for each dtype, whatever the layout.
+    With a flat, read-only view, numba compiles the caller once for each dtype, whatever the table's layout.
     """
     if not table.flags.forc:
         table = table.copy()
@@ -133,7 +133,7 @@ def _starts(sizes: np.ndarray | list[int]) -> np.ndarray:
 
 
 def _join_category_sets(model: Model) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Join all trees' category bitsets. Return each tree's first set, each set's first 32-bit word, and the words."""
+    """Join all trees' category bitsets, and return three arrays: each tree's first set, `set_starts`, `set_words`."""
     no_sets = np.empty(0, np.uint32)
     sizes = [no_sets if tree.cat_boundaries is None else np.diff(tree.cat_boundaries) for tree in model.trees]
     words = [tree.cat_threshold.astype(np.uint32) for tree in model.trees if tree.cat_threshold is not None]
@@ -177,7 +177,7 @@ def _walk(
     start: int,
     stop: int,
 ) -> None:
-    """Take the rows [start, stop) of `cells` down the trees, into `scores` or `leaves`, whichever is not empty."""
+    """Predict the rows [start, stop) of the flat table `cells`, into `scores` or `leaves`, whichever is not empty."""
     splits, roots, score_rows, first_splits, leaf_values, set_starts, set_words = forest
     # Indices are unsigned, which spares the test for a negative one.
     walking = np.empty(_TILE_ROWS, np.uint32)

@@ -16,7 +16,7 @@ Misfit = Callable[[int, str], InputError]
 
 
 def place_thresholds(forest: Forest, model: Model, features: FeatureTable, misfit: Misfit) -> None:
-    """Replace the thresholds in `forest` with bins of `features`. Raise `misfit` if that could reroute any row."""
+    """Replace `forest`'s thresholds with bin numbers of `features`. Raise `misfit(...)` if a row could change sides."""
     has_threshold = forest.splits["rule"] != CATEGORY_RULE
     splits, threshold = forest.splits[has_threshold], model.join_trees("threshold", np.float64)[has_threshold]
 
@@ -68,7 +68,7 @@ def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) 
 
 
 def own_forest_on_bins(model: Model, features: FeatureTable) -> Forest:
-    """Return a forest that reads bins, for a `model` with the same feature numbers and category codes as `features`."""
+    """Return a forest that predicts from bins. `model` must number its features and categories as `features` does."""
 
     def misfit(feature: int, cause: str) -> InputError:
         return InputError(f"the trees do not fit the store: on feature {feature}, {cause}")

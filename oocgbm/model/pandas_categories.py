@@ -28,7 +28,7 @@ def pandas_categorical(model: Model) -> list[list[Any]] | None:
 
 
 def frame_lists(model: Model) -> dict[int, list[Any]]:
-    """Return the categories, in code order, of each feature that was a pandas category column in oocgbm's training."""
+    """Return the categories, in code order, of each feature that was a pandas category column. oocgbm's models only."""
     if not model.pandas_features:
         return {}
     owners, lists = sorted({*model.categories, *model.pandas_features}), pandas_categorical(model) or []
@@ -38,9 +38,9 @@ def frame_lists(model: Model) -> dict[int, list[Any]]:
 
 
 def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[Any]]:
-    """Return the categories in a LightGBM model's `pandas_categorical` by feature number, which it does not record.
+    """Match the lists in a LightGBM model's `pandas_categorical` to features, and return them by feature number.
 
-    `text_features` hold text or categories in the data to predict, so each was a category column in training.
+    `text_features` are the features with text or categories in the data to predict. Each must get a list.
     """
     lists = pandas_categorical(model) or []
     for features in (text_features, split_by_category(model)):
@@ -53,10 +53,10 @@ def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[A
 
 
 def known_lists(model: Model) -> Mapping[int, list[Any]]:
-    """Return the names or values of each categorical feature's categories, in the order of their codes.
+    """Return the names or values of each categorical feature's categories, in code order, by feature number.
 
-    LightGBM's `pandas_categorical` does not say which feature each of its lists is for. So the result is empty unless
-    there are just as many lists as categorical features.
+    A model that LightGBM trained does not say which feature each list in `pandas_categorical` is for. Its result is
+    empty unless there are just as many lists as categorical features.
     """
     if not has_pandas_lists(model):
         return dict(sorted((model.categories | frame_lists(model)).items()))

@@ -68,7 +68,7 @@ class _Fields(dict[str, str]):
 
     @contextlib.contextmanager
     def json_value(self, key: str, default: str, expected: str) -> Iterator[Any]:
-        """Yield the JSON value of the line `key`. If parsing or the `with` body fails, the error cites `expected`."""
+        """Yield line `key` (or `default`) as parsed JSON. A failure in the `with` says that it is not `expected`."""
         try:
             yield json.loads(self.get(key) or default)
         except (InputError, ValueError, TypeError, AttributeError, RecursionError):
@@ -110,7 +110,7 @@ def _parse(file: io.TextIOBase, source: str) -> Model:
 
 
 def _sections(lines: Iterator[tuple[int, str]], source: str) -> Iterator[tuple[int, str, _Fields]]:
-    """Yield the line number, first line and fields of the header, and then of each tree."""
+    """Yield (line number, title line, `key=value` pairs) for the header of a model file, and then for each tree."""
     start, title, fields = 1, "tree", _Fields()
     for line_number, line in lines:
         key, _, value = line.partition("=")

@@ -89,12 +89,11 @@ def _encode_names(names: Sequence[str]) -> tuple[list[str], dict[int, str]]:
 
 
 def _header_json(value: object) -> str:
-    """Return `value` as JSON, or "" if it is empty. "=" is escaped, since LightGBM allows one in a header line."""
+    """Return `value` as JSON, or "" if empty. "=" is escaped, since LightGBM allows only one in a header line."""
     return json.dumps(value, separators=(",", ":")).replace("=", r"\u003d") if value else ""
 
 
 def _tree_text(tree: Tree) -> str:
-    """Return the `key=value` lines of one tree in LightGBM's model text, without the title `Tree=i`."""
     too_many_rows = int(tree.leaf_count.sum()) > _LARGEST_COUNT
     leaf_count = _scale_counts(tree.leaf_count) if too_many_rows else tree.leaf_count
     internal_count = tree.sum_below_splits(leaf_count) if too_many_rows else tree.internal_count

@@ -42,7 +42,7 @@ _STEPS_PER_SPLIT = 8
 
 
 class Explainer(NamedTuple):
-    """Computes SHAP values as [lines, rows]. Each class has a line for each used feature and for its expected score."""
+    """Computes SHAP values. For each class, a row gets one for each feature that is used, and the expected score."""
 
     columns: np.ndarray  # for each line, its column among LightGBM's classes * (features + 1); ascending
     expected: np.ndarray  # for each line: the expected score, or 0 for a feature
@@ -53,7 +53,7 @@ class Explainer(NamedTuple):
 
     @classmethod
     def from_model(cls, model: Model, forest: Forest) -> Self:
-        """Return the explainer for `model` and its `forest`. It also serves narrowed or binned copies of `forest`."""
+        """Return the explainer for `model` and its `forest`. A copy of `forest` for bins or fewer columns works too."""
         width = len(model.feature_names) + 1
         classes = np.repeat(forest.score_rows.astype(np.int64), np.diff(forest.first_splits))
         of_splits = classes * width + forest.splits["column"]
@@ -81,7 +81,7 @@ class Explainer(NamedTuple):
     def add(
         self, forest: Forest, table: np.ndarray, first_row: int, lines: np.ndarray, threads: int, trees: slice
     ) -> None:
-        """Add the SHAP values of `trees` to `lines` [lines, n], for the n rows of `table` from `first_row`."""
+        """Add the SHAP values of `trees` to the array `lines`, whose column i is for row `first_row + i` of `table`."""
         first_tree, stop_tree, _ = trees.indices(len(forest.roots))
         first_splits = forest.first_splits[first_tree : stop_tree + 1]
         cells = flat_cells(table, first_row)
@@ -119,9 +119,9 @@ def _rule(points: int) -> np.ndarray:
 def _order_steps(
     by_split: np.ndarray, children: np.ndarray, first_splits: np.ndarray, ordered: np.ndarray, point_counts: np.ndarray
 ) -> None:
-    """Copy each tree's `_STEP` records from `by_split` to `ordered`, breadth first, and link each to its ancestors.
+    """Copy each tree's split records (`_STEP`) from `by_split` to `ordered`, breadth first, linked to their ancestors.
 
-    `point_counts` receives the number of quadrature points that each tree needs.
+    `point_counts` receives the number of Gauss-Legendre points that each tree's SHAP integral needs.
     """
     features_on_path = np.empty(len(by_split), np.int64)
     for tree in range(len(point_counts)):
@@ -170,7 +170,7 @@ def _explain(
     products: np.ndarray,
     lines: np.ndarray,
 ) -> None:
-    """Add the SHAP values of the rows [start, stop) of `cells` to `lines`. `states` and `products` are scratch."""
+    """Add to `lines` the SHAP values of rows [start, stop) of the flat table `cells`, using two scratch arrays."""
     _, _, steps, first_points, point_counts, rules = explainer
     splits, _, _, first_splits, _, set_starts, set_words = forest
     for first in range(start, stop, states.shape[1]):

@@ -1,6 +1,6 @@
 """The kinds of prediction for a row: its scores, its leaves or its features' contributions.
 
-Trees add, in order, to raw predictions: an array [lines, rows], with a line for each value that a row has. On a
+Trees add, in order, to *raw predictions*: an array of shape [values per row, rows], before any transform. On a
 cluster the workers make those, and the calling process finishes them, for two reasons: an exponential may round
 differently on another machine, and raw contributions are small, since they omit the features that no tree uses.
 """
@@ -43,20 +43,20 @@ class PredictionKind(abc.ABC):
         return self.shape[0] if self.shape else 1
 
     def blank(self, rows: int) -> np.ndarray:
-        """Return the raw predictions for `rows` rows before any tree has been added."""
+        """Return the array of shape [values per row, rows] that `add` fills, as it is before the first tree."""
         return np.zeros((self.lines, rows))
 
     def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
-        """Add the output of `trees` to `raw` [values, n], for the n rows of `table` from `first_row`."""
+        """Add the output of `trees` to the array `raw`, whose column i is for row `first_row + i` of `table`."""
         forest.walk(table, first_row, raw, threads, trees)
 
     def mark_skipped(self, raw: np.ndarray, rows: np.ndarray) -> None:
-        """Mark these rows of `raw` as having no prediction, since they could not be read."""
+        """Set the predictions in `raw` to NaN (-1 for leaves) for the mask `rows` of skipped input rows."""
         raw[:, rows] = np.nan
 
     @abc.abstractmethod
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
-        """Convert the trees' output `raw` [values, rows] to the user's predictions, as [rows, *shape] in C order."""
+        """Convert the trees' output `raw` [values per row, rows] to final predictions, [rows, *shape] in C order."""
 
     def finish_in_parts(self, raw: np.ndarray, memory: int | None, threads: int) -> Iterator[tuple[int, np.ndarray]]:
         """Apply `finish` to `raw` in batches that fit `memory`, and yield each batch's first row and predictions.
@@ -101,9 +101,9 @@ class Scores(PredictionKind):
 
 
 class EarlyScores(PredictionKind):
-    """Scores under `pred_early_stop`: a row's scores stay as they are once a check finds its margin wide enough.
+    """Scores under `pred_early_stop`: a row takes no more trees once its best class leads by more than `margin`.
 
-    Each row has one more raw value, which says whether it has stopped, since one call of `add` may get only some trees.
+    The raw array has an extra value per row, which marks it as stopped, since a call of `add` may get only some trees.
     """
 
     OBJECTIVES = ("binary", "multiclass", "multiclassova", "lambdarank", "rank_xendcg")

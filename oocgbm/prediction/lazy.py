@@ -48,7 +48,7 @@ def predict_lazily(predictor: Predictor, data: Any, params: Params, client: Any)
 
 
 def cut_like(predictions: Any, data: Any) -> Any:
-    """Return `predictions` as a dask array, in the row chunks of `data` where those are known."""
+    """Return `predictions` as a dask array, with the row chunks of `data` if that is a dask array of known length."""
     predictions = dask.array.asarray(predictions, name=False)
     is_known = isinstance(data, dask.array.Array) and not np.isnan(data.shape[0])
     return predictions.rechunk({0: data.chunks[0]}) if is_known else predictions

@@ -39,7 +39,7 @@ class _TaskResult(NamedTuple):
 
 @dataclasses.dataclass
 class _Shared:
-    """What every task of one prediction is given: the model to apply (`inner`), and the size of a parcel of results."""
+    """What each task of one prediction is given: the scorer and any reader (`inner`), and the bytes to send at once."""
 
     inner: Any
     parcel_bytes: int
@@ -57,9 +57,9 @@ def stream_scores(
     memory: int,
     on_return: Callable[[Any], None] = lambda _: None,
 ) -> Generator[ValueBatch]:
-    """Run `calls` on the cluster, and yield the batches of predictions that their generator functions yield, in order.
+    """Run `calls`, each a generator of batches of predictions, on the cluster's `runner`. Yield the batches in order.
 
-    Each function is given `shared`, and its return value goes to `on_return`. `memory` limits the size of a parcel.
+    Each generator is given `shared`, and its return value goes to `on_return`. `memory` limits the bytes sent at once.
     """
     shared = _Shared(shared, min(_MOST_PARCEL_BYTES, memory // _PARCELS_IN_MEMORY))
     paging = (dataclasses.replace(call, function=predict, arguments=(call.function, *call.arguments)) for call in calls)
@@ -94,7 +94,7 @@ def _batches_of_call(runner: Any, shared: _Shared, call: Call, result: _TaskResu
 
 
 def _fetch(client: Any, result: _TaskResult) -> Parcel | None:
-    """Fetch a task's next parcel of predictions. Return [] after the last parcel, and None if the rest are lost."""
+    """Fetch a task's next list of pickled batches from its worker. Return [] at the end, or None if they are lost."""
     if result.spool is None:
         return []
     # Asking a worker that is known to be gone would wait for dask's timeout.
@@ -105,7 +105,7 @@ def _fetch(client: Any, result: _TaskResult) -> Parcel | None:
 
 
 def predict(shared: _Shared, advance: Advance, function: Callable[..., Any], *arguments: Any) -> _TaskResult:
-    """On a worker, run the generator `function`. Return its first parcel of predictions, and write the rest to a file.
+    """On a worker, run the generator `function`. Return its first batches of predictions, and write the rest to a file.
 
     dask's dashboard shows the tasks under this function's name.
     """

@@ -46,7 +46,6 @@ class Predictor:
         self.model = model
 
     def kind_for(self, params: Params) -> PredictionKind:
-        """Return the kind of prediction that `params` ask for."""
         if params.predict_leaf_index and params.predict_contrib:
             raise ParameterError("predict_leaf_index (pred_leaf) and predict_contrib (pred_contrib): choose one")
         if params.predict_leaf_index:
@@ -151,7 +150,7 @@ class Predictor:
         return _with_progress(scorer.scores(reader.read(table.source.parts())))
 
     def _walkable(self, kind: PredictionKind, data: Any, params: Params) -> tuple[Forest, Any] | None:
-        """Return a forest and `data` as a matrix that it can predict directly, or None if `data` needs a reader."""
+        """Return a forest and `data` as a matrix that it takes directly, or None if `data` must go through a reader."""
         if params.missing_values or self.model.has_missing_values:
             return None
         # A subclass of array may mask values, or map a file.

@@ -20,11 +20,10 @@ class SparseForest(Forest):
 
     @functools.cached_property
     def _zero_paths(self) -> tuple[np.ndarray, ...]:
-        """Four arrays that describe the path of a row of zeros through each tree.
+        """The path of a row of zeros through each tree, as four arrays.
 
-        The first holds the nodes of all the paths, end to end, and the second the index in it of each tree's leaf. The
-        third has the [index, tree] of each split on a path, sorted by column, and the fourth says where a column
-        starts.
+        They hold: the nodes of all paths, end to end; the index there of each tree's leaf; the (index, tree) of each
+        split on a path, sorted by the column that it tests; and where each column starts in that third array.
         """
         path, ends = np.empty(len(self.splits) + len(self.roots), np.int32), np.empty(len(self.roots), np.int64)
         _trace_zeros(self, path, ends)
@@ -74,7 +73,7 @@ def _walk_rows(
     start: int,
     stop: int,
 ) -> int:
-    """Predict the CSR rows [start, stop) into `scores` or `leaves`. Return the first row with a bad index, or -1."""
+    """Predict the rows [start, stop) of the CSR arrays `entries`. Return the first row with a bad index, or -1."""
     splits, _, score_rows, first_splits, leaf_values, set_starts, set_words = forest
     path, ends, by_column, column_starts = zero_paths
     row_starts, columns, values = entries

@@ -100,7 +100,7 @@ class StoreScorer:
             yield from self._predict_block(block, threads)
 
     def _predict_block(self, block: int, threads: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield the first row and raw predictions of each batch of `block`. Bins that do not all fit are read again."""
+        """Yield (first row, raw predictions) for each batch of `block`, rereading bins if they do not fit at once."""
         start, stop = self.store.block_starts[block : block + 2].tolist()
         bins = None
         for first_row in range(start, stop, self._batch_rows):
@@ -139,7 +139,7 @@ def with_skipped_rows(
 
 
 def _plan_tree_runs(columns_by_tree: list[np.ndarray], features: int, most_columns: int) -> list[int]:
-    """Return the first tree of each group of consecutive trees, where a group uses at most `most_columns` columns."""
+    """Cut the trees into consecutive runs that each use at most `most_columns` columns. Return their first trees."""
     starts, columns_in_run = [0], 0
     last_used_by = np.full(features, -1)
     for tree, columns in enumerate(columns_by_tree):

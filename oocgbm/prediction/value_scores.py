@@ -61,7 +61,7 @@ class ValueScorer:
 class OpenTable:
     """Data to predict, with its columns matched to a model's features.
 
-    As in LightGBM, a matrix without column names gives categories by the model's codes. Other data gives their names.
+    As in LightGBM, a matrix without column names must hold the model's category codes. Other data holds the categories.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class OpenTable:
         params: Params,
         with_ids: bool,
     ) -> None:
-        """Open `data`. `narrow` is the model's forest over only its used features, with those: `narrowed([0])`."""
+        """Open `data`. `narrow` is a forest that reads only the used features, with those features' numbers."""
         self._forest, (self._used,) = narrow
         self.kind, self._params, self._with_ids = kind, params, with_ids
         precedent = Precedent.of_model(model)
