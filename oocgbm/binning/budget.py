@@ -91,7 +91,7 @@ class Budget:
         return max(1, self.working // each)
 
     def of_a_task(self, tasks: int, threads: int) -> Self:
-        """Returns the budget of one of `tasks` tasks that run side by side in this process."""
+        """Returns the budget of one of `tasks` tasks that run side by side in this process, with `threads` each."""
         useful = max(_MOST_TASK_BYTES, self.columns * _MOST_TASK_BYTES_PER_COLUMN)
         working = self.working if tasks == 1 else min(self.working // tasks - self.reader_bytes, useful)
         return dataclasses.replace(self, working=working, threads=threads, lent=self.lent * working // self.working)
@@ -116,7 +116,7 @@ class Budget:
         return self.working // 2
 
     def staging(self, on_gpu: bool) -> int:
-        """Returns the size in bytes of a buffer for packed or sampled rows. The host has up to four, and a GPU one."""
+        """Returns the bytes of one buffer for packed or sampled rows. The host holds up to four such, and a GPU one."""
         most = min(self.working // 8, self._useful_staging)
         return min(most, self._gpu_working // 2) if on_gpu else most
 
@@ -144,7 +144,6 @@ PlanBudget = Callable[[int], Budget]
 
 
 def too_small(parameter: str, memory: int, columns: int, least: int) -> str:
-    """Returns the error message for a `parameter`, such as host_memory, that gives fewer bytes than `least`."""
     return (
         f"{parameter} is {format_bytes(memory)}, too little for a table of {columns:,} columns; "
         f"{advise_memory(parameter, least)}"

@@ -71,6 +71,7 @@ def bin_source(
     """Does the work of `build_store`, and returns the store. With a `reference`, it reuses that store's bins.
 
     `label`, `weight`, `group` (query sizes) and `init_score` are arrays that replace the source's own columns.
+    `is_dataset` is set for a `Dataset`'s own store: a frame's `category` columns are then binned by their codes.
     """
     given = {"label": label, "weight": weight, "group": group, "init_score": init_score}
     path = locate(path, params)

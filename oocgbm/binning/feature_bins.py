@@ -45,7 +45,7 @@ def find_max_bins(params: Params, roles: ColumnRoles, origin: str) -> np.ndarray
 def make_features(
     values: FeatureValues, seen: PassResult, roles: ColumnRoles, max_bins: np.ndarray, params: Params, budget: Budget
 ) -> FeatureTable:
-    """Returns every feature's bins, made from the first pass's sample and counts. `max_bins` is by `roles.features`."""
+    """Returns the feature table, made from the first pass. `max_bins[i]` limits the bins of `roles.features[i]`."""
     values.finish(seen.rows)
     counts, categories = values.counts, {}
     for feature in np.flatnonzero(roles.categorical).tolist():
@@ -125,7 +125,7 @@ def find_caseless(values: FeatureValues, roles: ColumnRoles) -> list[int]:
 
 
 def check_late_text(values: FeatureValues, roles: ColumnRoles, late: np.ndarray, origin: str) -> None:
-    """Refuses a `late` feature (empty in the first rows, with text further on) if most of its values are numbers."""
+    """Refuses a feature that was empty at first and then had text (`late` marks those), if it is mostly numbers."""
     for feature in np.flatnonzero(late).tolist():
         texts, counts = values.counts.of(feature)
         is_word = numbers_of(texts)[1]

@@ -31,7 +31,7 @@ class KnownFile(NamedTuple):
     content: str
 
     def identities(self) -> set[tuple[str, int, str]]:
-        """Returns keys by path, name and inode, each with size and content. Files that share a key are the same."""
+        """Returns (path, size, content), and the same for name and inode. Two files are the same if any one matches."""
         return {(mark, self.size, self.content) for mark in (self.path, self.name, self.inode)}
 
 
@@ -41,7 +41,7 @@ def describe_origin(paths: Sequence[Location], reference: Store | None) -> dict[
 
 
 def first_mentions(paths: Sequence[Location]) -> list[bool]:
-    """Returns True for each path, or False and a warning if an earlier path in the list leads to the same file."""
+    """Returns whether each path is the first in the list that leads to its file, and warns of the repeats."""
     seen: dict[tuple[object, ...], int] = {}
     chosen = [
         seen.setdefault((_inode(path), *_partition_keys(path)), index) == index for index, path in enumerate(paths)
@@ -70,7 +70,7 @@ def files_new_to(store: Store, paths: Sequence[Location]) -> list[bool]:
 
 
 def starts_with_known_path(staged: Store, store: Store) -> bool:
-    """Returns whether the first input file of `staged` has the path of one of the input files of `store`."""
+    """Returns whether the first input file of `staged` (the new rows) has the path of an input file of `store`."""
     known = {file["path"] for file in store.origin.get("files", ())}
     return any(file["path"] in known for file in staged.origin["files"][:1])
 

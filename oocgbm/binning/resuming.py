@@ -65,7 +65,7 @@ def describe_dependencies(
 
 @contextlib.contextmanager
 def unfinished_store(path: Location, overwrite: bool, dependencies: Mapping[str, str] | None) -> Iterator[Transaction]:
-    """Yields the transaction that writes a store. It resumes an interrupted one that had the same `dependencies`."""
+    """Yields a store's transaction, resuming an interrupted one if its input and settings (`dependencies`) match."""
     with Transaction(path, overwrite, dependencies) as transaction:
         if transaction.is_resumed:
             log.info("Continuing the unfinished %s", path)

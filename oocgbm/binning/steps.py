@@ -154,7 +154,7 @@ class Binning:
             return self._run(passes, transaction, workers.memory)
 
     def _plan(self, rows: int | None, features: FeatureTable | None = None) -> PlanBudget:
-        """Returns a function from a process's memory to its `Budget`, for up to `rows` rows and `features` if known."""
+        """Returns a function from memory size to `Budget`. Known `rows` and `features` bound the sample and edges."""
         plan = functools.partial(Budget.plan, self._source, self._params)
         if self._reference is not None and self._growth is None:
             features = self._reference.features
@@ -232,7 +232,7 @@ class Binning:
         return PassSettings(self._roles, row_columns, self._params.bad_rows, self._source.may_change, budget)
 
     def _read_as_text(self, columns: Sequence[int]) -> None:
-        """Makes `columns`, which were empty at first but hold text, categorical. Fails if they must be numbers."""
+        """Makes `columns` categorical, as text followed their empty first rows. Fails if they must be numbers."""
         schema, roles = self._source.schema, self._roles.with_text(columns)
         may_be_text = self._reference is None or self._roles.may_be_text.issuperset(columns)
         if not may_be_text or roles.as_text == self._roles.as_text:
@@ -259,7 +259,7 @@ class Binning:
 def describe_binning(
     source: Source, roles: ColumnRoles, params: Params, reference: Store | None, label_classes: Sequence[str] | None
 ) -> dict[str, Any]:
-    """Returns `Store.binning`: the parameters and roles by which later data is read alike. See docs/formats.md."""
+    """Returns `Store.binning`: the parameters and column roles, for reading later data alike. See docs/formats.md."""
     binning = to_record(params.for_binning() if reference is None else recorded_binning(reference))
     binning |= {name: getattr(params, name) for name in COLUMN_PARAMETERS if name != "id_column"}
     binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}
@@ -286,7 +286,7 @@ def describe_binning(
 
 
 def _role_features(roles: ColumnRoles) -> dict[str, list[int]]:
-    """Returns the numbers of the one-bin features that hold the places of weight, query and initial-score columns."""
+    """Maps `weight_column`, `group_column` and `init_score_column` to the feature numbers that their columns occupy."""
     outside = {roles.label, *roles.kept.values(), *roles.row_numbers}
 
     def features_of(*columns: int | None) -> list[int]:

@@ -105,7 +105,7 @@ def _describe_features(
 
 
 def _likely_ids(store: Store, features: np.ndarray, distinct: Mapping[int, int], input_rows: int) -> list[int]:
-    """Returns the features that look like ids: text that hardly repeats, row counters, and numbers like user_id."""
+    """Returns the `features` like user_id or a row counter, and those whose `distinct` count nears the row count."""
     table, least = store.features, _DISTINCT_SHARE_OF_AN_ID * store.rows
     if store.rows < _LEAST_ROWS_FOR_IDS:
         return []

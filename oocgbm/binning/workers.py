@@ -21,7 +21,7 @@ _MOST_CHECKED_FOLDERS = 16
 
 
 class Workers(contextlib.ExitStack):
-    """Hands out `Runner`s, on threads or a cluster. It starts or joins a cluster on first use, and leaves on exit."""
+    """Gives out `Runner`s, which run tasks on threads or on a cluster. It connects on first use, and leaves on exit."""
 
     def __init__(self, params: Params, client: Any) -> None:
         super().__init__()
@@ -55,14 +55,14 @@ class Workers(contextlib.ExitStack):
         return ThreadRunner(tasks), budget.of_a_task(tasks, 1)
 
     def for_tasks_of(self, useful_bytes: int) -> tuple[Runner, int, int]:
-        """Returns a cluster's runner, and each task's bytes and threads. A task gets `useful_bytes` if possible."""
+        """Returns a cluster's runner and each task's bytes and threads. Runs fewer tasks so each has `useful_bytes`."""
         capacity = self._capacity
         tasks = max(1, min(capacity.slots_per_process, capacity.memory_per_process // useful_bytes))
         return self._cluster_runner(tasks), capacity.memory_per_process // tasks, capacity.threads_per_task
 
     @contextlib.contextmanager
     def opening(self, data: Any) -> Iterator[Any]:
-        """Yields `data`, with absolute paths for remote workers. Meanwhile, dask data computes on the cluster."""
+        """Yields `data`, with absolute paths if workers are remote. Inside the `with`, dask data uses this cluster."""
         if self.is_cluster and is_dask(split_batch(data, "the data")[0]):
             self.slots  # noqa: B018  Unusable workers are reported before dask meets them.
             with self._client.as_current():
@@ -75,7 +75,7 @@ class Workers(contextlib.ExitStack):
         return one_cluster(Params(), self._client)
 
     def check_shared(self, paths: Sequence[str | os.PathLike[str]]) -> None:
-        """Raises an error unless workers that this process did not start can see these paths."""
+        """Raises an error if the workers were started elsewhere and cannot see `paths`."""
         if self.are_elsewhere:
             check_shared(self._client, paths)
 

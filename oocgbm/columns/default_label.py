@@ -48,10 +48,9 @@ def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> N
 
 
 def check_replaced_label(source: Source, labels: np.ndarray, params: Params) -> None:
-    """Raises an error that asks for `label_column` if `labels` come as an array and a file's first column is unclear.
+    """With `labels` given as an array, asks for `label_column` if a file's first column may be a feature.
 
-    That column may be a feature or an old label. It counts as a label if its name or values, or LightGBM's rule, say
-    so.
+    That column is safely dropped if it is named like a label or equals `labels`, or if LightGBM would drop it too.
     """
     schema = source.schema
     is_as_for_lightgbm = source.text_bytes is not None and (schema.names is None or params.header)

@@ -1,4 +1,4 @@
-"""Reads a table's columns as a store or a model recorded them, for every batch of binning and prediction."""
+"""Makes every batch of binning and prediction use the missing values and category spellings of the training data."""
 
 import contextlib
 import dataclasses
@@ -49,7 +49,7 @@ class Expectations:
         names: Mapping[int, Sequence[str]],
         coded: Sequence[int] = (),
     ) -> Self:
-        """Returns how to read a source so that it agrees with `record`. Feature `features[i]` is column `columns[i]`.
+        """Returns how to read `source` like the training data in `record`. Feature `features[i]` is in `columns[i]`.
 
         `is_numerical` marks the features that were numbers or dates. `names` has the categories of each text feature.
         The features in `coded` come as pandas category codes, which are never taken for missing values.
@@ -95,7 +95,7 @@ class Expectations:
 def known_categories(
     record: ColumnRecord, features: np.ndarray, columns: np.ndarray, names: Mapping[int, Sequence[str]]
 ) -> dict[int, Categories]:
-    """Returns `names`, the categories of each text feature, keyed by column: `features[i]` is in `columns[i]`."""
+    """Returns the `Categories` of each text feature in `names`, keyed by column: `features[i]` is in `columns[i]`."""
     has_names, caseless = np.isin(features, list(names)), set(record.caseless.tolist())
     return {
         column: Categories(pa.array(names[feature], pa.large_string()), feature in caseless)

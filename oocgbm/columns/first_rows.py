@@ -18,7 +18,7 @@ def limits_for_first_rows(params: Params, source: Source) -> ReadLimits:
 
 
 def first_numbers(source: Source, columns: np.ndarray, params: Params) -> np.ndarray:
-    """Returns the first rows of some numerical columns, as `[rows, columns]`."""
+    """Returns up to FIRST_ROWS rows of the numerical `columns`, from the first batch, in a `[rows, columns]` array."""
     limits, rules = limits_for_first_rows(params, source), ReadRules(bad_rows="skip", is_a_look=True)
     with contextlib.closing(source.parts()) as parts:
         for batch in (batch for part in parts for batch in part.batches(columns, limits, rules) if batch.rows):

@@ -32,7 +32,7 @@ def with_frame_labels(source: Source, roles: ColumnRoles) -> ColumnRoles:
 
 
 def lists_of_frame(source: Source, roles: ColumnRoles, missing: tuple[str, ...]) -> Lists:
-    """Returns the categories of each `category` column, even an ignored one, by feature, less any in `missing`."""
+    """Maps each feature that is a `category` column, ignored or not, to its categories, except the `missing` values."""
     if source.frame is None:
         return {}
     dtypes = source.frame.dtypes.tolist()
@@ -44,7 +44,7 @@ def lists_of_frame(source: Source, roles: ColumnRoles, missing: tuple[str, ...])
 
 
 def continued_lists(source: Source, roles: ColumnRoles, found: Lists, model: Model) -> Lists:
-    """Returns the pandas categories of each feature: the model's first, so that codes agree, then new ones `found`."""
+    """Returns each feature's pandas categories: the model's first, so that codes agree, then the frame's (`found`)."""
     places = present_features(model, source.schema.origin, roles.names)
     known = frame_lists(model)
     if found and has_pandas_lists(model):
@@ -62,7 +62,10 @@ def continued_lists(source: Source, roles: ColumnRoles, found: Lists, model: Mod
 
 
 def as_codes(source: Source, roles: ColumnRoles, lists: Lists, caseless: np.ndarray) -> tuple[Source, ColumnRoles]:
-    """Returns a source and roles that read each feature in `lists` as codes: each value's index in its list."""
+    """Returns a source and roles that read each feature in `lists` as codes: each value's index in its list.
+
+    In a frame, the values of the features in `caseless` match their lists whatever their letter case.
+    """
     if not lists:
         return source, roles
     read = zip(roles.features.tolist(), roles.columns.tolist(), strict=True)
@@ -79,7 +82,7 @@ def as_codes(source: Source, roles: ColumnRoles, lists: Lists, caseless: np.ndar
 
 
 def categorical_if_declared(roles: ColumnRoles) -> ColumnRoles:
-    """Returns `roles` with the features binned as pandas codes made numerical, unless in `categorical_feature`."""
+    """Returns `roles` in which pandas `category` columns are numerical, unless `categorical_feature` names them."""
     is_number = np.isin(roles.features, list(roles.lists)) & ~np.isin(roles.columns, list(roles.may_be_text))
     return dataclasses.replace(roles, categorical=roles.categorical & ~is_number)
 

@@ -30,7 +30,7 @@ _LEAST_SECONDS = 60
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InheritedColumns:
-    """The kinds, categories and missing values that a reference or a model knows, by the new store's features."""
+    """What a reference or a model knows of the new store's features: numbers or dates, categories, missing values."""
 
     record: ColumnRecord
     settled: np.ndarray  # the features that are known to be numbers, or dates
@@ -62,7 +62,7 @@ class InheritedColumns:
         return cls(record, settled, {places[number]: names for number, names in known.items() if number in places})
 
     def check_vocabularies(self, source: Source, roles: ColumnRoles, params: Params) -> None:
-        """Refuses a text column whose values look like the known categories renamed. One batch usually settles it."""
+        """Refuses a text column that renames known categories, as M/F for male/female. One batch usually tells."""
         texts = {f: some for f, some in self.names.items() if not (f in roles.lists and source.holds_codes)}
         categories = known_categories(self.record, roles.features, roles.columns, texts)
         suspects = {column: NewCategories(known.names) for column, known in categories.items() if len(known.names)}

@@ -29,7 +29,7 @@ _NEGATIONS = ("un", "in", "dis", "non", "not", "no")
 
 @dataclasses.dataclass
 class LabelTexts:
-    """The labels of some rows, as their distinct texts in lower case and an index for each row."""
+    """Some rows' text labels: the distinct texts in lower case, and for each row the index of its text."""
 
     places: dict[str, str]  # each text, and the row where it first appears; of numbers, only the first few
     are_numbers: bool  # whether every text reads as a number, so that the column is only typed as text
@@ -37,7 +37,7 @@ class LabelTexts:
 
 
 class LabelTally:
-    """Collects the distinct labels of a whole column, and refuses it as soon as they cannot be classes."""
+    """Collects a column's distinct labels. Fails early if there are too many, or words among several numbers."""
 
     def __init__(self) -> None:
         self.places: dict[str, str] = {}
@@ -92,7 +92,7 @@ class LabelTally:
 
 
 def encode_text_label(values: Any) -> tuple[np.ndarray, pa.Array] | None:
-    """Returns text labels as (each row's index or NaN, the distinct texts), or None if `values` are not text."""
+    """Returns each label's index into the distinct texts (NaN if missing), and those texts. None if not text."""
     if is_on_gpu(values) or getattr(getattr(values, "dtype", None), "kind", "O") not in TEXT_KINDS:
         return None
     try:
@@ -103,7 +103,7 @@ def encode_text_label(values: Any) -> tuple[np.ndarray, pa.Array] | None:
 
 
 def read_text_labels(texts: pa.Array, codes: np.ndarray, place: Callable[[int], str]) -> tuple[np.ndarray, LabelTexts]:
-    """Returns the labels `texts[codes]` as numbers (0 for a non-number, NaN for a NaN code) and as `LabelTexts`."""
+    """Returns the labels `texts[codes]` as numbers (a word is 0, NaN stays) and as `LabelTexts`. `place` names rows."""
     numbers, is_word = numbers_of(texts)
     indices = np.nan_to_num(codes, nan=len(texts)).astype(np.int64)
     first_rows = np.full(len(texts) + 1, len(codes))
@@ -138,7 +138,7 @@ def order_classes(texts: Collection[str]) -> list[str]:
 
 
 def composed(classes: Sequence[str]) -> list[str]:
-    """Returns the classes in Unicode form NFC, in which labels are read. Older stores and models may have another."""
+    """Returns the classes in Unicode form NFC, as labels are read. Older stores and models may hold other forms."""
     return [unicodedata.normalize("NFC", text) for text in classes]
 
 
@@ -158,7 +158,7 @@ def _listed(items: list[str]) -> str:
 
 
 def _leaning(text: str, both: Collection[str]) -> int:
-    """Returns -1 if the class `text` means no or negates the other of `both`, 1 if it means yes, and otherwise 0."""
+    """Returns -1 if `text`, one of `both` classes, means no or negates the other; 1 if it means yes; otherwise 0."""
     negates = any(re.sub(r"[\s_-]", "", text) == prefix + other for other in both for prefix in _NEGATIONS)
     first_word = re.split(r"(?<=\w)[\s_-]", text)[0]
     return -1 if negates or first_word in _NEGATIVE else int(text in _POSITIVE)

@@ -43,12 +43,12 @@ class NewCategories:
         self.has_words |= later.has_words
 
     def may_be_renamed(self) -> bool:
-        """Returns whether the values look like `known` renamed: equally many, or numbers where `known` has words."""
+        """Returns whether the values seen may be `known` renamed: there are equally many, or numbers replace words."""
         are_codes = not self.has_words and len(self.known) > 0 and bool(numbers_of(self.known)[1].all())
         return len(self.names) > 1 and (len(self.names) == len(self.known) or are_codes)
 
     def check(self, column: str, rows: int) -> None:
-        """Refuses the column, once all its `rows` are read, if its values may be the known categories renamed."""
+        """Refuses the column if `may_be_renamed`, unless it has too few `rows` to tell. `column` names it in errors."""
         if rows >= _LEAST_ROWS and self.may_be_renamed():
             given, known = list(self.names)[:3], self.known[:3].to_pylist()
             raise InputError(
@@ -67,7 +67,7 @@ def warn_of_new_categories(column: str, known: Sequence[Any]) -> None:
 
 
 def value_lists(model: Model, find_text_features: Callable[[], list[int]]) -> Mapping[int, list[Any]]:
-    """Returns the value of each code, for each of the model's features that was a pandas `category` column.
+    """Returns the categories, in the order of their codes, of each model feature that was a pandas `category` column.
 
     LightGBM's models do not say which features those were, so `find_text_features` supplies the data's text features.
     """
@@ -77,13 +77,13 @@ def value_lists(model: Model, find_text_features: Callable[[], list[int]]) -> Ma
 
 
 def category_names(model: Model, lists: Mapping[int, list[Any]], wanted: Collection[int]) -> Mapping[int, list[str]]:
-    """Returns the text of each code, by feature: for the model's text features, and for `wanted` ones in `lists`."""
+    """Returns category names by feature: the model's text ones, plus the pandas `lists` of the `wanted` features."""
     spelt = {feature: distinct_names(lists[feature], model.feature_names[feature]) for feature in {*wanted} & {*lists}}
     return model.categories | spelt
 
 
 def spellings(values: list[Any], missing: tuple[str, ...] = ()) -> list[str | None]:
-    """Returns each value as the text that a file reader would give for it, or None if it would read as missing."""
+    """Returns each value as the text that a file reader would give, or None if it is NA, null or in `missing`."""
     try:
         column = pa.array(values, None if values else pa.string())
     except (pa.ArrowException, OverflowError, UnicodeError):
@@ -94,7 +94,7 @@ def spellings(values: list[Any], missing: tuple[str, ...] = ()) -> list[str | No
 
 
 def names_of_text(lists: Mapping[int, list[Any]]) -> dict[int, list[str]]:
-    """Returns the `lists` of categories that hold only text, each spelt as a file reader would, without repeats."""
+    """Returns the category `lists` that hold only strings, spelt as by a file reader, less repeats and missing ones."""
     return {key: _names(values) for key, values in lists.items() if all(isinstance(value, str) for value in values)}
 
 
@@ -109,7 +109,7 @@ def has_caseless_values(values: list[Any]) -> bool:
 
 
 def distinct_names(values: list[Any], feature_name: str) -> list[str]:
-    """Returns categories as the texts that a file reader would give. Fails if two are equal, or one is missing."""
+    """Returns categories as the texts that a file reader would give. Fails if two are equal or one reads as missing."""
     names = _names(values)
     if len(names) < len(values):
         raise InputError(

@@ -30,13 +30,13 @@ class TrainingLayout(NamedTuple):
     left_out: tuple[int, ...] = ()  # the kept columns and row numbers, numbered without the label
 
     def label_beside(self, others: int) -> int:
-        """Returns the label's position in a table that has only `others` (a count) of the `left_out` columns."""
+        """Returns the label's position in a table that has just `others` of the `left_out` columns, the first ones."""
         return self.label - max(sum(number < self.label for number in self.left_out) - others, 0)
 
     def may_be_left_out(self) -> bool:
-        """Returns whether it matters if a table's only non-feature column is the label or one of `left_out`.
+        """Returns whether the position of a table's only non-feature column is in doubt.
 
-        It does if the two would be at different positions, since the features would then be in different columns.
+        That column may be the label or one of `left_out`. If their positions differ, so do those of the features.
         """
         return any(number - before != self.label_beside(0) for before, number in enumerate(self.left_out))
 
@@ -44,7 +44,7 @@ class TrainingLayout(NamedTuple):
 def find_model_columns(
     source: Source, params: Params, names: Sequence[str], used: np.ndarray, layout: TrainingLayout
 ) -> np.ndarray:
-    """Returns the source's column for each `used` feature of a model, whose features are `names`."""
+    """Returns the source's column for each feature number in `used`. `names` are all the model's feature names."""
     schema = source.schema
     if schema.names is not None and has_own_names(names):
         return match_by_name(schema.origin, schema.names, names, used, "the model")[used]
@@ -72,7 +72,7 @@ def find_id_column(source: Source, params: Params, features: int, layout: Traini
 
 
 def find_model_features(model: Model, origin: str, names: list[str], used: np.ndarray) -> np.ndarray:
-    """Returns the index in a store's feature `names` of each of the model's `used` features. Fails if one is absent."""
+    """Returns the index in a store's feature `names` of each `used` model feature, or an error that names `origin`."""
     return find_model_columns(_table_of_features(origin, names), Params(), model.feature_names, used, TrainingLayout())
 
 
@@ -116,7 +116,7 @@ def check_same_meaning(model: Model, store: Store, store_name: str) -> None:
 
 
 def misfit_error(model: Model, store_name: str, feature: int, cause: str) -> InputError:
-    """Returns the error for a store whose bins cannot stand for the values of one of the model's features."""
+    """Returns the error that the model cannot be applied to a store, because of `cause` in the model's `feature`."""
     name = quote(model.feature_names[feature])
     return InputError(f"the model does not fit {store_name}: on feature {name}, {cause}; {_REMEDY}")
 
@@ -130,7 +130,7 @@ def _table_of_features(origin: str, names: list[str]) -> Source:
 def _find_spare_columns(
     source: Source, params: Params, features: int, layout: TrainingLayout
 ) -> tuple[int | None, list[int]]:
-    """Returns the label's column, or None, and the other non-feature columns, if `features` columns are features."""
+    """Returns the label's column (or None) and the other non-feature columns. The model has `features` features."""
     if source.is_bare_matrix and not source.is_files and source.schema.width == features:
         return None, []
     schema, given = source.schema, count_kept(source.schema, params)

@@ -44,7 +44,7 @@ class ValueBatch(NamedTuple):
 
 
 class ReadTally:
-    """Counts bad rows and unseen categories, for warnings. A worker's tally logs nothing, and the client `add`s it."""
+    """Counts bad rows and unseen categories in prediction. A worker's tally is quiet: the client adds and logs it."""
 
     def __init__(self, columns: int, *, is_quiet: bool = False) -> None:
         self.bad_rows = self.skipped_rows = 0
@@ -144,7 +144,7 @@ class ModelReader:
         return ReadTally(len(self._columns), is_quiet=is_quiet)
 
     def read(self, parts: Generator[Part, None, None], tally: ReadTally | None = None) -> Iterator[ValueBatch]:
-        """Yields the batches of `parts` in row order. If a `tally` is given, the caller must `sum_up` it at the end."""
+        """Yields the batches of `parts` in order, then warns of bad rows. With a `tally`, the caller calls `sum_up`."""
         counted = tally or self.new_tally()
         with contextlib.closing(parts):
             for part in parts:
@@ -219,7 +219,7 @@ class ModelReader:
             yield ValueBatch(window, pa.concat_tables(ids) if ids else None)
 
     def _values(self, batch: Batch, rows: slice, first: int, tally: ReadTally) -> np.ndarray:
-        """Returns a batch's `rows`, with category codes for text. Its columns are the used features from `first` on."""
+        """Returns a batch's `rows`, with codes for text. The batch's column 0 is the used feature at index `first`."""
         values = host_columns(batch.values[rows], batch.positions)
         for index, dictionary in batch.dictionaries.items():
             is_given = ~np.isnan(values[:, index])

@@ -48,7 +48,7 @@ def find_columns(
 
 
 def find_label(schema: Schema, params: Params, default: int | None) -> int | None:
-    """Returns the label's column, or None. For LibSVM it is 0 even under label=none, as that is never a feature."""
+    """Returns the label's column (`default` if unset), or None. For LibSVM it is always 0, which is never a feature."""
     if schema.starts_with_label:
         if params.label_column not in ("", "0", NO_LABEL):
             raise ParameterError(f"label={params.label_column}: {schema.origin} is LibSVM, whose label comes first")
@@ -84,7 +84,7 @@ def count_kept(schema: Schema, params: Params) -> int:
 
 
 def spread_names(schema: Schema, slots: np.ndarray, feature_names: Sequence[str] | None) -> list[str] | None:
-    """Returns a name for each column: `feature_names` at the positions `slots`, and "" elsewhere. None gives None."""
+    """Returns a name for every column: `feature_names[i]` for column `slots[i]`, "" for the rest. None if not given."""
     if feature_names is None:
         return None
     if len(feature_names) != len(slots):
@@ -94,7 +94,7 @@ def spread_names(schema: Schema, slots: np.ndarray, feature_names: Sequence[str]
 
 
 def match_by_name(origin: str, given: Sequence[str], names: Sequence[str], used: np.ndarray, owner: str) -> np.ndarray:
-    """Returns the index in `given` of each of `names`, or ABSENT. It is an error if one of `names[used]` is absent."""
+    """Returns the index in the header `given` of each of `names`, or ABSENT. Those in `names[used]` must be there."""
     found = match_names(names, given)
     absent = used[found[used] == ABSENT]
     if len(absent):

@@ -35,8 +35,8 @@ def match_roles(
 ) -> ColumnRoles:
     """Returns roles that match a source's columns to the features of `reference`. One-bin features may be absent.
 
-    The weight, group, initial scores and kept columns are those of the reference, where the source has them. Features
-    of one bin are not read, except those in `also_read` that the source has.
+    The weight, query id, initial scores and kept columns are the reference's, where the source has them. Features of
+    one bin are not read, except those in `also_read` that the source has. `feature_names` overrides the header.
     """
     schema, table, recorded = source.schema, reference.features, reference.binning
     names = table.names
@@ -121,7 +121,7 @@ def _row_numbers(schema: Schema, reference: Store, by_name: bool) -> list[int]:
 
 
 def _label_by_name(source: Source, params: Params, reference: Store, counters: list[int]) -> int | None:
-    """Returns the column that has the name of the reference's label, if there is one."""
+    """Returns the column named like the reference's label, or None. `counters` are the columns of row numbers."""
     schema, label_name = source.schema, reference.binning.get("label_name")
     assert schema.names is not None
     known = [*reference.features.names, *(name for name in reference.kept_names if name != label_name)]
@@ -138,7 +138,7 @@ def _label_by_name(source: Source, params: Params, reference: Store, counters: l
 
 
 def _label_by_width(source: Source, params: Params, reference: Store, counters: list[int]) -> int | None:
-    """Returns the label's column in a table that is matched by position, or None if it has no column to spare."""
+    """Returns the label's column, or None, judging by the column count. `counters` are the columns of row numbers."""
     schema, recorded = source.schema, reference.binning
     columns = columns_without(schema.width, *counters)
     spare = len(columns) - len(reference.features)

@@ -31,8 +31,8 @@ COLUMN_PARAMETERS = (
 class ColumnRoles:
     """The role of each column of a source. Columns go by their numbers in the source.
 
-    Every column but the label, the kept ones and a file's row numbers has a feature number. As in LightGBM, that
-    includes the weight, the group and ignored columns, and here the initial scores: those become features of one bin.
+    Every column but the label, the kept ones and a file's row numbers has a feature number. As in LightGBM, weights,
+    query ids (`group`) and ignored columns have one, and here so do initial scores. All those are features of one bin.
     """
 
     names: list[str]  # of all features
@@ -65,7 +65,7 @@ class ColumnRoles:
         return self.names[self.features[index]]
 
     def with_text(self, columns: Collection[int]) -> Self:
-        """Returns these roles with the features in `columns` read as text, and so categorical."""
+        """Returns a copy in which the features in the source's `columns` are read as text, and so are categorical."""
         is_text = np.isin(self.columns, list(columns))
         as_text = self.as_text | set(self.columns[is_text].tolist())
         return dataclasses.replace(self, categorical=self.categorical | is_text, as_text=as_text)

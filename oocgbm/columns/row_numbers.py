@@ -53,7 +53,7 @@ def find_row_numbers(source: Source, params: Params) -> list[int]:
 
 
 def identifies_rows(source: Source, column: int, params: Params) -> bool:
-    """Returns whether the column starts with running numbers, perhaps with rows shuffled or dropped."""
+    """Returns whether a column's first values look like row numbers: 1, 2, 3, ..., even if shuffled or with gaps."""
     values = first_whole_numbers(source, column, params)
     return _runs_up(values) or (len(values) > 1 and len(values) ** 2 / 2 / _EXPECTED_REPEATS > np.ptp(values))
 

@@ -27,7 +27,7 @@ def forest_on_bins(
     """Returns the model as a forest that reads the store's features, and compares their bins instead of values.
 
     Categorical splits hold sets of bins, never with bin 0. `store_lists` has the store's pandas categories by feature.
-    With `may_grow`, which is for continued training, the store may have more of those than the model.
+    With `may_grow`, which is for continued training, the store may have more pandas categories than the model.
     """
     forest = Forest.from_model(model)
     splits = forest.splits
@@ -78,7 +78,7 @@ def trees_for_store(model: Model, features: FeatureTable, store_name: str, store
 def _other_meaning(
     trained: list[Any] | None, stored: list[Any] | None, features: FeatureTable, column: int, may_grow: bool
 ) -> str | None:
-    """Returns why the model's and the store's pandas categories (`trained`, `stored`) clash in a feature, or None."""
+    """Returns why the model's (`trained`) and store's (`stored`) pandas categories clash in `column`, or None."""
     if trained is None:
         # To continue a model, a frame's codes are taken as they come, as in LightGBM.
         if stored is not None and not may_grow and _could_be_values(stored):
@@ -94,7 +94,7 @@ def _other_meaning(
 
 
 def _could_be_values(values: list[Any]) -> bool:
-    """Returns whether these categories are numbers other than 0, 1, 2, ..., and so could be mistaken for codes."""
+    """Returns whether these categories are all numbers, but not 0, 1, 2, ..., so that values and codes get confused."""
     names = [name or "" for name in spellings(values)]
     return names != list(map(str, range(len(names)))) and not numbers_of(pa.array(names, pa.large_string()))[1].any()
 

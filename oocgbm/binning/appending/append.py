@@ -1,4 +1,4 @@
-"""`append=true` and `append=columns`: bins the input beside a store, checks that the two fit, and joins them."""
+"""`append=true` and `append=columns`: bins the input into a temporary store, checks it, and adds it to the store."""
 
 import dataclasses
 import functools
@@ -44,7 +44,7 @@ BinNew = Callable[[Source, Location, Params, Store | None], Store]
 
 
 def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_new: BinNew) -> Store:
-    """Appends `data` to the store at `path`. Files that the store has are left out, so a command can be repeated."""
+    """Appends `data`, binned by `bin_new`, to the store at `path`. Skips files added before, so a rerun is safe."""
     params.refuse(("overwrite",), "append")
     if params.append == "rows":
         params.refuse(("input_model", "reference"), "appended rows, which take their bins from the store")
@@ -152,7 +152,7 @@ def _inherit_parameters(params: Params, store: Store) -> Params:
 
 
 def _command_marks(paths: Sequence[Location], params: Params) -> list[str]:
-    """Returns a list of one hash, by which a store recognises a repeat of this append. Without files it is empty."""
+    """Returns a list with one hash of this append's files and options, to detect a repeat. Empty without files."""
     if not paths:
         return []
     state = InputFiles([*paths, *find_side_files(paths)]).digest

@@ -46,7 +46,7 @@ class BinGrowth:
         self.max_bins = np.array(params.max_bin_by_feature or np.full(len(store.features), params.max_bin), np.int64)
 
     def match_roles(self, source: Source, record: ColumnRecord) -> tuple[Source, ColumnRoles]:
-        """Returns the source to read and its columns' roles. Constant features are read too, as they may now vary."""
+        """Returns the source and its columns' roles. If bins may grow, constant features are read, as they may vary."""
         store, old, params = self._store, self._old, self._params
         lists: Lists = recorded_lists(store)
         roles = match_roles(source, params, None, store, _constant_features(store, record) if self.may_grow else ())
@@ -95,7 +95,7 @@ class BinGrowth:
         return with_missing_zeros(grown, params).placed_like(old)
 
     def _find_edges(self, sample: Sample, seen: PassResult, read: np.ndarray, budget: Budget) -> dict[int, np.ndarray]:
-        """Returns all edges of each feature that gains any. Updates `most_frequent_bin` and `split_support` too."""
+        """Maps each of the features `read` that gains edges to all its edges. Updates the features' statistics too."""
         store, old, statistics, summary = self._store, self._old, self._statistics, seen.summary
         sizes = Sizes(store.rows, store.binning.get("sample_rows", 0), seen.rows, self._params.min_data_in_bin)
         facts = (read, summary.minimum, summary.maximum, summary.has_nan, statistics["missing"][read] == MISSING_NAN)
@@ -112,7 +112,7 @@ class BinGrowth:
         return {feature: edges for found in results for feature, edges in found.items()}
 
     def _widen_ranges(self, summary: ColumnSummary, read: np.ndarray) -> None:
-        """Widens each feature's minimum and maximum to cover the new rows. A later append cuts just outside them."""
+        """Widens the range of the features `read` to cover the new rows. A later append puts edges just outside it."""
         old, statistics = self._old, self._statistics
         has_nan_bin = statistics["missing"][read] == MISSING_NAN
         has_numbers = (summary.has_nan & ~has_nan_bin) | (summary.minimum <= summary.maximum)
@@ -147,7 +147,7 @@ def _constant_features(store: Store, record: ColumnRecord) -> np.ndarray:
 
 
 def _ignored_by_parameters(store: Store) -> np.ndarray:
-    """Returns the features in a store's `ignore_column`, and all appended ones, if it has no record of unread ones."""
+    """Guesses the unread features of a store that records none: those in `ignore_column`, and all appended ones."""
     table, text = store.features, store.binning.get("ignore_column", "")
     later = np.arange(table.segment_starts[1], len(table))
     if text.startswith(BY_NAME):

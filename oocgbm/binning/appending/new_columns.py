@@ -63,7 +63,10 @@ def add_columns(
     stage: Callable[[Params], Store],
     marks: Sequence[str],
 ) -> Store:
-    """Appends the source's columns, and returns the grown store. `stage` bins the source into a temporary store."""
+    """Appends the source's columns to the store of `appender`, and returns the grown store.
+
+    `stage` bins the source into a temporary store. `marks` are hashes by which a repeat of this append is recognised.
+    """
     store = appender.store
 
     def attempt(repeats: Repeats) -> Store:
@@ -109,7 +112,7 @@ def add_columns(
 
 
 def _joined_binning(store: Store, new: dict[str, Any], has_features: bool) -> dict[str, Any]:
-    """Returns `store.binning`, plus the label, id and other roles in `new`, the appended columns' binning record."""
+    """Returns `store.binning`, plus the label, id and other roles from `new`, which is the new columns' `binning`."""
     binning = dict(store.binning)
     if "label" not in store.columns and new["label_column"] != NO_LABEL:
         binning |= {key: new[key] for key in ("label_column", "label_name", "label_classes") if key in new}
@@ -253,7 +256,7 @@ def _copy_columns(staged: Store, sink: _ColumnMerger) -> None:
 
 
 def _read_columns(source: Source, roles: ColumnRoles, params: Params, sink: _ColumnMerger) -> dict[str, Any]:
-    """Reads a source that has only row columns into `sink`. Returns `describe_binning`'s record of the source."""
+    """Reads a source that has row columns but no features into `sink`. Returns what would be its `Store.binning`."""
     columns, limits = RowColumns(source, roles, params), Budget.plan(source, params).reading
     rules = ReadRules(roles.as_text, columns.verbatim, params.bad_rows)
     expectations = InheritedColumns.of_nothing(params).expectations(source, roles)

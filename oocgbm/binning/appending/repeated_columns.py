@@ -70,7 +70,7 @@ def find_repeats(schema: Schema, params: Params, store: Store, different: Collec
 
 
 def refuse_copies(schema: Schema, roles: ColumnRoles, staged: Store, store: Store, rows: RowSelection) -> None:
-    """Refuses a new feature that equals the store's label or id in every one of `rows`, whatever it is called."""
+    """Refuses a new feature (in `staged`) that equals the label or id of `store` in all `rows`, whatever its name."""
     if "label" in store.columns and (feature := _find_copy(staged, store, None, rows)) is not None:
         column = int(roles.columns[np.searchsorted(roles.features, feature)])
         raise InputError(
@@ -87,9 +87,9 @@ def refuse_copies(schema: Schema, roles: ColumnRoles, staged: Store, store: Stor
 
 
 def _find_copy(staged: Store, store: Store, kept_name: str | None, rows: RowSelection) -> int | None:
-    """Returns the first feature of `staged` that seems to be a copy of the label of `store`, or None.
+    """Returns the first new feature (in `staged`) that seems to be a copy of the label of `store`, or None.
 
-    Only bins can be compared, in the `rows` that both stores have. With `kept_name`, that column replaces the label.
+    Only bins can be compared, in the `rows` that both stores have. `kept_name` names a kept column to seek instead.
     """
     table, classes = staged.features, [] if kept_name else store.binning.get("label_classes", [])
 

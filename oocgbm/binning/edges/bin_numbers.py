@@ -26,7 +26,7 @@ def numbers_after_growth(old: FeatureTable, grown: FeatureTable) -> BinNumbers:
 def exact_numbers(given: FeatureTable, wanted: FeatureTable) -> BinNumbers | None:
     """Maps each bin of `given` to the bin of `wanted` that covers it, or to NO_BIN if `wanted` splits that bin.
 
-    Equal features are left out. Returns None if a feature differs by more than bins that were added to one table.
+    Equal features are left out. Returns None unless each feature's edges or categories in one table extend the other's.
     """
     numbers = {}
     for feature in _differing_features(given, wanted):

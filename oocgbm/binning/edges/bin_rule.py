@@ -74,7 +74,10 @@ def add_cut(below: float, above: float, edges: np.ndarray, count: int) -> int:
 def cut_one_sign(
     values: np.ndarray, counts: np.ndarray, rows: int, bins: int, min_data_in_bin: int, edges: np.ndarray
 ) -> int:
-    """Cuts sorted distinct `values` of one sign into at most `bins` bins. Writes the `edges`; returns their number."""
+    """Writes the `edges` that cut sorted distinct `values` of one sign into at most `bins` bins. Returns their number.
+
+    `counts` has the number of rows with each value, and `rows` is the sum of `counts`.
+    """
     cuts = open_rows = NONE_YET
     if len(values) <= bins:
         for index in range(len(values) - 1):
@@ -111,7 +114,7 @@ def cut_one_sign(
 
 @compiled
 def _cut_around_zero(values: np.ndarray, counts: np.ndarray, bins: int, min_data_in_bin: int, edges: np.ndarray) -> int:
-    """Shares `bins` between negative `values`, zero and positive ones. Writes the `edges`; returns their number."""
+    """Writes the `edges` of up to `bins` bins, for negative `values`, zero and positive ones. Returns their number."""
     negatives = negative_rows = positive_rows = used = NONE_YET
     for index in range(len(values)):
         if values[index] < 0:
@@ -168,8 +171,9 @@ def find_edges(
 ) -> int:
     """Writes the bin edges of many features into `edges`, one feature after the other, and returns their number.
 
-    `ordered` is the sample, `[features, rows]`, with each feature sorted and NaN last. `facts` and `results` are tuples
-    of arrays by feature. `facts` describe all rows, so that an extreme or NaN that the sample lacks still gets a bin.
+    `ordered` is the sample, `[features, rows]`, each feature sorted with NaN last. `facts` is (minimum, maximum,
+    has_nan_bin, max_bin) by feature, over all rows, so that an extreme or NaN that the sample lacks still gets a bin.
+    `results` is (edge_counts, most_frequent_bin, split_support), which are filled in.
     """
     minimum, maximum, has_nan_bin, max_bin = facts
     edge_counts, most_frequent_bin, split_support = results

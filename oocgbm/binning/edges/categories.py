@@ -67,7 +67,7 @@ class CategoryCounts:
             self._add_odd(column.feature, odd, int((odd > -1).sum()))
 
     def _add_odd(self, feature: int, values: np.ndarray, fractions: int) -> None:
-        """Records a feature's fractional and negative codes. Fails if truncation would merge two into one category."""
+        """Notes negative and fractional codes (`fractions` rows have the latter). Fails if truncation merges two."""
         if not len(values):
             return
         known, before = self._odd.get(feature, (values[:0], 0))
@@ -120,7 +120,7 @@ class CategoryCounts:
         return tallies[0]
 
     def _make_room(self) -> None:
-        """Merges each feature's partial counts. Fails if over half the memory stays in use, as merges would recur."""
+        """Frees memory by merging each feature's counts. Fails if over half stays in use, as it would soon refill."""
         costs = {feature: _cost(self.of(feature)) for feature in self._tallies}
         if self._held_bytes > self._memory // 2:
             largest = max(costs, key=costs.__getitem__)
@@ -154,7 +154,7 @@ def _cost(tally: ValueCounts) -> int:
 
 
 def text_checksum(codes: np.ndarray, dictionary: pa.Array, first_row: int) -> np.uint64:
-    """Returns a checksum of the texts `dictionary[codes]` and their row numbers. Batches' checksums can be summed."""
+    """Returns a checksum of the texts `dictionary[codes]`, as rows from `first_row` on. Those of batches add up."""
     offsets, text = (np.array(buffer) for buffer in _text_buffers(dictionary))
     return np.uint64(_sum_hashes(codes, offsets, text, first_row))
 
@@ -172,7 +172,6 @@ def _sum_hashes(codes: np.ndarray, offsets: np.ndarray, text: np.ndarray, first_
 
 
 def _text_buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the int64 offsets and the bytes of an array of strings."""
     strings = strings.cast(pa.large_string())
     _, offsets, text = strings.buffers()
     if len(strings) == 0:
@@ -197,7 +196,7 @@ def _from_arrays(entry: dict[str, Any]) -> ValueCounts:
 
 @dataclasses.dataclass(frozen=True)
 class CategoryBins:
-    """The categories of one feature that get a bin, from bin 1 on, and that feature's entries in the feature table."""
+    """The categories of one feature that get a bin, from bin 1 on, and its statistics for the feature table."""
 
     values: list[str] | list[int]
     has_others: bool  # whether any row is in bin 0
@@ -208,7 +207,7 @@ class CategoryBins:
 
 
 def admit(tally: ValueCounts, rows: int, missing_rows: int, max_bin: int, params: Params) -> CategoryBins:
-    """Chooses the categories that get a bin, from their counts over all `rows`.
+    """Chooses the categories that get a bin, from `tally`: the distinct values and their counts among all `rows`.
 
     `missing_rows` is the number of NaNs. LightGBM counts them toward the code 0 unless NaN has a bin of its own.
     """

@@ -31,9 +31,9 @@ class Sizes(NamedTuple):
 
 @compiled
 def _follow_midpoints(edges: np.ndarray, start: int, stop: int, step: int, value: float, found: np.ndarray) -> None:
-    """Infers the value in each bin of `range(start, stop, step)`, if each holds just one, and writes it into `found`.
+    """Writes into `found` the value in each bin of `range(start, stop, step)`, supposing that each holds just one.
 
-    Bin `start` holds `value`, and an edge lies midway between two values. If a value misses its bin, all become NaN.
+    Bin `start` holds `value`, and each edge lies midway between two values. If one falls outside its bin, all are NaN.
     """
     for place in range(start, stop, step):
         if place != start:
@@ -65,9 +65,9 @@ def _is_near(one: float, other: float) -> bool:
 
 @compiled
 def _is_confirmed(singles: np.ndarray, place: int, zero_bin: int, minimum: float, maximum: float) -> bool:
-    """Returns whether `singles[place]`, the value that `_single_values` inferred for a bin, is more than chance.
+    """Returns whether to trust `singles[place]`, the only value of bin `place` as `_single_values` inferred it.
 
-    It is if that sign has one bin, if the values end at `minimum` and `maximum`, or if they start as x and 2x.
+    Yes if the bins on its side of `zero_bin` are just one, run from `minimum` to `maximum`, or start with x and 2x.
     """
     if place > zero_bin:
         first, last, inner, outer = zero_bin + 1, len(singles) - 1, zero_bin + 1, zero_bin + 2
@@ -181,7 +181,7 @@ def _merged(old: np.ndarray, cuts: np.ndarray) -> np.ndarray:
 
 @compiled
 def old_rows_bins(old: np.ndarray, minimum: float, maximum: float, new: np.ndarray) -> np.ndarray:
-    """Returns, for each bin under the edges `old`, the bin that its stored rows belong in under the edges `new`."""
+    """Maps each bin of the edges `old` to its rows' bin under `new`. The rows lie between `minimum` and `maximum`."""
     singles, bins = _single_values(old, minimum, maximum), np.empty(len(old), np.int32)
     for place in range(len(old)):
         value = min(max(old[place] if np.isnan(singles[place]) else singles[place], minimum), maximum)

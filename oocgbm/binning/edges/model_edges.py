@@ -65,7 +65,7 @@ class ModelNeeds:
         return roles.with_text(roles.columns[np.isin(roles.features, list(self._named))].tolist())
 
     def adapt_table(self, table: FeatureTable, max_bins: np.ndarray) -> FeatureTable:
-        """Returns `table`, which was made from the data, with the edges and categories that the model needs added."""
+        """Returns `table` plus the model's edges, categories and NaN bins. Other edges drop out to meet `max_bins`."""
         missing, fullest = table.missing.copy(), table.most_frequent_bin.copy()
         minimum, maximum = table.minimum.copy(), table.maximum.copy()
         missing[self._with_nan_bin] = MISSING_NAN
@@ -118,7 +118,7 @@ def _category_codes(model: Model, forest: Forest) -> dict[int, list[int]]:
 def _numerical_needs(
     model: Model, forest: Forest, split_features: np.ndarray
 ) -> tuple[dict[int, list[float]], np.ndarray]:
-    """Returns the edges that the model's thresholds need, by feature, and the features that need a bin for NaN."""
+    """Returns the edges needed by feature, and the features that need a NaN bin. Split i is on `split_features[i]`."""
     is_numerical = forest.splits["rule"] != CATEGORY_RULE
     splits, features = forest.splits[is_numerical], split_features[is_numerical]
     thresholds = model.join_trees("threshold", np.float64)[is_numerical]
@@ -135,7 +135,7 @@ def _is_code(word: str) -> bool:
 
 
 def _merge_edges(data_edges: np.ndarray, needed: np.ndarray, most: int) -> np.ndarray:
-    """Adds `needed` to `data_edges`, and drops unneeded edges to stay within `most`, so that bins take no more bits."""
+    """Adds `needed` to `data_edges`, then drops others to keep at most `most` edges, so that bins take no more bits."""
     edges = np.union1d(data_edges, needed)
     spare = np.flatnonzero(~np.isin(edges, [*needed, *_AROUND_ZERO, np.inf]))
     excess = min(len(edges) - most, len(spare))

@@ -44,7 +44,7 @@ def _find_keys(seed: np.uint64, first_row: int, limit: np.uint64, rows: np.ndarr
 
 
 class RowPicker:
-    """Picks the rows that may be in a sample of `size` rows: those whose hash (key) is at most a falling `limit`."""
+    """Picks candidates for a sample of the `size` rows with the smallest hashes (keys): those with a key <= `limit`."""
 
     def __init__(self, size: int, seed: int) -> None:
         self.size = size
@@ -55,7 +55,7 @@ class RowPicker:
         self._key_count = 0
 
     def extend(self, rows: int) -> None:
-        """Notes that the table has at least `rows` rows. The earlier that is known, the fewer are picked in vain."""
+        """Notes that the table has at least `rows` rows. That lowers `limit`, so fewer rows are picked in vain."""
         if rows <= self._rows_known:  # Nothing changes then, so threads whose rows are known can share a picker.
             return
         for start in range(self._rows_known, rows, _ROWS_HASHED_AT_ONCE):
@@ -118,7 +118,7 @@ class Sample:
         self._chunks.append(chunk)
 
     def to_record(self) -> list[dict[str, Any]]:
-        """Returns the index of a sample that lies wholly in its named file, for `add_record` of another `Sample`."""
+        """Returns where each chunk lies in the named file, for another `Sample`'s `add_record`. All must be on disk."""
         return [
             {
                 "columns": [chunk.first_column, chunk.stop_column],
@@ -163,7 +163,7 @@ class Sample:
                 self._file.close()
 
     def _fetch(self, record: list[dict[str, Any]], path: RemotePath) -> None:
-        """Adds all chunks of a sample file in object storage now, since reading on demand would take many requests."""
+        """Reads the chunks in `record` from object storage now, since reading on demand would take many requests."""
         with path.open() as file:
             for entry in record:
                 (first, stop), keys = entry["columns"], entry["keys"].copy()
@@ -191,7 +191,7 @@ class Sample:
         return offset
 
     def _read(self, first: int, stop: int) -> Iterator[tuple[_Chunk, int, int, np.ndarray]]:
-        """Yields (chunk, low, high, values) for each chunk with columns `low:high` among the columns `first:stop`."""
+        """Yields (chunk, low, high, values) for each chunk that overlaps columns `first:stop`, at `low:high`."""
         wanted = (chunk for chunk in self._chunks if chunk.first_column < stop and first < chunk.stop_column)
         for path, chunks in itertools.groupby(wanted, lambda chunk: chunk.path):
             with path.open("rb") if path else contextlib.nullcontext(self._file) as file:

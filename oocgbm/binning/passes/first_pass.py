@@ -42,7 +42,7 @@ class FeatureValues:
 
 
 def run_first_pass(reader: PieceReader, values: FeatureValues | None, journal: Journal, log_name: str) -> PassResult:
-    """Reads one piece: adds its sample and counts to `values`, if given, and its row columns to the log `log_name`."""
+    """Adds a piece's sample and category counts to `values`, if given, and its row columns to the file `log_name`."""
     cut_runs = functools.partial(_even_runs, len(reader.settings.roles.features))
     # Only the log's calls are wrapped, since an OSError from the input is no failure of the store.
     explained = journal.folder.explain("write", log_name)
@@ -68,7 +68,7 @@ class FirstPassWork:
 
 
 def count_piece(work: FirstPassWork, advance: Advance, name: str, piece: Piece, computed: Any = None) -> None:
-    """A task that counts a piece's rows, without the skipped ones, and saves the count in the journal as `name`."""
+    """A task that saves a piece's number of unskipped rows as `name` in the journal, the record of finished work."""
     if not work.journal.has(name):
         features = len(work.settings.roles.features) if work.settings.bad_rows == "skip" else 0
         reader = PieceReader(work.settings, piece.parts(computed), 0, advance, work.counts_bytes)
@@ -82,6 +82,7 @@ def read_piece(
     """A task that runs the first pass over a piece, whose first row is row `start` of the store.
 
     It saves the `PassResult` in the journal as `name`, and the sample and category counts as `values_name`.
+    `computed` is the piece's data if dask had to compute it.
     """
     journal = work.journal
     if journal.has(name) and (work.picker is None or journal.has(values_name)):

@@ -44,7 +44,7 @@ _Step = tuple[Call, Callable[[], None]]
 
 
 class StartOver(Exception):
-    """Raised when tasks ran out of memory side by side. The caller must rerun the first pass with new values."""
+    """Raised when parallel tasks ran out of memory. The caller must rerun the first pass with empty `FeatureValues`."""
 
 
 def is_worth_cutting(input_bytes: int | None) -> bool:
@@ -139,12 +139,11 @@ class PiecePasses:
         return f"{self._prefix}-{kind}-{number}"
 
     def _choose_runner(self, settings: PassSettings, plan: PlanBudget) -> tuple[Runner, PassSettings]:
-        """Returns the `Runner` for a pass's tasks, and `settings` with the memory budget of a single task."""
         runner, budget = self._workers.for_tasks(plan, self._most_tasks, is_serial=self.rows is None)
         return runner, dataclasses.replace(settings, budget=budget)
 
     def _work_left(self, numbers: Sequence[int], *kinds: str) -> dict[int, int]:
-        """Maps each piece in `numbers` to its rows or bytes, or to 0 if the journal has its results of all `kinds`."""
+        """Maps the pieces `numbers` to their sizes for the progress bar, or to 0 if all `kinds` of result are saved."""
         left = {}
         with task("Checking earlier work", len(numbers), "pieces") as bar:
             for number in numbers:
@@ -157,7 +156,7 @@ class PiecePasses:
         return task(step, sum(left.values()), "bytes" if self.rows is None else "rows")
 
     def _count(self, runner: Runner, work: FirstPassWork, known: list[int | None]) -> InputError | None:
-        """Counts the rows of each piece but the last that is None in `known`, and fills in `known`.
+        """Fills in `known`, each piece's row count, by counting the pieces that have None there, except the last.
 
         Sampling needs each piece's first row number. If a piece is bad, `known` is cut after it and the error is
         returned, not raised, since the first pass may yet find an error in an earlier row.
@@ -190,7 +189,7 @@ class PiecePasses:
 
 
 class _Tiling:
-    """Runs the second pass's tasks: packs each piece, and joins the fragments of blocks that span several pieces."""
+    """Runs the second pass's tasks: bins each piece, and joins the tiles of blocks whose rows lie in several pieces."""
 
     def __init__(self, rows: dict[str, range], writer: StoreWriter) -> None:
         self._writer, self._files, self._journal = writer, writer.bin_files, writer.bin_files.journal
@@ -205,7 +204,7 @@ class _Tiling:
         self._ready: collections.deque[tuple[range, range]] = collections.deque()  # the blocks and groups to join
 
     def run(self, calls: dict[str, Call], runner: Runner, work: SecondPass) -> None:
-        """Runs `calls`, which pack a piece each, and the joins. The progress bar leaves out earlier runs' work."""
+        """Runs `calls`, which bin a piece each, and joins blocks that pieces share. The bar omits work done earlier."""
         with task("Checking earlier work", len(calls), "pieces") as bar:
             for name, call in calls.items():
                 if self._recover(name):
@@ -218,7 +217,7 @@ class _Tiling:
                 _run_steps(self._take_joins(weight=1), runner, work, bar)
 
     def _packs_and_joins(self, calls: dict[str, Call]) -> Iterator[_Step]:
-        """Yields `calls`, and each block's join once its fragments are written, so that fragments do not pile up."""
+        """Yields `calls`, and between them the calls that join blocks from finished pieces, so parts do not pile up."""
         for name, call in calls.items():
             yield from self._take_joins(weight=0)
             yield call, functools.partial(self._accept_piece, name)
@@ -257,7 +256,7 @@ class _Tiling:
                 self._files.discard_fragment(rows)
 
     def _recover_block(self, section: range) -> bool:
-        """Returns whether the rows `section` are part of a block whose tiles an earlier run has already joined."""
+        """Returns whether an earlier run joined the block that has the rows `section`. Forgets incomplete joins."""
         if not self._files.is_fragment(section):
             return False
         block = self._files.block_of(section.start)

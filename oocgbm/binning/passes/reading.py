@@ -31,7 +31,7 @@ CutRuns = Callable[[int | None], Sequence[np.ndarray]]
 
 @dataclasses.dataclass(frozen=True)
 class FeatureBatch:
-    """One batch's values of the features that are read together (a *run*). Skipped rows are gone, and not counted."""
+    """One batch's values of the features that are read together. `values` and `first_row` leave out skipped rows."""
 
     values: Any  # a NumPy or CuPy matrix, as in `Batch`
     features: np.ndarray  # the run: indices into `ColumnRoles.features`
@@ -106,7 +106,10 @@ class PieceReader:
         summarize: bool,
         take_rows: Callable[[RowValues], None] | None = None,
     ) -> PassResult:
-        """Gives the piece's features to `take`, and its labels and other row columns to `take_rows`."""
+        """Gives the piece's features to `take`, and its labels and other row columns to `take_rows`.
+
+        `cut_runs` divides the features into sets that are read together. `summarize` asks for their statistics.
+        """
         self._take, self._take_rows, self._summarizes = take, take_rows, summarize
         with contextlib.closing(self._parts) as parts:
             for part in parts:
@@ -162,7 +165,7 @@ class PieceReader:
             yield dataclasses.replace(batch, values=values, place=functools.partial(_place_among, batch, rows))
 
     def _with_codes(self, batch: Batch, run: np.ndarray) -> Batch:
-        """Returns the batch with text turned into category codes, in the columns that are binned by pandas codes."""
+        """Returns the batch, which has the features `run`, with pandas codes for the text of `category` features."""
         columns = self._roles.columns
         named = [index for index in batch.dictionaries if index < len(run) and columns[run[index]] in self._names]
         if not named:
@@ -222,7 +225,6 @@ def _codes(cells: np.ndarray) -> np.ndarray:
 
 
 def changed_input(difference: str) -> InputError:
-    """Returns the error for input that differs between the passes."""
     return InputError(
         f"the data changed between the two passes of binning ({difference}); files must stay as they are, "
         "a lazy frame whose order varies must be persisted or sorted, "

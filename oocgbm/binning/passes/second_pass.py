@@ -47,7 +47,7 @@ class SecondPass:
         return SecondPass, (self.settings, self.files)
 
     def run(self, reader: PieceReader, first: PassResult, write: WriteBins) -> None:
-        """Packs and writes one piece, and checks that it has the rows that its `first` pass saw."""
+        """Bins one piece and gives the packed rows to `write`. Fails if they differ from what the `first` pass saw."""
         settings, stop = self.settings, reader.first_row + first.rows
         runs: list[_GroupRun] = []
 
@@ -108,7 +108,7 @@ def join_tiles(
 
 
 def _plan_runs(table: FeatureTable, features: np.ndarray, most_columns: int | None) -> list[_GroupRun]:
-    """Cuts a packed row into runs of whole groups, each with at most `most_columns` of `features` or just one group."""
+    """Divides a row's groups into runs to read together, each with at most `most_columns` `features`, or one group."""
     first_bits = table.byte_offset[features] * 8 + table.bit_shift[features]
     order = np.argsort(first_bits)
     features, first_bits = features[order], first_bits[order]
@@ -150,7 +150,7 @@ class _RowWriter:
         self._category_bins: list[tuple[int, int, np.ndarray]] = []
 
     def add(self, run: _GroupRun, batch: FeatureBatch, expected_rows: int) -> None:
-        """Packs a batch's features of `run`. `expected_rows`, the rows to come for that run, caps the buffer."""
+        """Packs a batch into the groups `run`. The buffer holds at most `expected_rows`, the rows yet to come."""
         settings, lookups = self._work.settings, self._work.lookups
         if self._packing != (run, batch.binner):
             self.finish()

@@ -21,7 +21,7 @@ class WholePasses:
     def first_pass(
         self, settings: PassSettings, plan: PlanBudget, values: FeatureValues | None
     ) -> tuple[PassResult, list[Location]]:
-        """Samples and counts into `values`. Returns the result and the row columns' log files. It may be rerun."""
+        """Adds the sample and category counts to `values`. Returns the result and the `RowLog` files. May be rerun."""
         source, log_name = self._source, self._journal.new_file("rows")
         if values is not None and not settings.may_skip:
             values.sample.picker.extend(source.rows or 0)

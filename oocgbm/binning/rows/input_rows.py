@@ -49,7 +49,7 @@ class InputRows:
         return "stored" if length == self.stored else "input" if length == self.count else None
 
     def counted_as(self, row_numbers: str | None, subject: str) -> "InputRows":
-        """Returns the numbering that a user's row numbers follow: `self`, or a copy that knows only the stored rows.
+        """Returns `self` if a user's row numbers count skipped rows, and otherwise a copy without skipped rows.
 
         `row_numbers` ("input" or "stored") decides, and is required if rows were skipped. Errors name `subject`.
         """
@@ -68,7 +68,7 @@ class InputRows:
         return self
 
     def to_stored(self, chosen: RowSelection) -> RowSelection:
-        """Returns the store's row numbers of the `chosen` input rows. Skipped rows drop out, so none may be left."""
+        """Returns the store's row numbers of the `chosen` input rows, less skipped ones. The result may be empty."""
         return self.staying.positions_of(chosen) if self.count > self.stored else chosen
 
     def without_skipped(self, values: np.ndarray) -> np.ndarray:
@@ -78,7 +78,7 @@ class InputRows:
         return self.staying.gather(lambda start, stop: values[start:stop])
 
     def rows_beside(self, other: "InputRows", row_numbers: str | None = None) -> RowSelection | None:
-        """Returns the stored rows of `other` that match this table's stored rows, or None if the row counts differ."""
+        """Returns which stored rows of `other` stand for this table's stored rows, or None if the row counts differ."""
         are_both_cut = self.may_have_gaps and other.may_have_gaps and row_numbers != "stored"
         if self.stored == other.stored and not are_both_cut:
             return RowRange(0, other.stored)

@@ -103,7 +103,6 @@ class LogRecord:
         return pa.ipc.open_stream(pa.py_buffer(self.array(name))).read_next_batch()
 
     def skipped(self) -> np.ndarray:
-        """Returns a mask of the batch's input rows that are skipped."""
         return ~self.array("stays") if self.head.rows < self.head.input_rows else np.zeros(self.head.rows, bool)
 
 

@@ -105,7 +105,7 @@ class RowTable:
             sink.write_column("query_sizes", 0, counter.sizes() if sizes is None else sizes[sizes > 0])
 
     def input_rows_in(self, path: Path, origin: str) -> InputRows:
-        """Returns which input rows are skipped, for a table that gets no store. The flags go to the file `path`."""
+        """Returns this table's `InputRows` without making a store: the mask of skipped rows goes to the file `path`."""
         with path.open("wb") as file:
             for record in read_logs(self._logs) if self.rows < self.input_rows else ():
                 file.write(record.skipped().data)

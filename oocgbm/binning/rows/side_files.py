@@ -18,7 +18,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class SideFiles:
-    """The side files of one `role`, such as weights. `rows` maps each data file to its rows, including skipped ones."""
+    """The side files of one `role`, such as weights. `rows` has each data file's row count, skipped rows included."""
 
     def __init__(self, role: str, paths: Sequence[Location], rows: Mapping[str, int]) -> None:
         self._role = role
@@ -36,7 +36,7 @@ class SideFiles:
         return f"{self.found[0][0]}" + (f" and {len(self.found) - 1:,} more" if len(self.found) > 1 else "")
 
     def row_values(self) -> Iterator[np.ndarray]:
-        """Yields weights `[rows]` or initial scores `[rows, classes]`, a chunk at a time."""
+        """Yields the files' weights, or their initial scores in `[rows, classes]` arrays, a chunk at a time."""
         width = 1 if self._role == "weight" else None
         for path, rows in self.found:
             count = 0
@@ -64,7 +64,7 @@ class SideFiles:
 
 
 def _read_numbers(path: Location, width: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields a side file's numbers in chunks: float64 `[lines, width]` and their line numbers. Skips blank lines."""
+    """Yields a side file in chunks: a float64 array with `width` numbers for each non-blank line, and line numbers."""
     with reading_file(path), path.open("rb") as file:
         if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
             file.seek(0)
