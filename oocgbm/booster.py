@@ -69,7 +69,7 @@ class Booster:
     def _adopt(self, state: ModelState) -> None:
         self._state = state
         self._predictor: tuple[Model, Predictor] | None = None
-        """The model and the `Predictor` (perhaps for only some of its rounds) of the latest `predict`, for reuse."""
+        """The model at the last `predict`, and the `Predictor` built for that call's rounds, kept for the next call."""
         self._train_data_name: str | None = None
         self.best_iteration = 0
         self.best_score: dict[str, dict[str, float]] = collections.defaultdict(dict)
@@ -80,7 +80,7 @@ class Booster:
 
     @property
     def params(self) -> dict[str, Any]:
-        """The parameters that were given, under their canonical names."""
+        """The given parameters under their canonical names; for a loaded model, also those that its text records."""
         return self._state.shown_params
 
     @params.setter
@@ -89,7 +89,7 @@ class Booster:
 
     @property
     def report(self) -> dict[str, Any]:
-        """How training went: its device, time per round, traffic and metrics."""
+        """The training run's report: the device, the seconds of each round, the bytes moved and the metrics."""
         return self._state.report
 
     @report.setter
@@ -147,7 +147,7 @@ class Booster:
         return self
 
     def eval(self, data: Dataset, name: str, feval: "UserMetrics" = None) -> list[EvalResult]:
-        """Return (name, metric, value, whether higher is better) for each metric. New data becomes a validation set."""
+        """Return (`name`, metric, value, is higher better) for each metric. New `data` becomes a validation set."""
         return self._require_stepper().evaluate({data: name}, feval)
 
     def eval_train(self, feval: "UserMetrics" = None) -> list[EvalResult]:
@@ -182,7 +182,7 @@ class Booster:
         `pred_leaf` gives each tree's leaf instead, as int32 [rows, trees]. `pred_contrib` gives each feature's SHAP
         value and then the expected score, for each class in turn: [rows, classes * (features + 1)].
 
-        `params` apply to this call alone; `host_memory` and `num_threads` are the usual ones. With a dask `client`, or
+        `params`, such as `host_memory` and `num_threads`, apply to this call alone. With a dask `client`, or
         `num_workers` or `scheduler` given here, that cluster's workers predict files and stores. A header is detected
         unless `data_has_header` is given. Named columns are matched by name, whatever `validate_features` is.
 
@@ -270,7 +270,7 @@ class Booster:
     def get_split_value_histogram(
         self, feature: int | str, bins: int | str | None = None, xgboost_style: bool = False
     ) -> Any:
-        """Return the counts and edges of a histogram of a feature's thresholds, or with `xgboost_style` a table."""
+        """Return a histogram (counts, edges) of a feature's thresholds; with `xgboost_style`, (edge, count) rows."""
         return dump.split_value_histogram(self._select(0, None), feature, bins, xgboost_style)
 
     def feature_importance(self, importance_type: str = "split", iteration: int | None = None) -> np.ndarray:

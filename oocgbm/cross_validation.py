@@ -101,7 +101,7 @@ def cv(
 
 
 def _average_over_folds(names: Sequence[str], scores: Sequence[Scores]) -> list[CVResult]:
-    """Return each metric's mean and deviation over the folds. `scores` is ordered by data set (`names`), then fold."""
+    """Return each metric's mean and deviation over the folds. `scores` has all folds of `names[0]`, then the next's."""
     results, folds = [], len(scores) // len(names)
     for index, name in enumerate(names):
         for by_fold in zip(*scores[index * folds :][:folds], strict=True):

@@ -58,7 +58,7 @@ class CVBooster:
         start_iteration: int = 0,
         importance_type: str | None = None,
     ) -> Self:
-        """Write what `model_to_string` gives. The file is replaced whole or not at all."""
+        """Write the JSON of `model_to_string`, with every fold's model. The file is replaced whole or not at all."""
         origins = functools.reduce(operator.or_, (state_of(booster).origins for booster in self.boosters), NO_ORIGINS)
         params = state_of(self.boosters[0]).params if self.boosters else Params.parse()
         with model_output(locate(filename, params), origins, params) as path:

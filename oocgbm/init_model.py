@@ -21,7 +21,7 @@ InputModel = _AnyBooster | str | os.PathLike[str]
 
 
 def with_input_model(params: Params, model: InputModel | None) -> contextlib.AbstractContextManager[Params]:
-    """Return a context manager that yields `params` with `input_model` set to `model`, a Booster or a path, if any."""
+    """Return a context manager that yields `params` with `input_model` naming `model`'s file (a Booster gets one)."""
     if model is not None and params.input_model:
         raise ParameterError("give init_model or the parameter input_model, not both")
     if model is None or isinstance(model, str | os.PathLike):

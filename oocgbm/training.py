@@ -38,11 +38,11 @@ def train(
     `params["objective"]` may be a function of the raw scores and the Dataset that returns gradients and hessians.
     `feval` is a function of the predictions and the Dataset that returns (name, value, is_higher_better), or a list.
 
-    `init_model`, a Booster or a model file, gets `num_boost_round` more rounds. With `checkpoint_dir`, the same
+    The result is `init_model`, a Booster or a file, plus `num_boost_round` rounds. With `checkpoint_dir`, the same
     call resumes a run that was stopped or killed. With `client`, a dask client, its workers do the work.
     With `keep_training_booster`, the Booster keeps the data for `update` and `eval`, and the rounds after the best.
 
-    The booster's `report` says how the run went: its device, time per round, traffic and metrics.
+    The booster's `report` says how the run went: its device, time per round, bytes moved and metrics.
     """
     named_sets = _name_sets(train_set, valid_sets, valid_names)
     objective, metrics = objective_in(params), metrics_in(feval)
@@ -80,7 +80,7 @@ def train(
 def _name_sets(
     train_set: Dataset, valid_sets: Sequence[Dataset] | Dataset | None, valid_names: Sequence[str] | str | None
 ) -> dict[str, Dataset]:
-    """Return the sets to evaluate, under LightGBM's default names and in its order: the training data first."""
+    """Return `valid_sets` by name, `train_set` first if it is one. Unnamed ones get "training" or "valid_N"."""
     sets = [valid_sets] if isinstance(valid_sets, Dataset) else list(valid_sets or ())
     for data in (train_set, *sets):
         if not isinstance(data, Dataset):

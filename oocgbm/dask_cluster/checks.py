@@ -27,7 +27,7 @@ def check_installed(client: Any) -> None:
 
 
 def version_probe() -> Callable[[], str]:
-    """Return a function that reports the installed oocgbm version. It pickles by value, so it runs without oocgbm."""
+    """Return a function that reports a process's oocgbm version. Being nested, it unpickles even without oocgbm."""
 
     def describe() -> str:
         try:
@@ -40,7 +40,7 @@ def version_probe() -> Callable[[], str]:
 
 
 def check_version(place: str, found: str) -> None:
-    """Raise `ClusterError` unless `found`, the answer of `version_probe` at `place`, is this process's version."""
+    """Raise `ClusterError` unless `found`, the version text from the worker or scheduler named `place`, is ours."""
     if found != f"oocgbm {__version__}":
         raise ClusterError(f"{place} has {found}, but this is oocgbm {__version__}; install that version there")
 

@@ -38,7 +38,7 @@ class ClusterError(OSError):
 
 
 def wants_cluster(params: Params, client: Any) -> bool:
-    """Return whether `params`, `client` or an enclosing `one_cluster` ask for a cluster. Raise if two are given."""
+    """Return whether `client`, `scheduler` or `num_workers` is given (two are an error), or `one_cluster` is open."""
     given = {"client": client is not None, "scheduler": params.scheduler, "num_workers": params.num_workers}
     names = [name for name, value in given.items() if value]
     if len(names) > 1:
@@ -60,7 +60,7 @@ def cluster_of_this_thread() -> Any:
 
 @contextlib.contextmanager
 def one_cluster(params: Params, client: Any) -> Iterator[bool]:
-    """Make all the work inside the `with` block use one cluster, if one is asked for. Yield whether one is."""
+    """Within the block, have `connected` reuse the cluster that `params` or `client` ask for. Yield False if none."""
     if not wants_cluster(params, client):
         yield False
         return
@@ -74,7 +74,7 @@ def one_cluster(params: Params, client: Any) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def connected(params: Params, client: Any = None) -> Iterator[Any]:
-    """Yield `client`, or else a dask client for the cluster that `params` choose. Only a new client is closed after."""
+    """Yield `client`, else the enclosing `one_cluster`'s, else a new dask client for `params`, closed afterwards."""
     from distributed import Client
     from distributed.utils import silence_logging_cmgr
 
@@ -176,7 +176,7 @@ def _start_local_cluster(params: Params) -> Any:
 
 
 def _log_level(params: Params) -> int:
-    """Return the level for dask's log. It is quiet by default, since its faults are harmless or reported by us."""
+    """Return dask's log level: silent unless `verbosity` > 1, since what it logs is harmless or reported by oocgbm."""
     return logging.WARNING if params.verbosity > 1 else logging.CRITICAL
 
 

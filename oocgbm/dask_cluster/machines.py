@@ -28,7 +28,7 @@ class Machine(NamedTuple):
     free_memory: int
     memory_limit: int | None
     gpus: list[str]
-    """The PCI bus address of each GPU, by this worker's GPU ids. Unlike an id, it is the same for every worker."""
+    """Each GPU's PCI bus address, indexed by GPU id. Workers may give a card different ids, but the same address."""
 
 
 def describe_machine(dask_worker: Any, params: Params | Resources) -> Machine:
@@ -40,7 +40,7 @@ def describe_machine(dask_worker: Any, params: Params | Resources) -> Machine:
 def allot(
     resources: Resources, newcomers: Sequence[Machine], used_gpus: Sequence[tuple[str, str]]
 ) -> list[tuple[Resources, float]]:
-    """Divide their machines among new workers: return each one's GPU, RAM and threads, and its share of that GPU.
+    """Return, for each new worker, `resources` cut to its GPU, RAM and threads, and its fraction of that GPU's memory.
 
     `used_gpus` has the (host, bus address) of each earlier worker's GPU. The least used GPUs are given out first.
     """
@@ -83,7 +83,7 @@ def _memory_of(machine: Machine, resources: Resources, neighbours: int) -> int:
 
 
 def _threads_of(machine: Machine, resources: Resources) -> int:
-    """Return a worker's thread count. Local workers split `num_threads`; others each get it, or by default dask's."""
+    """Return a worker's threads: if local, its part of the cores; else `num_threads`, or dask's or its GPU's share."""
     if resources.num_workers:
         return max(1, machine.cores // resources.num_workers)
     # dask-cuda starts workers of one thread, which could not keep a GPU fed.
@@ -97,12 +97,12 @@ class Capacity:
 
     slots: int  # tasks that all workers can run at a time
     slots_per_process: int  # the most that one process can run
-    memory_per_process: int  # bytes, on the worker that has least
+    memory_per_process: int  # `host_memory`, or else a share of the free RAM: bytes, on the worker that has least
     threads_per_task: int
 
 
 def measure(client: Any, params: Params) -> Capacity:
-    """Wait for a worker, and return the cluster's capacity. A process gets `host_memory`, or a share of free RAM."""
+    """Wait for a worker, check oocgbm's versions, and return the tasks, memory and threads that the workers offer."""
     with task("Waiting for a worker"):
         client.submit(int, pure=False).result()
     check_installed(client)

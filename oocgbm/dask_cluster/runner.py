@@ -111,7 +111,10 @@ _runs: dict[str, _Run] = {}
 
 
 def _perform(name: str, package: bytes, number: int, work: Any, *needs: Any) -> tuple[Any, Any, Any]:
-    """Run one pickled call, `work`, on a worker. Return (result, error, cause), since dask would log a raised error."""
+    """Run `work`, pickled call `number` of run `name`, on the run's shared data `package` and dask results `needs`.
+
+    Return (result, error, the error's cause), since dask would log an error that is raised.
+    """
     run, worker = _runs.setdefault(name, _Run()), get_worker()
     for stale in list(_runs)[:-_MOST_RUNS_KEPT]:
         if stale != name and not _runs.get(stale, run).calls:
@@ -144,7 +147,7 @@ def _perform(name: str, package: bytes, number: int, work: Any, *needs: Any) -> 
 
 
 async def _end_run(name: str) -> None:
-    """Stop the tasks of run `name` on this worker, and wait, lest they write to a deleted folder. dask cannot do so."""
+    """Stop run `name`'s running tasks here, as dask cannot, and wait, so that none writes to a deleted folder."""
     run = _runs.setdefault(name, _Run())
     run.has_ended = True
     while run.calls:

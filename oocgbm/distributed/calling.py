@@ -26,7 +26,7 @@ _MOST_SECONDS_TO_DISMISS = 5.0
 
 @dataclasses.dataclass(eq=False)
 class Remote:
-    """A worker, as the client knows it."""
+    """The client's record of one dask worker: its address, connection and device, and why it was lost, if it was."""
 
     address: str
     link: Link
@@ -36,7 +36,7 @@ class Remote:
     may_return: bool = False
     """Whether to use this worker again if it comes back after being lost. False if it was dropped for an error."""
     is_on_trial: bool = False
-    """Whether the worker joined late and has not finished a round. If so, its errors drop it, and the run goes on."""
+    """Whether the worker joined late and has not finished a round. An error then drops the worker, not the run."""
     report: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -55,7 +55,7 @@ class WorkersLost(ClusterError):
 
 @dataclasses.dataclass
 class _Watch:
-    """Tracks a busy worker: seconds without a heartbeat (`silent`) or progress (`idle`), and its last heartbeat."""
+    """A busy worker's seconds without a heartbeat (`silent`) and without progress (`idle`), and its last heartbeat."""
 
     silent: float = 0.0
     idle: float = 0.0
@@ -83,7 +83,7 @@ class Caller:
         return self.call_each(method, dict.fromkeys(remotes, arguments))
 
     def call_each(self, method: str, arguments: Mapping[Remote, tuple[Any, ...]]) -> list[Any]:
-        """Run `method` on each worker with its `arguments`, and return the values. Raise its error or `WorkersLost`."""
+        """Run `method` on each worker in `arguments`, and return the results. Raise their errors or `WorkersLost`."""
         answers = self.collect(method, arguments, is_joint=True)
         errors = [(remote, answer.error) for remote, answer in answers.items() if answer.error]
         for remote, error in errors:
@@ -98,7 +98,7 @@ class Caller:
         return [answers[remote].value for remote in arguments]
 
     def tell(self, remotes: Sequence[Remote], method: str) -> int:
-        """Send the command `method` and return its serial number. This does not wait, so it works while stopping."""
+        """Have `remotes` run `method`, and return the command's number. It awaits no answer, so it works in a stop."""
         number = next(self._numbers)
         for remote in remotes:
             remote.link.send(pickle.dumps(Command(number, method)))
@@ -116,7 +116,7 @@ class Caller:
     def collect(
         self, method: str, arguments: Mapping[Remote, tuple[Any, ...]], is_joint: bool = False
     ) -> dict[Remote, Answer]:
-        """Run `method` on workers, and return the surviving ones' answers. If `is_joint`, one failure cancels all."""
+        """Run `method` on the workers in `arguments`; return answers by worker. If `is_joint`, one failure ends all."""
         number, answers = next(self._numbers), dict[Remote, Answer]()
         waiting = {remote: _Watch() for remote in arguments if not remote.lost_because}
         if is_joint and len(waiting) < len(arguments):

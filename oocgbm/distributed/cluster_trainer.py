@@ -43,7 +43,7 @@ class ClusterTrainer:
         self._rounds: list[list[Tree]] = []
         self._mode_state: ModeState = {}
         self._unchecked: list[tuple[Sequence[TreeSettings], ModeState]] = []
-        """For each round since the last self-check, its settings and the mode's state before it, to regrow it from."""
+        """What regrowing each round since the last self-check takes: its tree settings, and the mode's prior state."""
         self._is_planned = self.is_started = False
         self._exchange_seconds = 0.0
 
@@ -55,7 +55,7 @@ class ClusterTrainer:
         return f"{len(self._shares)} worker{'s' if len(self._shares) > 1 else ''}"
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
-        """Divide the store among the workers, and have each plan its memory. Each tracks its own memory shortages."""
+        """Share out the store and plan each worker's memory. `is_short_of_memory` is unused: each worker knows."""
         self._sizes, self._is_planned = sizes, False
         self._call_team(None)
         assert self._sizes is not None

@@ -57,7 +57,7 @@ class Link:
         self._soon(lambda: self._spawn(self.listen(receive)))
 
     def send(self, message: bytes) -> None:
-        """Queue a message, without waiting. A failure shows as the closing of the connection."""
+        """Queue a message, without waiting. If it cannot be sent, nothing is raised: the connection is closed."""
         self._soon(lambda: self._spawn(self._write(message)))
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ class Tally:
 
 
 class LinkedTeam(Team):
-    """A team of dask workers that are all connected. `inbox_from(rank)` gives the queue of messages from a worker."""
+    """A `Team` of dask workers with a `Link` between each pair. `inbox_from(rank)` gives that sender's messages."""
 
     def __init__(self, addresses: Sequence[str], rank: int, inbox_from: Callable[[int], Inbox], tally: Tally) -> None:
         self.rank, self.size, self._addresses = rank, len(addresses), addresses
@@ -149,7 +149,7 @@ class LinkedTeam(Team):
         return pickle.loads(message)
 
     def _wait(self, attempt: Callable[..., Value]) -> Value:
-        """Repeat `attempt(timeout=...)` until it returns, and in between let the client stop the command."""
+        """Retry `attempt(timeout=...)` while it times out, and return its result. Raise `Stop` if cancelled."""
         self.is_waiting, started = True, time.perf_counter()
         try:
             while True:

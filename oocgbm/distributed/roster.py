@@ -45,7 +45,7 @@ class Roster:
         self._tried: set[str] = set()
         """The addresses of the workers that the run has already tried to connect to and prepare."""
         self._absent: dict[str, float | None] = {}
-        """By address, when the scheduler last heard from each lost worker that may return; None until we ask it."""
+        """For each lost worker that may return, by address: when the scheduler last heard from it, if we asked yet."""
 
     def close(self) -> None:
         self._drop_lost()
@@ -68,7 +68,7 @@ class Roster:
                 stopping.poll()
 
     def offers(self) -> list[Offer]:
-        """Return each worker's memory and speed. Workers on the same host and kind of device count as equally fast."""
+        """Return each worker's memory budgets, and if hosts or devices differ, its speed: the mean of those like it."""
         kinds = {worker: (worker.card[0], worker.device) for worker in self.workers}
         if len(set(kinds.values())) == 1:
             return [Offer(self._offers[worker].budgets) for worker in self.workers]
@@ -110,7 +110,7 @@ class Roster:
         return sorted(listed - self._tried)
 
     def _is_still_stuck(self, address: str) -> bool:
-        """Return whether a lost worker still runs this run's old thread, whose memory a fresh start would need."""
+        """Return whether a lost worker is unreachable, or still holds memory in the thread that it had for this run."""
         name = thread_name(self._run)
 
         def look() -> bool:

@@ -47,11 +47,11 @@ class Heartbeat(NamedTuple):
     beats: int  # a count that rises with any progress
     is_waiting: bool  # for another worker
     step: tuple[str, int | None, progress.Unit, int] | None
-    """The description, total, unit and completed amount of the innermost progress task."""
+    """The worker's current progress bar, if any, as (description, total, unit, amount done)."""
 
 
 class Answer(NamedTuple):
-    """The value or the error of command `number`, with the worker's figures for the run's report."""
+    """A worker's reply to command `number`: the result or the error, and the worker's part of the run's report."""
 
     number: int
     value: Any
@@ -76,7 +76,7 @@ class Work:
         return describe_machine(self._worker, resources)
 
     def prepare(self, pickled_spec: bytes, resources: Resources, gpu_share: float) -> tuple[str, Offer]:
-        """Make a trainer that uses `gpu_share` of its GPU. Return the device's name and the worker's memory budgets."""
+        """Make the run's trainer, with `gpu_share` of the GPU's memory. Return the device's name and the budgets."""
         spec: RunSpec = cloudpickle.loads(pickled_spec)
         self._stack.enter_context(progress.verbosity(min(resources.verbosity, 0)))
         self._device = device = choose_device(resources)
@@ -108,7 +108,10 @@ class Work:
         sizes: WorkingSizes | None,
         timeout: float,
     ) -> WorkingSizes:
-        """Join team `number`, the workers at `addresses`, in place of the last. Return `Trainer.plan` for `share`."""
+        """Leave any earlier team, and connect to the workers at `addresses` within `timeout` seconds, as team `number`.
+
+        Then plan the trainer's memory for `share`, and return the working sets' sizes, as `Trainer.plan` does.
+        """
         assert self.trainer is not None
         self.leave_team()
         for key in [key for key in list(self.inboxes) if key[0] < number]:
@@ -222,7 +225,7 @@ def install(dask_worker: Any) -> None:
     actors: dict[str, _Actor] = {}
 
     async def take_link(comm: Any, run: str, team: int | None = None, sender: int = 0) -> Any:
-        """Serve a new connection: the client's (`team` is None) starts the run, and a worker's feeds an inbox."""
+        """Serve a new connection. The client's (`team` is None) carries commands; a worker's, messages to queue."""
         link = Link(comm)
         if team is None:
             actors[run] = _Actor(dask_worker, run, link)

@@ -53,7 +53,7 @@ def average_precision(read_batches: ReadBatches, memory: int, threads: int, team
 
 
 class Marks(NamedTuple):
-    """The result of `add_up_marks`: the weighted sum of marks, and both classes' weights, all scaled to integers."""
+    """An AUC's numerator (`total`, from `add_up_marks`) and each class's total weight, all scaled to integers."""
 
     total: int
     negative_weight: int
@@ -61,9 +61,9 @@ class Marks(NamedTuple):
 
 
 def add_up_marks(kind: int, read_batches: ReadBatches, memory: int, threads: int, team: Team) -> Marks:
-    """Return the weighted sum of the marks of all workers' positive rows, using about `memory` bytes.
+    """Add up weight times *mark* over all workers' positive rows, and each class's weight, in about `memory` bytes.
 
-    A row's *mark* measures the rows that score as high or higher. `kind` says how: see `auc_kernels.TWICE_LOST`.
+    By `kind` (see `auc_kernels`), a row's mark is the weight of the negatives that beat or tie it, or the precision.
     """
     first_pass = (batch for batch in read_batches() if len(batch.labels))
     first = next(first_pass, None)
@@ -141,7 +141,7 @@ class _Passes:
     def add_up(
         self, buckets: Buckets, batches: Iterable[ScoreBatch], above: np.ndarray
     ) -> tuple[Marks, list[tuple[int, int, np.ndarray]]]:
-        """Sum the marks (see the module's docstring) of the positive rows whose scores fall into `buckets`.
+        """Return the part of the AUC's sum, and the class weights, from the rows whose scores fall into `buckets`.
 
         `above` is the weight of the negatives, and of the positives, that score above all the buckets. A bucket with
         too many rows to sort is left out, and returned as (lowest key, highest key, the weights above it).
@@ -168,7 +168,7 @@ class _Passes:
         return Marks(total, *weights.sum(axis=1).tolist()), list(ranges)
 
     def _count(self, buckets: Buckets, batches: Iterable[ScoreBatch]) -> list[np.ndarray]:
-        """Count the rows into `buckets`. Return a table like `kernels.empty_table` for each thread that got rows."""
+        """Return a table for each thread: by bucket and class, the rows' count, weight, and lowest and highest key."""
         tables = {0: kernels.empty_table(buckets)}
 
         def count(lane: int, lane_rows: LaneRows) -> None:
@@ -184,8 +184,8 @@ class _Passes:
     ) -> int:
         """Gather the rows of the `chosen` buckets in one pass, sort them, and return their part of the metric's sum.
 
-        `tables` is the result of `_count`. `totals` and `upwards` are [2 classes, chosen]: each bucket's rows on all
-        workers, and the weight in and above it. The gathered rows are ordered by class, bucket and thread.
+        `tables` has each thread's counts. For each class and chosen bucket, `totals` has the rows on all workers, and
+        `upwards` the weight in and above the bucket. The gathered rows are ordered by class, bucket and thread.
         """
         counts = np.stack([table[chosen, :, ROWS].T for table in tables], axis=-1)
         stops = np.cumsum(counts).reshape(counts.shape)
@@ -216,9 +216,9 @@ class _Passes:
     def _exchanged_sum(
         self, keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, totals: np.ndarray, upwards: np.ndarray
     ) -> int:
-        """Deal the buckets out among the workers, exchange the gathered rows, and return the sum for our buckets.
+        """Send each score bucket's rows to one worker, and return the part of the AUC's sum from those that we get.
 
-        `keys`, `weights` and `bounds` are as for `kernels.sum_marks`, and the rest as for `_gathered_sum`.
+        `bounds` cuts our rows' scores (`keys`) and `weights` by class and bucket. See `_gathered_sum` for the rest.
         """
         ends, team = np.cumsum(totals.sum(axis=0)), self.team
         cuts = np.searchsorted(ends, ends[-1] * np.arange(team.size + 1) // team.size, "right")

@@ -81,7 +81,7 @@ def gather_rows(
 ) -> None:
     """Copy the keys (scores as sortable int64s) and integer weights of one thread's rows to the two output arrays.
 
-    `cursors` [buckets, 2 classes, 2] has each bucket's next output index (-1 to skip its rows), and its end.
+    `cursors[bucket, class]` is (the next output index for such a row, or -1 to skip it; the index to stop at).
     """
     scores, labels, weights, scales, first_start, step = lane_rows
     for start in range(first_start, len(scores), step):
@@ -103,9 +103,9 @@ def sum_marks(
 ) -> tuple[np.uint64, np.uint64]:
     """Return the sum of each positive row's weight times its mark, as the high and low words of 128 bits.
 
-    A *mark* measures the rows that score as high or higher, in the way that `marking` chooses. `keys` are the
-    negatives' sorted scores and then the positives', and `bounds` [2 classes, buckets + 1] cuts them into buckets.
-    `upwards` [2 classes, buckets] is the weight in each bucket and above it.
+    By `marking`, a *mark* is the weight of the negatives that beat or tie the row, or the precision there. `keys`
+    has the negatives' sorted scores and then the positives', and `bounds[class]` the index where each bucket starts,
+    and the end. `upwards[class, bucket]` is the weight of the rows in that bucket and in all higher ones.
     """
     kind, negative_unit = marking
     high = low = np.uint64(0)

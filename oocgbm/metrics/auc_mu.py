@@ -87,7 +87,7 @@ class _Distances:
             yield self._entries(batch, pair, *(np.flatnonzero(batch.labels == label) for label in pair))
 
     def hold(self, pairs: np.ndarray, sizes: np.ndarray, is_weighted: bool) -> list[ReadBatches]:
-        """Build several class pairs' binary problems, of `sizes` rows, in memory in one pass. Return their readers."""
+        """Read the rows once, and return a reader of each class pair's `sizes[i]` binary AUC rows, held in memory."""
         problems = [(np.empty((1, size)), np.empty(size), np.empty(size) if is_weighted else None) for size in sizes]
         filled = [0] * len(pairs)
         for batch in self._read_batches():
@@ -106,7 +106,7 @@ class _Distances:
         return [[ScoreBatch(*columns)].__iter__ for columns in problems]
 
     def _entries(self, batch: ScoreBatch, pair: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> ScoreBatch:
-        """Return a batch as rows of a class pair's binary problem. `firsts` and `seconds` index each class's rows."""
+        """Return binary AUC rows for `pair`: the batch's rows `firsts` as positives, twice, `seconds` as negatives."""
         scores, _, weights = batch
         factors = self._costs[pair[0]] - self._costs[pair[1]]
         rows = np.concatenate([firsts, firsts, seconds])
@@ -122,10 +122,10 @@ class _Distances:
 
 @compiled
 def _widen(distances: np.ndarray, rows: int) -> None:
-    """Spread the two copies of each positive to the ends of the band of distances that tie with it, in place.
+    """Move one copy of each positive row's distance (its score) down by EPSILON, and the other copy up, in place.
 
     `distances` starts with `rows` positives, twice over. LightGBM calls distances a tie when they are less than EPSILON
-    apart. A negative in that band then lies below just one of the copies, and so counts half.
+    apart. A negative that close then lies below just one of the copies, and so counts half.
     """
     for row in range(rows):
         distance = distances[row]

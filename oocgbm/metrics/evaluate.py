@@ -31,8 +31,8 @@ def evaluate_metrics(
 ) -> list[MetricResult]:
     """Compute each metric in `settings` over all workers' rows, using about `memory` bytes.
 
-    `settings.check_objective` and `check_labels` must have passed. `read_queries(metric)` gives the same rows as whole
-    queries, for "ndcg" and "map". A mean over no weight is NaN. A worker of higher rank must have later rows.
+    `settings.check_objective` and `check_labels` must have passed. `read_queries(metric)` gives the rows grouped by
+    query, for "ndcg" and "map". A mean is NaN if the weights sum to 0. A worker of higher rank must have later rows.
     """
     summed = _Sums(settings, read_batches, memory, threads, team).values()
     areas: dict[str, Callable[..., float]] = {

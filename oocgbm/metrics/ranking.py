@@ -23,9 +23,9 @@ _STEPS_PER_ROW = 16
 def ranking_metric(
     settings: MetricSettings, name: str, batches: Iterable[QueryBatch], threads: int, team: Team
 ) -> list[MetricResult]:
-    """Return the metric `name`, "ndcg" or "map", at each position in `settings.eval_at`.
+    """Return the metric `name`, "ndcg" or "map", over each query's top k rows, for each k in `settings.eval_at`.
 
-    For ndcg the labels must have passed `settings.check_labels`. A mean over no weight at all is NaN.
+    For ndcg the labels must have passed `settings.check_labels`. If the queries' total weight is 0, the value is NaN.
     """
     gains = np.array(settings.objective.ranking.gains if name == "ndcg" else ())
     step = max(_MOST_TERM_BYTES // (8 * len(settings.eval_at)), 1)
@@ -63,7 +63,8 @@ def _score_queries(
 ) -> None:
     """Compute the metric of the queries `first` to `stop`: ndcg, or average precision if `gains` is empty.
 
-    `terms[i, query]` gets the weighted value at position `tops[i]`, and `weights[query]` the query's weight.
+    `starts` cuts the rows, `members`, into queries of at most `longest` rows. `weights[query]` gets a query's weight,
+    and `terms[i, query]` that times the metric over its top `tops[i]` rows.
     """
     room, counts, values = np.empty((2, longest), np.int64), np.zeros(len(gains), np.int64), np.empty(tops[-1])
     for query in range(first, stop):

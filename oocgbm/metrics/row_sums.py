@@ -96,8 +96,8 @@ def rounded_weight(read_batches: ReadBatches, exact: float, team: Team) -> float
 def _add_in_pairs(running: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Continue LightGBM's float32 sum, which adds two weights at a time, and return the new `running` state.
 
-    That is (total, total without the last row, last weight). Which rows pair up depends on whether their number is odd,
-    which is not known yet, so both totals are kept.
+    `running` is (total, total without the last row, last weight). Which rows pair up depends on whether their number is
+    odd, which is not known yet, so both totals are kept.
     """
     total, shorter_total, last = running[0], running[1], running[2]
     for row in range(len(weights)):

@@ -17,7 +17,7 @@ _MULTICLASS_METRICS = ("multi_logloss", "multi_error", "auc_mu")
 
 @dataclass(frozen=True)
 class MetricSettings:
-    """Which metrics to compute, and how. The fields after `objective` are the parameters of the same names."""
+    """The metrics to compute (`names`), and their parameters, such as `alpha` and `eval_at`, under LightGBM's names."""
 
     names: tuple[str, ...]
     objective: Objective

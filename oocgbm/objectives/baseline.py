@@ -26,9 +26,9 @@ class Baseline(NamedTuple):
     averages: list[float]
     """For each class, the constant raw score with the least loss."""
     class_weights: np.ndarray
-    """float64 [classes, 2]: the weight of each class's negative and positive rows in the logistic loss."""
+    """float64 [classes, 2]: factors for (negative, positive) rows, from `is_unbalance` or `scale_pos_weight`."""
     weighing: Weighing
-    """How a row's weight becomes an integer when a quantile is computed."""
+    """The scale that turns row weights into integers for quantiles, and whether mape divides them by the label."""
     has_weights: bool
     """Whether any row's weight is not 1. As in LightGBM, weighted quantiles are interpolated differently."""
 
@@ -65,7 +65,7 @@ def find_baseline(objective: Objective, targets: Targets, selection: RowSelectio
 
 
 def _score_of_mean(objective: Objective, mean: float, name: str) -> float:
-    """Return the raw score that predicts `mean`. `name` is what messages call the data."""
+    """Return the raw score that predicts the mean label, or 0 for lambdarank and custom. `name` is the data set's."""
     if objective.loss == Loss.SOFTMAX:
         return math.log(max(mean, EPSILON))
     if objective.loss in (Loss.LOGISTIC, Loss.CROSS_ENTROPY):
@@ -89,7 +89,7 @@ def _class_weights(objective: Objective, positives: int, negatives: int) -> tupl
 def _label_quantile(
     quantile: float, weighing: Weighing, has_weights: bool, targets: Targets, selection: RowSelection, threads: int
 ) -> float:
-    """Return a quantile of the labels, by treating them as the residuals of one leaf whose scores are 0."""
+    """Return the `quantile` of the selected rows' labels, reusing the kernel for the quantile of a leaf's residuals."""
     device, one_leaf = CpuDevice(threads), np.zeros(1, np.int32)
 
     def count(row_weighing: Weighing, ranges: Buffer, table: Buffer) -> None:

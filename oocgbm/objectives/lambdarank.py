@@ -15,7 +15,7 @@ from oocgbm_kernels.records import RankRules, RowInputs
 
 
 def lambdarank_gradients(ranking: RankingSettings, batches: Iterable[QueryBatch], threads: int) -> RangeValues:
-    """Yield row ranges with their gradients and hessians: float32 [1, rows, 2], and 0 for rows that are not selected.
+    """Yield (row range, its gradients and hessians as a float32 array [1, rows, 2]). Unselected rows get 0.
 
     The labels must have passed `ranking.check_labels`.
     """

@@ -127,7 +127,7 @@ def refuse_labels(
     rule: str,
     remedy: Callable[[float], str] = lambda label: "",
 ) -> None:
-    """Raise `InputError` for the first selected label that `is_wrong`, and say `rule` and `remedy(label)` in it."""
+    """Raise `InputError` at the first selected label that `is_wrong` flags. It ends in `rule` + `remedy(label)`."""
     for rows, selected in targets.row_ranges(selection):
         labels = targets.labels(rows.start, rows.stop)
         if (wrong := selected & is_wrong(labels)).any():

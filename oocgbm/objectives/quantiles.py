@@ -21,24 +21,24 @@ _UNWEIGHTED = Weighing(False, 1.0)
 
 
 class Located(NamedTuple):
-    """The result of `locate`: the `value` at the wanted rank in each group of rows (such as a leaf), and its context.
+    """What `locate` finds in each set of rows (such as a leaf): the `value` at a rank, and what interpolation needs.
 
-    That is the lowest value at which the running total of weights, in sorted order, exceeds the rank.
+    `value` is the lowest at which the running total of weights, in sorted order, exceeds the rank.
     """
 
     total: np.ndarray
-    """The total weight of each group of rows. Where it is 0, the other fields mean nothing."""
+    """The total weight of each set of rows (such as a leaf). Where it is 0, the other fields mean nothing."""
     value: np.ndarray
     before: np.ndarray
-    """The total weight of the rows whose values are below the one found."""
+    """The total weight of the rows with a value below `value`."""
     previous: np.ndarray
-    """The next lower value than the one found, or NaN if there is none."""
+    """The highest value below `value`, or NaN if there is none."""
     weight: np.ndarray
-    """The total weight of the rows that have exactly the value found."""
+    """The total weight of the rows that have exactly `value`."""
     first_weight: np.ndarray
-    """The weight, before scaling to an integer, of the first row that has the value found."""
+    """The weight, before scaling to an integer, of the first row that has `value`."""
     is_highest: np.ndarray
-    """Whether the value found is the highest in its group of rows."""
+    """Whether `value` is the highest in its set of rows (such as a leaf)."""
 
 
 def locate(
@@ -50,8 +50,8 @@ def locate(
 ) -> Located:
     """Find the value at one weighted rank in each of `groups` sets of rows, such as a tree's leaves.
 
-    `rank_of` turns the groups' total weights into those ranks. `count(ranges, table)` must count this worker's rows
-    into the buckets of `table`, leaving out values beyond their group's entry in `ranges`.
+    `rank_of` turns the sets' total weights into those ranks. `count(ranges, table)` must fill `table` with a histogram
+    of this worker's values for each set, between the limits that `ranges` gives for the set.
     """
     bits = int(np.log2(np.clip(_BUCKETS_OF_ALL_GROUPS // groups, _LEAST_BUCKETS, _MOST_BUCKETS)))
     ranges = np.array([(_LOWEST, _HIGHEST, 64 - bits)] * groups, KEY_RANGE)
@@ -95,7 +95,10 @@ def find_quantiles(
     has_weights: bool,
     team: Team = ALONE,
 ) -> np.ndarray:
-    """Return the `quantile` of each of `groups` sets of rows, as in LightGBM (NaN without weight). See `locate`."""
+    """Return the `quantile` of each of `groups` sets of rows, interpolated as in LightGBM, or NaN for a weight of 0.
+
+    `count(weighing, ranges, table)` fills histograms as for `locate`; `weighing` turns row weights into integers.
+    """
     is_weighted = has_weights or weighing.is_relative
     weighing = weighing if is_weighted else _UNWEIGHTED
 

@@ -30,7 +30,7 @@ _PLAIN = {"look_ahead": False, "working_set_features": 0, "working_set_rows": 0}
 
 @dataclass(frozen=True)
 class ModeOutlook:
-    """The forecast for one mode: the `settings` that select it, its memory plan and the `cost` of an average round."""
+    """The forecast for one mode: the parameters that select it (`settings`), its memory plan, and a round's `cost`."""
 
     name: str
     settings: dict[str, Any]
@@ -54,7 +54,7 @@ class Outlook:
     given: ModeOutlook
     modes: list[ModeOutlook]
     division: Division
-    """How the workers share the store. The budgets and the plans are those of the first worker."""
+    """How the workers share the store. `budgets` and each mode's memory plan describe only the first worker."""
 
     @property
     def recommended(self) -> ModeOutlook:
@@ -87,7 +87,7 @@ class Outlook:
 
 
 def assess(data: Dataset, params: Params) -> Outlook:
-    """Forecast a run on `data`, measuring any rates that `params` omit. Workers count as machines like this one."""
+    """Forecast a run in each mode, measuring any speeds that `params` omit. Workers are assumed to match this host."""
     params.refuse(["scheduler"], "plan, which takes the number of workers as num_workers")
     workers = with_a_worker_for_each_gpu(params, None).num_workers or 1
     params = params.updated({"num_workers": 0})
@@ -146,6 +146,6 @@ def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:
 
 
 def _describes_absent_gpu(params: Params) -> bool:
-    """Return whether this machine has no GPU, but `params` give the memory and rates of another machine's."""
+    """Return whether there is no GPU here, but `gpu_memory`, `pcie_rate` and `kernel_rate` describe one to plan for."""
     is_described = bool(params.gpu_memory and params.pcie_rate and params.kernel_rate) and params.device_type != "cpu"
     return is_described and isinstance(check_device(params.updated({"device_type": "auto"})), str)

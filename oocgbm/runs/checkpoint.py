@@ -1,4 +1,4 @@
-"""A run's checkpoints: a chain of files, each with the run's identity and the rounds since the file before.
+"""A run's checkpoints: a chain of files, each with the run's parameters, data digests and newest rounds.
 
 docs/formats.md has the format. The fields of `Tree` and the keys of a mode's state are part of it.
 """
@@ -129,7 +129,7 @@ class Checkpoints:
         return Saved(records, position, sizes)
 
     def save(self, records: Sequence[Record], position: Position, sizes: WorkingSizes) -> None:
-        """Write a checkpoint file with the `records` up to `position` that no earlier file has, if there are any."""
+        """Write a file with the unsaved rounds (`records`) up to `position`, if any, and the working sets' `sizes`."""
         if position.rounds <= self.rounds:
             return
         new = records[self.rounds : position.rounds]
@@ -162,7 +162,7 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def locked_folder(path: Location, origins: Origins) -> Iterator[None]:
-    """Hold the checkpoint folder for this run alone, and remove any partial files that a killed run left in it."""
+    """Lock the checkpoint folder and remove a killed run's partial files. `origins` decide who may read the folder."""
     origins.check(_path_of(path, 0), in_folder=path)
     with folder_lock(path, "another run", origins.access.readers_at(path)):
         if isinstance(path, Path):
@@ -222,7 +222,7 @@ def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identit
 
 
 def _differences(before: Identity, now: Identity) -> list[str]:
-    """Describe how two runs differ. A parameter that an earlier release did not save counts as its default."""
+    """List how the run `now` differs from the saved one. A parameter that one side lacks counts as its default."""
     defaults = Params().for_model()
     changes = []
     for name in {**before["parameters"], **now["parameters"]}:

@@ -27,7 +27,7 @@ from oocgbm_storage import StoreError
 
 
 class Outcome(NamedTuple):
-    """How a run ended. `history` has each round's metrics, and `results` those of the best round, or else the last."""
+    """A finished run. `history` has each round's metrics, and `results` those of the best round, or else the last."""
 
     best_iteration: int
     """The round that early stopping chose, counted from 1, or else 0."""

@@ -84,7 +84,7 @@ def open_session(
 
 @contextlib.contextmanager
 def continuing(params: Params, model_text: str, origins: Origins) -> Iterator[Params]:
-    """Yield `params` with `input_model` set to a temporary file of `model_text`, which other processes can read too."""
+    """Yield `params` with `input_model` naming a temporary file of `model_text`, a model made from `origins`."""
     with scratch_lease(scratch_folder(params)) as lease:
         stand_in(lease, origins)
         path = lease.folder / "init_model.txt"

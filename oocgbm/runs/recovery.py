@@ -23,7 +23,7 @@ class Recovery:
     """Repeats a session's work after a failed self-check, a shortage of device memory or a lost worker."""
 
     def __init__(self, session: Session, keeps_rounds: bool = False) -> None:
-        """With `keeps_rounds`, the caller uses the finished rounds even after an error, so they are verified then."""
+        """`keeps_rounds` says that the caller keeps the rounds after a fatal error, so they are self-checked first."""
         self._session, self._trainer, self._keeps_rounds = session, session.trainer, keeps_rounds
         self.healed: list[str] = []
         """A description of each fault that the run has recovered from."""
@@ -32,7 +32,7 @@ class Recovery:
         """The latest round that failed for lack of memory or for a lost worker, and how many times it has failed."""
 
     def run(self, attempt: Callable[[], Result]) -> Result:
-        """Call `attempt` until it succeeds or a fault persists. `attempt` must restart the trainer if it is stopped."""
+        """Return `attempt()`, retried after faults until one persists. `attempt` must restart a stopped trainer."""
         is_short_of_memory = False
         while True:
             try:
@@ -60,7 +60,7 @@ class Recovery:
             raise
 
     def _heal(self, fault: DeviceError) -> None:
-        """Go back to the last round that passed the self-check, and stop the trainer. Raise if `fault` persists."""
+        """Drop the rounds not confirmed by a self-check, stop the trainer and checkpoint. Raise if `fault` persists."""
         session, failed_round = self._session, self._session.position.rounds + 1
         if not isinstance(fault, DamagedCache):
             try:

@@ -82,7 +82,7 @@ class Session:
         saved = checkpoints.load() if checkpoints else Saved()
         self.records, self.position = list(saved.records), saved.position
         self.verified = saved.position
-        """The latest position at which the self-check found the cached bins and the row state sound."""
+        """The run's `Position` (rounds done, and state) when the self-check last passed. A fault rolls back to it."""
         self._resumed_from = saved.position.rounds
         if checkpoints and saved.records:
             progress.log.info("Resuming from round %d of the checkpoint in %s", len(saved.records), checkpoints.folder)
@@ -99,7 +99,7 @@ class Session:
 
     @property
     def rounds(self) -> int:
-        """The number of rounds in the longest model, including those of `input_model`."""
+        """The number of rounds so far, including `input_model`'s. Under `cv`, that of the fold with the most."""
         return max(state.model.rounds for state in self.models)
 
     @property
@@ -124,19 +124,18 @@ class Session:
         return params
 
     def set_params(self, params: Params) -> None:
-        """Give every model these parameters for the rounds that follow."""
         for state in self.models:
             state.set_params(params)
 
     def rewind(self) -> None:
-        """Take the models back to before the first round. `replay_round` brings them forward again."""
+        """Reset the models to `input_model`'s trees, if any, and the first parameters. The recorded rounds stay."""
         self._strategies = self.spec.new_strategies()
         self.set_params(self.params)
         for state in self.models:
             state.model.trees[:] = self.spec.input_trees
 
     def replay_round(self, index: int) -> Results:
-        """Add a recorded round's trees to the models again, and return its results."""
+        """Add the trees of `records[index]`, a round grown earlier, to the models, and return that round's metrics."""
         self._extend_models(take_round(self._strategies, self.records[index].trees))
         return self.records[index].results
 
@@ -152,7 +151,7 @@ class Session:
             self._reserve_time(self.trainer.seconds_to_verify())
 
     def boost(self, objective: UserFunction | None = None) -> Results:
-        """Train and evaluate one round. `objective` replaces the evaluation's custom objective for this round."""
+        """Train and record one round, and return its metrics. `objective` is a custom one for this round alone."""
         params = self.round_params
         check_reset(self.params, params)
         settings = [model.settings for model in self.spec.models]
@@ -185,9 +184,9 @@ class Session:
 
     @contextlib.contextmanager
     def calling_user(self, description: str) -> Iterator[None]:
-        """Wrap a call of the user's code. A stop waits until it ends, since a resumed run would not repeat the call.
+        """Wrap a call of the user's code, and put off any stop until after it, since a resume would not repeat it.
 
-        That code may use the GPU itself, or predict. If it saves a model, the self-check runs first.
+        `description` is shown as progress. The code may use the GPU or predict; saving a model runs the self-check.
         """
         thread, damage = threading.get_ident(), list[DamagedCache]()
 

@@ -80,7 +80,7 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
 
 
 def _splittable_features(params: Params, store: Store) -> np.ndarray:
-    """Return the features with several bins and, under `feature_pre_filter`, a cut with enough rows on each side."""
+    """Return the features with 2+ bins; with `feature_pre_filter`, only if a split can meet `min_data_in_leaf`."""
     usable = store.features.num_bins > 1
     if params.feature_pre_filter:
         sample_rows = store.binning.get("sample_rows", 0)
@@ -120,7 +120,7 @@ def _check_continuable(model: Model, params: Params, objective: Objective, strat
 
 
 def empty_model(params: Params, spec: RunSpec, index: int, sizes: WorkingSizes) -> Model:
-    """Return the run's model number `index`, with its features and parameters but no trees yet."""
+    """Return model `index` (its fold, or 0) with no trees yet. Its parameters record the working sets' `sizes`."""
     data, store, model_spec = spec.data, spec.data.store, spec.models[index]
     decided = {"working_set_features": sizes.features, "working_set_rows": sizes.rows and sizes.rows[index]}
     settings: dict[str, Any] = {name: size for name, size in decided.items() if size}

@@ -46,7 +46,7 @@ class _Step:
         self._params, self.objective = params, objective
         self.objectives_kept: int = previous.objectives_kept + (objective != previous.objective) if previous else 1
         self._answers: dict[bytes, bytes] = {}
-        """Maps a hash of scores to a hash of the objective's gradients for them, to see that a repeat gets the same."""
+        """The hash of the custom objective's gradients, by hash of its scores, to check that a redone round agrees."""
 
     def run(self, session: Session) -> None:
         session.set_params(self._params)
@@ -86,18 +86,18 @@ class Stepper:
         self._session: Session | None = None
         self._recovery: Recovery | None = None
         self._known_basis: list[Any] = []
-        """The parameters, Datasets and trees that the session last matched, for noticing the user's changes."""
+        """The result of `_basis` when the session was last in step. If it differs now, the user changed something."""
         self._steps: dict[int, _Step] = {}
         """The `update` calls whose rounds await the self-check, by round number in the session, from 1."""
         self._healed: list[str] = []
         self._lock, self._is_busy = threading.RLock(), False
-        """These stop a self-check, which any thread starts by predicting or saving, from running in mid-round."""
+        """These keep a self-check, which another thread may start by predicting or saving, out of a running round."""
         self._stack = contextlib.ExitStack()
         weakref.finalize(self, self._stack.close)
 
     @classmethod
     def for_new_model(cls, given: Mapping[str, Any], train_set: Dataset) -> Self:
-        """Return a stepper whose model has the features of `train_set`, and no trees."""
+        """Return a stepper with the parameters `given`, whose model has the features of `train_set` and no trees."""
         params = prepare_params(given, _require_dataset(train_set), Params.num_iterations)
         params.refuse(_TRAIN_ONLY, "Booster(train_set=), unlike train")
         state = ModelState(Model(), params)
@@ -137,7 +137,7 @@ class Stepper:
             raise
 
     def evaluate(self, named: Mapping[Dataset, str], feval: UserMetrics) -> list[EvalResult]:
-        """Compute the metrics on these Datasets, under these names. A new Dataset becomes a validation set."""
+        """Compute the metrics and `feval` on `named`, {Dataset: its name}. A new Dataset becomes a validation set."""
         for data, name in named.items():
             if data is not self.train_set and data not in self.valid_sets:
                 self.add_valid(data, name)
@@ -170,7 +170,7 @@ class Stepper:
         return all(tree.num_leaves == 1 for tree in session.records[-1].trees)
 
     def _basis(self) -> list[Any]:
-        """Return the parameters, Datasets and trees that a session depends on. If one is replaced, it is rebuilt."""
+        """Return the current parameters, Datasets and trees. When this list changes, a new session has to be opened."""
         return [self._original, self.train_set, *self.valid_sets, *self.state.model.trees]
 
     def _current_session(self) -> Session:
@@ -217,7 +217,7 @@ class Stepper:
         return result
 
     def _catch_up(self, session: Session) -> None:
-        """Grow the rounds again that the session dropped after a fault."""
+        """Rebuild the session's models from its recorded rounds, and regrow the rounds that a fault discarded."""
         session.rewind()
         for index in range(session.position.rounds):
             session.replay_round(index)

@@ -58,7 +58,7 @@ def call_objective(function: UserFunction | None, scores: np.ndarray, data: Any,
 
 @compiled
 def _narrow(lines: np.ndarray, gradients: np.ndarray, part: int, start: int, stop: int) -> bool:
-    """Copy `lines[:, start:stop]` to gradients (`part` 0) or hessians (1). Return whether all are finite as float32."""
+    """Copy `lines[:, start:stop]` into `gradients[:, start:stop, part]`. Return whether all are finite as float32."""
     fit = True
     for line in range(len(lines)):
         for row in range(start, stop):

@@ -15,7 +15,7 @@ _MOST_KEPT_PAGES = 8
 
 
 class KeptPages:
-    """Caches `compute(page)` for page numbers that are read in cycles: it keeps the first `most`, and the latest."""
+    """Caches `compute(number)`. As numbers recur in cycles, it keeps only the first `most` results, and the latest."""
 
     def __init__(self, compute: Callable[[int], np.ndarray], most: int = _MOST_KEPT_PAGES) -> None:
         self._compute, self._most = compute, most
@@ -36,14 +36,14 @@ class KeptPages:
 class Queries:
     """The boundaries of a store's `count` ranking queries, which are runs of consecutive rows that cover all `rows`.
 
-    They are loaded in *pages* of many queries: `read_sizes(start, stop)` gives the row counts of those queries.
+    `read_sizes(start, stop)` gives the row counts of queries `start` to `stop`, read a *page* of 2**18 at a time.
     """
 
     def __init__(self, read_sizes: Callable[[int, int], np.ndarray], count: int, rows: int) -> None:
         self._read_sizes, self._count = read_sizes, count
         self.pages = range(-(-count // _PAGE_QUERIES))
         self.page_bounds = KeptPages(lambda page: np.cumsum(np.r_[self._page_starts[page], self._sizes(page)]))
-        """For each page (a run of `_PAGE_QUERIES` queries), each query's first row, and then the last one's end."""
+        """`page_bounds[n]` has the first row of each query in the nth run of 2**18 queries, and then the run's end."""
         digest, totals = xxhash.xxh3_64(), [0]
         for page in self.pages:
             progress.beat()
@@ -72,7 +72,7 @@ class Queries:
         return range(first, last + 1)
 
     def count_members(self, page: int, selection: RowSelection) -> np.ndarray:
-        """Return the number of selected rows in each query of `page`, which numbers a run of consecutive queries."""
+        """Return how many rows of `selection` each query has, in run number `page` of `_PAGE_QUERIES` queries."""
         bounds = self.page_bounds[page]
         counts = np.zeros(len(bounds) - 1, np.int64)
         for rows in cut_rows(range(max(bounds[0], selection.start), min(bounds[-1], selection.stop))):

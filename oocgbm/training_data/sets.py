@@ -23,12 +23,11 @@ class Fold(NamedTuple):
 
 
 class LabelledRows(NamedTuple):
-    """The training data, or one validation set."""
+    """The training set or one validation set: its store, its rows there, and their labels, weights and queries."""
 
     store: Store
     targets: Targets
     rows: RowSelection
-    """The rows of the store that belong to the set."""
     queries: Queries | None = None
     """The ranking queries, if the objective or a metric needs them."""
     renumbering: Renumbering | None = None
@@ -52,7 +51,7 @@ class TrainingData:
         return self.sets[0].store
 
     def selections(self, number: int) -> list[RowSelection]:
-        """Return the rows that the run uses in `sets[number]`; under `cv`, all folds' training, then held-out, rows."""
+        """Return `[sets[number].rows]`; for set 0 under `cv`, each fold's training rows, then the held-out ones."""
         if number or not self.folds:
             return [self.sets[number].rows]
         return [*(fold.train for fold in self.folds), *(fold.held_out for fold in self.folds)]

@@ -13,7 +13,7 @@ ColumnReader = Callable[[int, int], np.ndarray]
 """A function that returns a column's values for the store's rows [start, stop)."""
 
 RangeValues = Iterator[tuple[range, np.ndarray]]
-"""Yields row ranges, each with its values as [lines, rows, ...]. The next item may overwrite the array."""
+"""Yields (row range, array [lines, rows, ...]), where a line is usually a class. The next item may overwrite it."""
 
 RANGE_ROWS = 1 << 19
 
@@ -36,13 +36,12 @@ class Targets(NamedTuple):
     """A reader of the initial scores, as [rows, classes]."""
 
     def row_ranges(self, selection: RowSelection) -> Iterator[tuple[range, np.ndarray]]:
-        """Yield row ranges that cover the blocks with a selected row, each with the mask of its selected rows."""
+        """Yield (row range, mask of its rows in `selection`) over the store, skipping blocks with no selected row."""
         for blocks in runs_of_true(selection.live_blocks(self.block_starts)):
             for rows in cut_rows(range(self.block_starts[blocks.start], self.block_starts[blocks.stop])):
                 yield rows, selection.mask(rows.start, rows.stop)
 
     def read(self, rows: range, selected: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return the labels and weights of the `selected` rows of a range."""
         chosen = slice(None) if selected.all() else selected
         weights = self.weights(rows.start, rows.stop)[chosen] if self.weights else None
         return self.labels(rows.start, rows.stop)[chosen], weights

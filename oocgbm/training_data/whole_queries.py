@@ -21,7 +21,7 @@ class QueryRows(NamedTuple):
 
 
 class MaskedRange(NamedTuple):
-    """A range of the store's rows, with the mask of those that are selected."""
+    """A range of the store's rows, and a mask of those that are in use, such as a fold's training rows."""
 
     rows: range
     selected: np.ndarray
@@ -36,7 +36,7 @@ class QueryBatch(NamedTuple):
     row_ranges: Sequence[MaskedRange]
     """The row ranges of the store that this worker's part of `members` came from."""
     first_own: int = 0
-    """How many leading `members` came from earlier workers. If any, the batch is one query, which metrics skip here."""
+    """How many first rows are earlier workers' part of a shared query. If any, metrics skip it, to count it once."""
 
 
 class _CutQuery(NamedTuple):
@@ -57,8 +57,7 @@ def whole_queries(
 ) -> Iterator[QueryBatch]:
     """Regroup `parts`, row ranges with their scores, into batches of whole queries. Each is valid until the next.
 
-    A worker of higher rank must have later rows. Workers exchange the queries that they share, so all must read to the
-    end.
+    Workers must own rows in rank order. Shared queries are exchanged at the end, so all must read every batch.
     """
     cut: list[_CutQuery] = []
     # A worker's first cut query may have begun on another, so it waits for the exchange.
@@ -83,7 +82,7 @@ def whole_queries(
 def _cut_at_queries(
     targets: Targets, queries: Queries, selection: RowSelection, parts: RangeValues
 ) -> Iterator[tuple[QueryBatch, int | None]]:
-    """Cut `parts` at query boundaries. Yield (whole queries, None), or (a part of a query, the query's first row)."""
+    """Cut the scored row ranges at query ends. Yield (whole queries, None), or (part of one query, its first row)."""
     for part, scores in parts:
         for rows in cut_rows(part):
             selected = selection.mask(rows.start, rows.stop)
@@ -113,7 +112,7 @@ def _cut_at_queries(
 
 
 def _runs(bounds: np.ndarray, rows: range) -> list[tuple[int, int, bool]]:
-    """Return (first query, stop query, is partial) for the queries that cross into, lie within, and leave `rows`."""
+    """Return (first, stop, is cut) for the queries at `bounds` that begin before, lie within, and outlast `rows`."""
     count = len(bounds) - 1
     first = int(bounds[0] < rows.start)
     stop = max(count - int(bounds[-1] > rows.stop), first)
