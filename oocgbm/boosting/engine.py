@@ -34,11 +34,11 @@ from oocgbm_kernels.records import CELL_BYTES, LANES, MAX_BUCKETS
 
 @dataclass
 class Engine:
-    """Everything that a started trainer holds on its device."""
+    """What a started trainer works on: the training and validation rows with their state, and the mode."""
 
     training: TrainingRows
     others: list[ScoredRows]
-    """The rows that only get scores: each validation set, and then any extra table of `Workload.of_share`."""
+    """Tables that are scored but not trained on: the validation sets, then any that `Workload.of_share` adds."""
     mode: Mode
     trees_at_once: int
 
@@ -47,7 +47,7 @@ class Engine:
 def open_engine(
     spec: RunSpec, resources: Resources, share: Share, design: Design, caches: Sequence[TileCache], traffic: Traffic
 ) -> Iterator[Engine]:
-    """Yield an `Engine` for `design`. `caches` has one cache for each stored table, and their device must be active."""
+    """Allocate and yield an `Engine` for `design`. `caches`, one for each stored table, must use the active device."""
     plan, threads = design.plan, thread_count(resources)
     device = caches[0].device
     for cache, table in zip(caches, plan.tables, strict=False):

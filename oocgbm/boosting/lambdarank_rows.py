@@ -49,9 +49,9 @@ class Lambdarank:
         return lambdarank_gradients(ranking, batches, self.threads)
 
     def _runs(self, span: range, selection: RowSelection, top: int) -> Iterator[tuple[np.ndarray, bool]]:
-        """Cut `span` into runs of queries, and yield each run's row boundaries and whether the device can rank it.
+        """Cut `span` into runs of queries. Yield each run's query boundaries, and whether the device can rank it.
 
-        It can if each query is short, lies wholly in the span, and has all its rows selected or none. `top` is
+        It can if each query is short, lies wholly in the span, and has all or none of its rows in `selection`. `top` is
         `lambdarank_truncation_level`, which limits the rows of one launch.
         """
         start, step = span.start, min(_MOST_PAIRS_PER_LAUNCH // top, _MOST_ROWS_PER_LAUNCH)

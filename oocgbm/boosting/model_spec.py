@@ -40,12 +40,11 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """A run's data and models, checked, before anything is planned or allocated. Workers get a copy of it."""
+    """The validated description of a run's data and models, made before any memory is planned. Workers get a copy."""
 
     data: TrainingData
     models: Sequence[ModelSpec]
     usable_features: np.ndarray
-    """The features that trees may split on."""
     constraints: Constraints
     choice: ModeChoice
     rounds: int

@@ -16,7 +16,7 @@ from oocgbm.training_data.targets import RangeValues
 def replay_rounds(
     spec: RunSpec, strategies: Sequence[Strategy], rounds: Sequence[list[Tree]], state: ModeState
 ) -> EarlierRounds:
-    """Feed the finished `rounds` to fresh `strategies`. Return the trees to add to the scores, with `input_model`'s."""
+    """Bring new `strategies` up to date with the finished `rounds`. Return those rounds' trees and `input_model`'s."""
     additions = [[tree for effect in take_round(strategies, trees) for tree in effect.additions] for trees in rounds]
 
     def in_bins(some: Sequence[Sequence[Tree]]) -> list[FinishedTrees]:
@@ -32,7 +32,7 @@ def replay_rounds(
 
 
 def share_scores(team: Team, source: ScoredRows, own: range, target: ScoredRows) -> None:
-    """Fill `target` with every row's scores: each worker sends the others its rows `own` of its `source`."""
+    """Fill `target` with all rows' scores. Each worker contributes the row range `own` from its table `source`."""
     parts = source.scores_of(source.trees, own)
 
     def everyones() -> RangeValues:

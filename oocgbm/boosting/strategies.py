@@ -22,7 +22,7 @@ class RoundEffect(NamedTuple):
 
 @dataclasses.dataclass
 class Strategy(ABC):
-    """The rules of one value of `boosting`: the scores for gradients, the shrinkage, and which trees a model keeps."""
+    """What differs between values of `boosting`: the scores that gradients use, the shrinkage, and the trees kept."""
 
     averages_trees: ClassVar[bool]
 
@@ -30,7 +30,6 @@ class Strategy(ABC):
     """For each class, the constant score with the least loss."""
     initial_scores: list[float]
     is_empty: bool
-    """Whether the model has no trees yet."""
     is_random: bool
     """Whether rounds sample rows or features. If so, a round that finds no split does not end training."""
     is_finished: bool = False
@@ -58,7 +57,7 @@ class Strategy(ABC):
         """Take a round's new trees, one for each class, and return what to add to the scores and to the model."""
 
     def _with_constants(self, trees: Sequence[Tree]) -> list[Tree]:
-        """Return `trees`, with the value of each one-leaf tree set to its class's best constant minus initial score."""
+        """Return `trees`, with each one-leaf tree's value set to its class's `best_constants` - `initial_scores`."""
         return [
             dataclasses.replace(tree, leaf_value=np.array([best - initial]), shrinkage=1.0)
             if tree.num_leaves == 1
@@ -87,7 +86,7 @@ class GradientBoosting(Strategy):
         return 1
 
     def take(self, trees: Sequence[Tree]) -> RoundEffect:
-        """Take a round's trees. Unless `is_random`, a round with no split ends training, and is kept only if first."""
+        """A round with no split ends training unless `is_random`. Its trees are then dropped, except in round one."""
         is_first, goes_on = self.is_empty, self.is_random or any(tree.num_leaves > 1 for tree in trees)
         keeps = not self.is_finished and (goes_on or is_first)
         self.is_empty, self.is_finished = False, self.is_finished or not goes_on
@@ -124,7 +123,6 @@ class RandomForest(Strategy):
 
 
 STRATEGIES: dict[str, type[Strategy]] = {"gbdt": GradientBoosting, "rf": RandomForest}
-"""The class for each value of the parameter `boosting`."""
 
 
 def take_round(strategies: Sequence[Strategy], trees: Sequence[Tree]) -> list[RoundEffect]:

@@ -13,7 +13,7 @@ from oocgbm_kernels.records import Buffer, Thinning
 
 
 def thin_rows(rows: TrainingRows, settings: Sequence[TreeSettings], round_index: int) -> None:
-    """Apply GOSS or balanced bagging to this round's gradients, for each model whose `settings` ask for it."""
+    """Drop and reweight rows in the gradients, by GOSS or balanced bagging, for each model whose `settings` ask."""
     rules = [_rule(rows, model, own, round_index) for model, own in enumerate(settings)]
 
     def thin(span: int) -> None:

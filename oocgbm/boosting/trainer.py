@@ -57,7 +57,7 @@ class Trainer:
         self.take_share(Share(), has_earlier_trees=False)
 
     def take_share(self, share: Share, has_earlier_trees: bool) -> None:
-        """Limit later plans to this worker's `share`. `has_earlier_trees` says whether `start` will replay trees."""
+        """Plan from here on for only this worker's `share`. `has_earlier_trees` says if `start` has trees to add."""
         self._share, self._workload = share, self._spec.workload().of_share(share, has_earlier_trees)
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
@@ -221,7 +221,7 @@ class Trainer:
 
 
 def _spread(gradients: np.ndarray, selection: RowSelection, rows: TrainingRows) -> RangeValues:
-    """Yield this worker's row ranges with their `gradients`, which cover only `selection`; other rows get zeros."""
+    """Yield (row range, gradients) for all of `rows`, given `gradients` for only the `selection`. Other rows get 0."""
     pairs = gradients.view(np.uint64)[..., 0]
     for part in (part for span in rows.plan.spans for part in cut_rows(span)):
         own = pairs[:, selection.count_before(part.start) : selection.count_before(part.stop)]

@@ -42,13 +42,16 @@ class Training(Protocol):
     def is_started(self) -> bool: ...
 
     def activate(self) -> AbstractContextManager[None]:
-        """Return the context in which every other method must be called."""
+        """Return the context that makes the trainer's device current. Call every other method inside it."""
 
     def reselecting(self) -> AbstractContextManager[None]:
-        """Return a context to call the user's code in. That code may switch GPUs, so the exit selects ours again."""
+        """Return a context for calling the user's code, which may switch GPUs. Its exit selects the trainer's again."""
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
-        """Plan the memory (less if `is_short_of_memory`). Return the working sets' sizes; pass `sizes` to keep them."""
+        """Plan the memory, and return the working sets' sizes. A run that has begun passes `sizes`, to keep them.
+
+        `is_short_of_memory` says that the last plan ran out of GPU memory, so this one must use less.
+        """
 
     def expect(self, rounds: int) -> list[Expectation]:
         """Forecast the time of `rounds` on each device. For a long run this measures the machine, for some seconds."""

@@ -11,7 +11,7 @@ from oocgbm_storage.features import group_widths_of, place_features
 
 
 class FeatureSlots:
-    """The *slots* of a row of `CopiedBins`, each of which holds one feature's bin.
+    """Assigns features to *feature slots*: the places in a row of `CopiedBins`, each with room for one feature's bin.
 
     Any `count` features fit: there are `count` slots of each bit width, or fewer if fewer features have that width.
     """
@@ -45,7 +45,7 @@ class FeatureSlots:
         self._holders[:], self.is_held[:], self.places.first_bits[:] = NO_FEATURE, False, -1
 
     def admit(self, wanted: np.ndarray, worth: np.ndarray) -> np.ndarray:
-        """Give slots to `wanted`, which is at most `count` features, and return those that had none before.
+        """Give slots to the `wanted` features (at most `count`) that this worker owns. Return those newly placed.
 
         To make room it evicts features that are not wanted, starting with the lowest `worth[feature]`.
         """
@@ -67,7 +67,7 @@ class FeatureSlots:
 
 
 def best_of(scores: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
-    """Return the `count` of the ascending `candidates` with the top `scores`, best first. Ties go to the lower."""
+    """Return the `count` highest of sorted `candidates` by `scores[candidate]`, best first. Ties go to the lower."""
     if count < len(candidates):
         candidates = candidates[scores[candidates] >= np.partition(scores[candidates], -count)[-count]]
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]

@@ -34,7 +34,7 @@ _DISAGREEMENT = "the bins that are kept at hand give other sums than the store's
 
 @dataclass(eq=False)
 class _Fact:
-    """A node's best split among all features, as a scan of the store found it, and the same for its children."""
+    """A node's best split among all features, found by scanning the store, with the `_Fact`s of its two children."""
 
     split: Split
     mask: int
@@ -42,20 +42,20 @@ class _Fact:
 
 
 class _Evidence:
-    """The true best splits that scans of the store have found so far, to check a batch's guessed trees against."""
+    """Checks trees guessed on the copied features against the best splits that full scans found among all features."""
 
     def __init__(self, batch: TreeBatch, masks: range) -> None:
         self._batch, self._masks = batch, masks
         self._roots: list[_Fact | None] = [None] * len(batch.trees)
 
     def review(self, trees: Sequence[GrownTree], answers: dict[Node, Split]) -> None:
-        """Record `answers`, the true best splits for the last `questions`, and check the guessed `trees` by them.
+        """Record `answers`, each node's best split among all features, and compare the guessed `trees` with them.
 
-        It sets `missed` and `winners`. Facts about nodes that are not in `trees` are dropped, so that there are at most
-        two for each leaf.
+        It sets `missed` and `winners`. Earlier answers for nodes that are not in `trees` are dropped, so that at most
+        two are kept for each leaf.
         """
         self.missed: list[int] = []
-        """The features of the true best splits that the guessed trees got wrong."""
+        """For each node where a full scan found a better split than the guess, the feature of that better split."""
         self.winners: list[int] = []
         """The features that full scans found best at the guessed nodes. The next guess needs them all copied."""
         self._unknown: list[tuple[Node, Node | int]] = []
@@ -112,7 +112,10 @@ def _has_searched_children(node: Node, inner: set[Node]) -> bool:
 
 
 def _searched_subtree(top: Node, parent_mask: int, inner: set[Node]) -> Iterator[tuple[Node, Node | int]]:
-    """Yield (node, parent) for each searched node from `top` down. `top` comes with `parent_mask` instead."""
+    """Yield (node, parent) for `top` and the searched nodes below it, going down through the split nodes `inner`.
+
+    In place of its parent, `top` comes with `parent_mask`, the number of the mask of the features to try for it.
+    """
     nodes: list[tuple[Node, Node | int]] = [(top, parent_mask)]
     for node, parent in nodes:
         yield node, parent
@@ -133,7 +136,7 @@ class LookAhead(Mode):
         usable: np.ndarray,
         always: bool,
     ) -> None:
-        """`guesser` scans `copied`. `surveyor` confirms guesses on the store, and `plain` grows trees without any.
+        """`guesser` scans `copied`, `surveyor` checks guesses on the store, and `plain` grows trees without guessing.
 
         Unless `always` is set, the mode guesses only while the recent trees show that guessing saves scans.
         """
@@ -146,7 +149,7 @@ class LookAhead(Mode):
         self._average_gains = np.zeros(len(slots.is_held), np.float32)
         self._batches = 0
         self._cost: float | None = None
-        """The recent cost of guessing, as a share of the plain mode's cost."""
+        """A moving average of the scan time of a guessed tree over that of a plain one. Below 1, guessing pays."""
 
     def verify(self) -> None:
         super().verify()
@@ -193,7 +196,7 @@ class LookAhead(Mode):
         return self._average_gains + np.float32(_GAIN_WEIGHT) * (latest - self._average_gains)
 
     def _promising(self, gains: np.ndarray, room: int, share: float) -> np.ndarray:
-        """Return the features to copy next: those of the `room` best by `gains` that are not copied yet.
+        """Return the features to copy next: of the `room` with the highest positive `gains`, those not copied yet.
 
         Each costs the read of a group, so their number is limited to `share` times the store's groups.
         """
@@ -209,7 +212,7 @@ class LookAhead(Mode):
             self._guesser.set_layout(self._slots.layout())
 
     def _most_misses(self, tree: GrownTree) -> int:
-        """Estimate the extra scans that guessing `tree` would have cost: one for each uncopied feature on a path."""
+        """Estimate the extra scans to guess `tree`: the most splits on uncopied features along any one branch."""
         at_hand = self._slots.is_held.copy()
         at_hand[self._promising(self._average_gains, self._slots.count, _FIRST_FETCH_SHARE)] = True
         inner, misses = set(tree.splits), {tree.nodes[0]: 0}

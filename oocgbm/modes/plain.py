@@ -28,7 +28,6 @@ class EarlierRounds(NamedTuple):
     trees: Callable[[range], list[FinishedTrees]]
     """A function that returns the finished trees of a range of round numbers."""
     input_trees: list[FinishedTrees]
-    """The trees of `input_model`, which the run continues."""
     state: ModeState
 
     def trees_before(self, index: int) -> list[FinishedTrees]:
@@ -45,7 +44,7 @@ class Mode:
         """For each model, the features that its trees choose from."""
 
     def start(self, earlier: EarlierRounds) -> None:
-        """Add the `earlier` trees to the training rows' initial scores and compute gradients, in at most one scan."""
+        """Add the trees of the `earlier` rounds to the training scores, in at most one scan, and compute gradients."""
         self.scanner.rows.add_trees(earlier.trees_before(earlier.rounds))
         self.scanner.rows.advance()
 

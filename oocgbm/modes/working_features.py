@@ -24,10 +24,10 @@ _FIRST_TURNOVERS, _TURNOVER, _LEAST_NEWCOMERS = (0.25, 0.25), 0.5, 32
 
 
 class WorkingFeatures:
-    """Chooses working sets of features by their gains at the latest trees' nodes, which finds interactions too."""
+    """Chooses working sets of features by their split gains at every node of the last trees, so interactions count."""
 
     def __init__(self, surveyor: Scanner, usable: np.ndarray, count: int, leaves: int) -> None:
-        """Each set has up to `count` of the `usable` features, scored on the latest trees cut to `leaves` leaves."""
+        """A set has up to `count` `usable` features. `surveyor` scores them on the last trees, cut to `leaves`."""
         self._surveyor, self._usable, self._count, self._leaves = surveyor, usable, count, leaves
         self._model_of_tree, models = surveyor.rows.model_of_tree, len(surveyor.rows.models)
         self.chosen = [usable[:0]] * models
@@ -40,7 +40,7 @@ class WorkingFeatures:
 
     @property
     def state(self) -> dict[str, Any]:
-        """The sets, the features used and the latest trees, as JSON for a checkpoint. It is never changed in place."""
+        """JSON for a checkpoint, never changed in place: the working sets, features split on lately, and last trees."""
         return self._state
 
     @state.setter
@@ -80,7 +80,7 @@ class WorkingFeatures:
         self.state = self._state | {"refreshes": refreshes + 1, "chosen": chosen, "used": [[]] * len(chosen)}
 
     def _latest_trees(self, batch: TreeBatch, bins: Bins) -> list[GrownTree]:
-        """Rebuild the latest trees, send every row to its leaf, and total the current gradients in each node."""
+        """Return the last round's trees for `batch`, with each node's current gradient sums. `bins` routes the rows."""
         rows = self._surveyor.rows
         trees = [_rebuilt(tree, self._state["latest"][tree], batch.specs[tree].node_rules) for tree in batch.trees]
         rows.start_trees(batch, is_bagged=False)
@@ -93,7 +93,7 @@ class WorkingFeatures:
         return trees
 
     def _renewed(self, members: np.ndarray, scores: np.ndarray, newcomers: int) -> np.ndarray:
-        """Return a model's next working set: the best by `scores` of its `members` and up to `newcomers` others."""
+        """Return the next working set: the top features by `scores` among its `members` and `newcomers` outsiders."""
         is_own, team = self._surveyor.layout.feature_lanes >= 0, self._surveyor.rows.share.with_other_features
         others = np.setdiff1d(self._usable[is_own[self._usable]], members, assume_unique=True)
         nominees = np.union1d(members[is_own[members]], best_of(scores, others, newcomers))
@@ -105,7 +105,7 @@ class WorkingFeatures:
 
 
 def _outline(splits: Sequence[Node]) -> list[list[Any]]:
-    """Return [node, children's values, *cut] for each split, as JSON. Split k makes nodes 2k + 1 and 2k + 2."""
+    """Return `splits` as JSON: [node number, children's values, *`Cut`] each. Split k makes nodes 2k + 1 and 2k + 2."""
     numbers = {
         child: 2 * index + 1 + side for index, node in enumerate(splits) for side, child in enumerate(node.children)
     }
@@ -113,7 +113,7 @@ def _outline(splits: Sequence[Node]) -> list[list[Any]]:
 
 
 def _rebuilt(tree: int, outline: list[list[Any]], rules: NodeRules) -> GrownTree:
-    """Rebuild the round's tree number `tree` from its `_outline`. Its nodes get constraints, but no random draws."""
+    """Rebuild a round's tree number `tree` from its `_outline`, with the constraints of `rules` but no random draws."""
     nodes, splits = [Node(tree, 0, 0, limits=rules.of_root._replace(path=()))], []
     for number, outputs, feature, threshold, missing_left, categories in outline:
         splits.append(node := nodes[number])

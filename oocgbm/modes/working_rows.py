@@ -46,7 +46,7 @@ def _sum_sizes(gradients: np.ndarray, scale: float, start: int, stop: int) -> in
 def _draw(
     gradients: np.ndarray, rule: tuple[float, float], key: np.uint64, first_row: int, start: int, stop: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows drawn from [start, stop), and their chances. `rule` is one pair of `WorkingRows._rules`."""
+    """Return the rows drawn from [start, stop) and their chances, floor + slope * |gradient|, with both from `rule`."""
     least_chance, chance_per_size = rule
     rows, chances = [], []
     for row in range(start, stop):
@@ -70,16 +70,16 @@ class _Drawn(NamedTuple):
 
 
 class _Placed(NamedTuple):
-    """Drawn rows whose row state has been copied into the sample table, but whose bins have not yet."""
+    """Drawn rows whose row state is in the working set's table already, but whose bins are still to be copied."""
 
     target_span: int
     copy: RowCopy
     rows: np.ndarray
-    """The same row numbers as `copy.rows`, but in host memory."""
+    """A host copy of `copy.rows`: the drawn rows' indices within the span that they come from."""
 
 
 class _SampleFiller:
-    """Puts drawn rows into the sample table, span by span. Rows that do not fit are left out; unused rows weigh 0."""
+    """Fills the working set's table with drawn rows, span by span. Rows beyond its room are dropped; gaps weigh 0."""
 
     def __init__(self, source: TrainingRows, sample: TrainingRows) -> None:
         self._source, self._sample, self._device = source, sample, sample.device
@@ -103,14 +103,14 @@ class _SampleFiller:
             self._next_span()
 
     def copy_full_spans(self, copied: CopiedBins, ranges: BitRanges) -> None:
-        """For the sample's spans that are full, copy the bit `ranges` of their rows from the store into `copied`."""
+        """Copy the bins of the sample's newly filled spans from the store to `copied`. `ranges` says which bits."""
         full = [placed for placed in self._placed if placed.target_span < self._span]
         self._placed = self._placed[len(full) :]
         for span, own in itertools.groupby(full, lambda placed: placed.target_span):
             copied.copy(self._source.bins, ranges, {span: [placed.copy for placed in own]})
 
     def copy_from(self, held: GatheredSpan, copied: CopiedBins, ranges: BitRanges) -> None:
-        """Copy the bit `ranges` of the rows just added into `copied`, from `held`, the bins of their source span."""
+        """Copy the newly added rows' bins from `held`, their loaded span, to `copied`. `ranges` says which bits."""
         for span, copy, rows in self._placed:
             parts = []
             for index, part in enumerate(held.row_ranges):
@@ -156,14 +156,14 @@ class WorkingRows:
         sizes: Sequence[int],
         threads: int,
     ) -> None:
-        """Each model draws about `sizes[model]` of the rows in `selections[model]`. Models may share one `targets`."""
+        """Model i draws about `sizes[i]` rows of `selections[i]`. `targets` has an entry for each, or one for all."""
         self._source, self._sample, self._targets, self._threads = source, sample, targets, threads
         self._selections, self._sizes = selections, sizes
         self.state: dict[str, Any] = {}
-        """The last draw's round, random key and `_rules`, as JSON for a checkpoint. It is never changed in place."""
+        """JSON for a checkpoint, never changed in place: the last draw's round, key, and chances (see `_rules`)."""
 
     def draw(self, round_index: int, key: int, copied: CopiedBins, ranges: BitRanges) -> None:
-        """Draw a sample by the current gradients and the random `key`. Copy its rows' bit `ranges` into `copied`."""
+        """Draw rows by their gradients and the random `key`. Copy their bins to `copied`; `ranges` says which bits."""
         self.state = {"round": round_index, "key": key, "rules": self._rules()}
         filler = _SampleFiller(self._source, self._sample)
         for span in self._source.spans:
@@ -175,7 +175,7 @@ class WorkingRows:
     def draw_again(
         self, state: dict[str, Any], spans: Iterable[tuple[int, GatheredSpan]], copied: CopiedBins, ranges: BitRanges
     ) -> None:
-        """Repeat the `draw` that left `state`. `spans` yields each span and its bins, with that round's scores set."""
+        """Repeat the `draw` saved in `state`. `spans` yields each span and its bins, once it has that draw's scores."""
         source, self.state = self._source, state
         filler = _SampleFiller(source, self._sample)
         for span, held in spans:

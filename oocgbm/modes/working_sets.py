@@ -33,10 +33,10 @@ class WorkingSets(Mode):
         self._copied, self._all_rows, self._usable = copied, all_rows, usable
         self._features, self._sample = features, sample
         self._unapplied: list[FinishedTrees] = []
-        """The trees that were grown on the sample, and are not yet in the scores of all rows."""
+        """The trees grown on the working set of rows that have not yet been added to the full table's scores."""
 
     def start(self, earlier: EarlierRounds) -> None:
-        """Bring the scores up to date and fill the working set again, both from one read of the store."""
+        """Add the `earlier` trees to the scores and, on a resume, refill the working set, in one read of the store."""
         rows, sample = self._all_rows, self._sample
         if not earlier.rounds:
             rows.add_trees(earlier.input_trees)
@@ -103,7 +103,7 @@ class WorkingSets(Mode):
         self._unapplied = []
 
     def _admit(self, chooser: WorkingFeatures, slots: FeatureSlots) -> tuple[np.ndarray, np.ndarray]:
-        """Give `slots` the features that `chooser` chose. Returns this worker's share, and those not yet copied."""
+        """Put `chooser`'s features in `slots`. Return those that this worker owns, and those newly given a slot."""
         self.candidates = chooser.chosen
         wanted = np.unique(np.concatenate(self.candidates))
         new = slots.admit(wanted, np.zeros(len(self._all_rows.features)))

@@ -62,7 +62,7 @@ class Design:
 def histogram_layout(
     features: FeatureTable, groups: range | None = None, directions: np.ndarray | None = None
 ) -> HistogramLayout:
-    """Return the histogram layout of a store's `groups` (None for all). `directions` are the monotone constraints."""
+    """Return where the features of `groups` (None: all) lie in a histogram. `directions` are monotone constraints."""
     places = Places.of_store(features, groups)
     present = places.present_features()
     layout = HistogramLayout.create(
@@ -96,7 +96,7 @@ def design_run(workload: Workload, budgets: Budgets, sizes: WorkingSizes | None 
 
 
 def design_in_team(share: Share, workload: Workload, budgets: Budgets, sizes: WorkingSizes | None) -> Design:
-    """Design one worker's part of a run, within what all the workers can do, since they take each step together."""
+    """Like `design_run` for one worker, but cut to sizes that every worker can afford, as all take the same steps."""
     team, design = share.team, design_run(workload, budgets, sizes)
     if team.size == 1:
         return design
@@ -260,7 +260,7 @@ def find_budgets(resources: Resources, device: Device, caches: Sequence[TileCach
 
 
 def _gpu_budget(resources: Resources, default: int, most: int, limit: str) -> int:
-    """Return `gpu_memory`, or `default` if that is unset or above `most`. `limit` explains `most` in the warning."""
+    """Return `gpu_memory`, or `default` if it is unset or over `most` bytes, which warns with `limit` as the reason."""
     if resources.gpu_memory is None:
         return default
     if resources.gpu_memory <= most:

@@ -40,7 +40,7 @@ _ROUND_TRIPS = {"nodes": (1, 1), "gradients": (0, 1), "scores": (1, 1), "labels"
 
 @dataclass(frozen=True)
 class Cost:
-    """What some work costs: the bytes of bins fetched, the total seconds, and the seconds of each of three stages."""
+    """A forecast of some work: bytes of bins fetched, total seconds, and seconds of reading, PCIe and kernels."""
 
     scanned: float = 0
     seconds: float = 0
@@ -133,15 +133,15 @@ class _Forecaster:
 
     @staticmethod
     def _touched(table: TablePlan, features: float, copied: bool = False) -> float:
-        """Return the share of a table's groups (or of its `copied` ones) that `features` random features touch."""
+        """Return the expected share of groups (of the copy, if `copied`) holding any of `features` random features."""
         groups = len(table.shape.copied_widths if copied else table.shape.group_widths)
         return 1 - (1 - 1 / groups) ** features
 
     def _scan(self, table: TablePlan, copied: bool, share: float, work: float, trips: _Trips, lines: float = 1) -> Cost:
-        """Return the cost of one scan over a `share` of the table's stored bins, or of its `copied` bins.
+        """Return the cost of one scan over a `share` of the table's bins: the stored ones, or if `copied`, the copy.
 
-        `work` is the bytes through the kernel. `trips` counts each row-state array's uploads and downloads, and `lines`
-        is the share of each array that moves.
+        `work` is the bytes that the histogram kernel handles. `trips` maps each row-state array to its (uploads,
+        downloads), and `lines` is the share of each array that moves.
         """
         host, disk = (
             share * (table.array_bytes(tier, [COPIED_BINS]) if copied else table.bin_bytes(tier))
@@ -173,7 +173,7 @@ class Expectation(NamedTuple):
 def expect(
     resources: Resources, design: Design, budgets: Budgets, caches: Sequence[TileCache], rounds: int
 ) -> Expectation:
-    """Forecast a run of `rounds` rounds on one device. The machine's rates are measured only if it may be long."""
+    """Forecast `rounds` rounds on one device. If they look sure to take under a minute, give the plan but no time."""
     device = caches[0].device
     short = Expectation(device.name, _describe_plan(design.plan, not device.is_host), None)
     modest = _MODEST_CORE._replace(kernel=_MODEST_CORE.kernel * budgets.threads) if device.is_host else _MODEST_GPU

@@ -1,7 +1,7 @@
-"""Turns a job's shape and the memory budgets into a plan. It does no I/O, so it can be asked about any size.
+"""Turns a `Job` (the sizes of a run's tables and trees) and the budgets into a memory plan. It does no I/O.
 
-Each working buffer gets the least that it can do with, plus a share of what the budget has to spare. Whatever is
-left holds bins and row state, first those that save the most traffic.
+Each working buffer gets the least that it can do with, plus a share of what the budget has to spare. Whatever is left
+holds bins and row state, first those that save the most traffic.
 """
 
 from collections.abc import Sequence
@@ -122,7 +122,7 @@ class _Planner:
                 )
 
     def _resident_plan(self, room: int) -> Plan | None:
-        """Return a plan that keeps all bins and row state on the device, or None if they do not fit."""
+        """Return a plan that keeps all bins and row state in `room` bytes on the device, or None if they do not fit."""
         least = replace(self.least, ring=Ring(0, 0))
         data = self._data_bytes()
         spare = room - data - data // 64 - self._working_bytes(least)
@@ -190,7 +190,7 @@ class _Planner:
         return tables + spans + buffers.histogram_bytes + pages * buffers.ring.slot_bytes
 
     def _with_trees(self, buffers: _Buffers, share: int, histograms_each: int) -> _Buffers:
-        """Return `buffers` for as many trees at once as `share` more bytes allow, with `histograms_each` bytes each."""
+        """Raise `trees_at_once` as far as `share` more bytes allow, at `histograms_each` histogram bytes a tree."""
         rows = [table.block_rows for table in self.job.tables if table.grows_trees]
         each = self._tree_bytes() + sum(rows) * self.budgets.row_list_bytes + histograms_each
         limits = [self.job.trees, _MOST_LISTED_ROWS // max(rows), 1 + max(share, 0) // each]
@@ -219,7 +219,7 @@ class _Planner:
         return buffers.ring.slot_bytes or self.launch_bytes
 
     def _with_spans(self, buffers: _Buffers, share: int) -> _Buffers:
-        """Return `buffers` with the longest spans that `share` more bytes allow, with whole rows or tiles to a page."""
+        """Lengthen the spans in `buffers` as far as `share` more bytes allow, keeping whole rows or tiles to a page."""
         span_blocks = []
         for table in self.job.tables:
             strips = strip_bytes(table.block_rows, table.group_widths if table.row_bytes else table.copied_widths)
@@ -295,7 +295,7 @@ class _Planner:
 def _fill_tiers(
     tables: Sequence[TablePlan], device_room: int, host_room: int, on_gpu: bool, scans_rarely: bool
 ) -> tuple[int, int]:
-    """Assign the tables' shelves and row state to the device and to RAM while they fit. Return the bytes in each."""
+    """Put shelves and row state on the device, then in RAM, up to the bytes of room. Return the bytes put in each."""
     hot: list[_Items] = []
     cold: list[_Items] = []
     bins: list[_Items] = []

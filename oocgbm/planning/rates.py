@@ -1,4 +1,4 @@
-"""Measures, in a second or so each, how fast this machine moves and consumes bins. Rates are in bytes a second."""
+"""Measures the bytes a second of reading a store, of PCIe and of the histogram kernel, in about a second each."""
 
 import contextlib
 import time

@@ -84,7 +84,7 @@ def _rows_by_block(table: Table) -> np.ndarray:
 
 
 def _amounts(offers: Sequence[Offer], total: int, held_by_all: int) -> np.ndarray:
-    """Return each worker's part of `total` bytes, so that all take equally long to scan them.
+    """Return how many of `total` bytes each worker should own, so that all take equally long to scan theirs.
 
     No worker reads from disk while another has room. Each must also keep `held_by_all` bytes of row state.
     """
@@ -107,7 +107,7 @@ def _amounts(offers: Sequence[Offer], total: int, held_by_all: int) -> np.ndarra
 
 
 def _cut(sizes: np.ndarray, weights: np.ndarray) -> list[range]:
-    """Cut the indices of `sizes` into a range for each of `weights`, sized in proportion and non-empty if possible."""
+    """Cut `sizes` into index ranges, non-empty if possible, whose total sizes are in proportion to `weights`."""
     live = np.flatnonzero(sizes)
     middles = np.cumsum(sizes[live]) - sizes[live] / 2
     wanted = np.searchsorted(middles, np.cumsum(weights)[:-1] / weights.sum() * sizes.sum()).tolist()

@@ -23,7 +23,7 @@ class Table(NamedTuple):
     selections: Sequence[RowSelection]
     """The rows that the run uses. Blocks that hold none of them are never read."""
     rows: range | None = None
-    """This worker's rows, in whole blocks, or None for all. An empty range is planned as one block."""
+    """This worker's rows, in whole blocks, or None for all. If the range is empty, the plan still has one block."""
     groups: range | None = None
     """The groups of features that this worker owns, or None for all."""
     is_cached: bool = True
@@ -45,7 +45,7 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class ModeChoice:
-    """The user's parameters, under their own names, that choose a run's mode and how workers share the store."""
+    """The parameters that choose a run's mode and how workers share the store. Each field has its parameter's name."""
 
     look_ahead: bool | None
     working_set_features: float | Literal["auto"] | None
@@ -62,11 +62,10 @@ class ModeChoice:
 
 
 class ModelShape(NamedTuple):
-    """What the planner needs to know of one model."""
+    """The size of one model, for the planner: its number of training rows, its trees a round, and their settings."""
 
     rows: int
     trees: int
-    """The number of trees that the model adds in a round."""
     settings: TreeSettings
 
 

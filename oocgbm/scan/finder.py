@@ -12,7 +12,7 @@ from oocgbm_kernels.records import MAX_BUCKETS, Buffer
 
 
 class _Held(NamedTuple):
-    """Where a searched node's results are: its histogram's slot, and the mask of the features that can split it."""
+    """The numbers of a searched node's histogram slot, and of the mask of the features that had a valid split there."""
 
     slot: int
     mask: int
@@ -60,7 +60,7 @@ class ScanningFinder:
         return self._search(searches, parents)
 
     def _search(self, searches: list[_Search], parents: Sequence[Node]) -> list[Split]:
-        """Apply the splits of `parents`, and return each search's best split, in one scan if the histograms fit."""
+        """Send the rows of `parents` to their children, then find each search's best split: in one scan if all fit."""
         slots, held = self._scanner.slots, self._held
         free_masks = unused(self._masks, {place.mask for place in held.values()})
         free_slots = unused(range(slots), {place.slot for place in held.values()})
@@ -88,7 +88,7 @@ class ScanningFinder:
 
 
 class Question(NamedTuple):
-    """A node whose best split `survey` is to find. `records.NODE_SEARCH` explains the fields after `node`."""
+    """A node for `survey` to search. It tries the features of mask `parent_mask`, and records valid ones in `mask`."""
 
     node: Node
     parent_mask: int

@@ -42,9 +42,9 @@ class FinishedTrees(NamedTuple):
     def add_to(
         self, scores: Buffer, sums: Buffer, page: BinPage, first_row: int, step: RouteStep, device: Device
     ) -> None:
-        """Add the trees to the page's rows in `scores`, which start at `first_row`, and update their word `sums`.
+        """Add the trees to the scores of `page`'s rows, which start at `first_row` in `scores`.
 
-        `step` holds the trees' splits, laid out for `page`.
+        `sums` are the word sums of `scores`, and are updated. `step` holds the trees' splits, laid out for `page`.
         """
         tables = TreeTables(step.placed(device), device.put(self.roots), device.put(self.values))
         page.add_trees(tables, scores, first_row, sums)
@@ -73,7 +73,7 @@ def _cut_rounds(forest: Forest, lines: int) -> Iterator[range]:
 
 
 def _of_forest(forest: Forest, trees: range, lines: int, features: FeatureTable) -> FinishedTrees:
-    """Convert the forest's `trees`, `lines` to a round. Roots are numbered first, then each split's two children."""
+    """Convert `forest`'s `trees`; a round has `lines` of them. Roots are numbered first, then children in pairs."""
     first, stop = forest.first_splits[trees.start], forest.first_splits[trees.stop]
     splits = forest.splits[first:stop]
     children, feature = splits["children"], splits["column"].astype(np.int64)

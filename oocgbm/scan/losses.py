@@ -14,7 +14,7 @@ class ModelLoss(NamedTuple):
     """One model's loss function and its constants, ready for the gradient kernel."""
 
     trees: range
-    """The model's trees among those of a round, which are also its lines in the row state."""
+    """The indices of the model's trees among a round's, and so of its lines of scores, gradients and nodes."""
     baseline: Baseline
     rules: LossRules | None
     """The gradient kernel's settings, or None for lambdarank or a user's objective, which do not use that kernel."""

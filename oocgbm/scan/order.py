@@ -19,7 +19,7 @@ _UNCONSTRAINED[["allowed_mask", "feature_limit"]] = (-1, ANY_HASH)
 
 
 class NodeSearch(NamedTuple):
-    """Asks for a node's best split. The fields after `node` are those of the same names in `records.NODE_SEARCH`."""
+    """A request to search `node`'s histogram, in `slot`, for a split. See `records.NODE_SEARCH` for other fields."""
 
     node: Node
     slot: int
@@ -48,10 +48,10 @@ class ScanOrder:
         self.level_starts: set[int] = set()
         """The indices in `searches` at which a tree level starts. A level needs the results of the one above."""
         self.allowed: dict[frozenset[int], int] = {}
-        """For each combination of interaction sets, the number of its mask of features. `search_table` fills it."""
+        """Maps each node's `Limits.sets` to the number of a mask of the features allowed. `search_table` fills it."""
 
     def build(self, nodes: Sequence[Node], slot: int) -> int:
-        """Ask for the rows of one tree's `nodes` to be summed into histogram `slot`. Returns the index in `buckets`."""
+        """Ask for the rows of `nodes`, all of one tree, to be summed into histogram `slot`. Return their bucket."""
         tree = nodes[0].tree - self._batch.trees.start
         for node in nodes:
             self.node_buckets[tree, node.number] = len(self.buckets)

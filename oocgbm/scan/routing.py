@@ -22,7 +22,7 @@ class Junctions(NamedTuple):
     thresholds: np.ndarray
     missing_left: np.ndarray
     left_sets: dict[int, Sequence[int]]
-    """For each split that no threshold describes, by its index: the bins that go left, in ascending order."""
+    """Maps the index of each split that is not a plain threshold, as on categories, to the sorted bins that go left."""
 
     @classmethod
     def of(cls, parents: Sequence[int], left_children: Sequence[int], cuts: Sequence[Cut]) -> "Junctions":
@@ -33,12 +33,12 @@ class Junctions(NamedTuple):
 
 
 class RouteStep(NamedTuple):
-    """Splits whose features all lie in one page, as ROUTE records. `placed` makes the kernel's table from them."""
+    """Splits that can be applied to rows from one page of bins. `placed` uploads them as a table for the kernel."""
 
     groups: np.ndarray
     """The groups that the step's page must hold."""
     shape: tuple[int, ...]
-    """The shape of the table that `placed` makes. Keeping such a table for every step could outgrow the budget."""
+    """The shape of the table, with an entry a node, that `placed` makes anew: keeping all could outgrow the budget."""
     entries: np.ndarray
     """The flat index of each of `routes` in the table that `placed` makes."""
     routes: np.ndarray
@@ -87,7 +87,7 @@ class Router:
         return self._bins.places.groups_of([node.split.feature for node in parents])
 
     def step(self, parents: Sequence[Node], trees: range, nodes: int, groups: np.ndarray) -> RouteStep:
-        """Plan to apply the splits of `parents` from one page of `groups`. Each of `trees` has up to `nodes` nodes."""
+        """Return the splits of `parents` as a step on a page of `groups`. Each of `trees` has up to `nodes` nodes."""
         junctions = Junctions.of(
             [(node.tree - trees.start) * nodes + node.number for node in parents],
             [node.children[0].number for node in parents],
@@ -96,7 +96,7 @@ class Router:
         return RouteStep.of(junctions, (len(trees), nodes), self._features, self._bins.places, groups)
 
     def steps(self, parents: Sequence[Node], trees: range, nodes: int) -> list[RouteStep]:
-        """Share the splits of `parents` among few `step`s, of one page each, with no split before its parent's."""
+        """Pack the splits of `parents` into few steps of one page each, parents first. The rest is as in `step`."""
         nested = is_nested(parents)
         pairs = sorted(
             zip(self.groups_of(parents).tolist(), parents, strict=True),
@@ -111,7 +111,7 @@ class Router:
         return [self.step(splits, trees, nodes, np.array(sorted(groups), np.int32)) for groups, splits in pages]
 
     def apply(self, steps: Sequence[RouteStep], pages: Iterator[BinPage], nodes: Buffer, sums: Buffer) -> None:
-        """Move one span's rows down the splits of `steps`, a page for each. It updates `nodes` and its word `sums`."""
+        """Apply each step with the next of `pages`, updating `nodes` (each row's node) and its word sums, `sums`."""
         for step in steps:
             next(pages).route_rows(self._table(step), nodes, sums)
 

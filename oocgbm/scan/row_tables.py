@@ -36,7 +36,7 @@ _STATE_TYPES = {
 
 
 def state_bytes(**lines: int) -> dict[str, int]:
-    """Return the bytes per row of each named array of row state: `scores=3` asks for 3 lines, and 0 for none."""
+    """Return the bytes per row of each row-state array, given its number of lines, as in `scores=3`. 0 omits it."""
     counts = {name.replace("_", " "): count for name, count in lines.items()}
     return {name: count * _STATE_TYPES[name].itemsize for name, count in counts.items() if count}
 
@@ -91,14 +91,14 @@ class ScoredRows:
                 yield span, part, staged
 
     def scores_of(self, trees: range, own: range) -> RangeValues:
-        """Download the scores of `trees` for the rows in the range `own`. Yields (row range, [trees, rows])."""
+        """Yield (row range, scores as [trees, rows]) for the rows in `own`. `trees` picks the lines of scores."""
         spans = [span for span in self.spans if _overlap(self.plan.spans[span], own)]
         for _, part, scores in self.on_host("scores", trees, spans):
             if rows := _overlap(part, own):
                 yield rows, scores[:, rows.start - part.start : rows.stop - part.start]
 
     def set_lines(self, name: str, lines: range, parts: RangeValues) -> None:
-        """Write `parts`, each a row range and its values, into `lines` of the array `name`. It is fastest in order."""
+        """Write `parts`, each (row range, values), to `lines` of the row-state array `name`. Row order is fastest."""
         array, loaded = self.state[name], None
         for rows, values in parts:
             for span, span_rows in enumerate(self.plan.spans):
@@ -128,7 +128,7 @@ class ScoredRows:
         return GatheredBins(self.bins, features, self.features.bits, self._memory)
 
     def adding_trees(self, trees: Sequence[FinishedTrees], bins: GatheredBins) -> Iterator[tuple[int, GatheredSpan]]:
-        """Add finished trees to the scores, and yield each span afterwards, while its bins are still loaded."""
+        """Add `trees` to the scores, span by span. After each, yield its index and its bins, loaded from `bins`."""
         steps = [
             RouteStep.of(some.junctions, some.values.shape, self.features, bins.places, bins.groups) for some in trees
         ]
@@ -148,11 +148,11 @@ class CoupledLoss(Protocol):
     """A loss in which a row's gradient depends on other rows, as lambdarank's does on the rest of its query."""
 
     def gradients(self, rows: "TrainingRows", model: int) -> RangeValues:
-        """Write the gradients of `model` that the device can compute. Yields the others, for `rows.set_gradients`."""
+        """Store in `rows` the gradients of `model` that the device computes. Yield the rest as (row range, values)."""
 
 
 class TrainingRows(ScoredRows):
-    """Rows that trees grow on. Their "labels", "weights" and "selected" have a line for each model, or one for all."""
+    """The rows that trees grow on. Arrays "labels", "weights" and "selected" have a line per model, or one for all."""
 
     def __init__(
         self,
@@ -164,9 +164,9 @@ class TrainingRows(ScoredRows):
         share: Share,
         coupled: CoupledLoss | None = None,
     ) -> None:
-        """`losses` has an entry for each model. The gradient kernel serves either all the models or none.
+        """`losses` has an entry for each model, and either all or none of them can use the gradient kernel.
 
-        Where it serves none, the gradients come from `coupled`, or else from the user's function.
+        If none can, the gradients come from `coupled`, or else from the user's function.
         """
         super().__init__(plan, memory, features, bins)
         self.losses, self.share, self.coupled = losses, share, coupled
@@ -176,7 +176,10 @@ class TrainingRows(ScoredRows):
         """How many of the current gradients and hessians have each float32 exponent."""
 
     def start_trees(self, batch: TreeBatch, is_bagged: bool = True) -> list[tuple[int, int]]:
-        """Put every row in the roots of the batch's trees. Returns each root's total gradient and hessian."""
+        """Put all rows in the roots of `batch`. Return each root's (gradient, hessian) sums, times `Scale.histogram`.
+
+        The sums cover the model's training rows that were not dropped, and if `is_bagged`, only those in the bag.
+        """
         device, trees = self.device, batch.trees
         scales, totals = device.put(batch.scale_table("histogram")), device.zeros((len(trees), 2), np.int64)
         for span in self.spans:
@@ -193,7 +196,7 @@ class TrainingRows(ScoredRows):
         return [(gradient, hessian) for gradient, hessian in self._total(totals).tolist()]
 
     def apply_with_team(self, bins: Bins, parents: Sequence[Node], trees: range, node_count: int) -> Sequence[Node]:
-        """Apply the splits of `parents` if workers own features, and return (). Otherwise just return `parents`."""
+        """Return the `parents` whose splits are still to apply: none if workers own features, as this applies them."""
         if (team := self.share.with_other_features).size == 1:
             return parents
         TeamRouter(team, self.device, self.features, self.plan, self.state["nodes"]).apply(
@@ -233,7 +236,7 @@ class TrainingRows(ScoredRows):
         return self._total(totals)
 
     def advance(self, node_values: np.ndarray | None = None) -> None:
-        """Add to each row's scores the `node_values` of the nodes that it is in, if given. Then compute gradients."""
+        """Add `node_values[tree, row's node]` to the scores, if given. Then compute gradients, unless the user does."""
         values = None if node_values is None else self.device.put(node_values)
 
         def score(span: int) -> Buffer:
@@ -264,9 +267,10 @@ class TrainingRows(ScoredRows):
             self.device.kernels.compute_gradients(rules, inputs, selected, gradients[own], sums)
 
     def set_gradients(self, by_model: Iterable[RangeValues]) -> None:
-        """Store gradients from the host, as (row range, values) for each model. Round them with `to_float` first.
+        """Store gradients that the host computed. `by_model` yields, for each model, its (row range, values) pairs.
 
-        That rules out subnormal values, which a GPU would flush to 0, and -0, which marks a dropped row.
+        Round them with `to_float` first, to rule out subnormals, which a GPU flushes to 0, and -0, a dropped row's
+        mark.
         """
         for model, parts in enumerate(by_model):
             self.set_lines("gradients", self.trees_of(model), parts)
@@ -290,7 +294,7 @@ class TrainingRows(ScoredRows):
         return self.losses[model].trees
 
     def inputs(self, span: int, model: int, scores: Buffer | None = None) -> RowInputs:
-        """Return a span's scores, labels and weights for one model. Give its `scores` if they are loaded already."""
+        """Return a span's scores (constants under `rf`), labels and weights for `model`. Pass `scores` if loaded."""
         if (fixed := self.losses[model].fixed_scores) is not None:
             scores = fixed
         elif scores is None:
@@ -298,11 +302,11 @@ class TrainingRows(ScoredRows):
         return RowInputs(scores, self.line("labels", span, model), self.line("weights", span, model))
 
     def numbers(self, span: int) -> Buffer | int:
-        """Return the store's row numbers of a span's rows, or just the first if the rows are consecutive."""
+        """Return a span's row numbers in the store: an array for a working set of rows, or else the first row's."""
         return self.state["row numbers"].load(span)[0] if "row numbers" in self.state else self.plan.spans[span].start
 
     def line(self, name: str, span: int, model: int) -> Buffer | None:
-        """Load a model's line of the array `name` for one span. Returns None if the run has no such array."""
+        """Return `model`'s line of the row-state array `name` in one span, or None if the run has no such array."""
         if name not in self.state:
             return None
         line = model % self.lines[name]

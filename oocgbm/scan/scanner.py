@@ -76,7 +76,7 @@ class Scanner:
         self._allowed: dict[frozenset[int], np.ndarray] = {}
 
     def begin(self, batch: TreeBatch, mask_count: int) -> None:
-        """Get ready to scan for `batch`: choose the pages, and make room for `mask_count` bit masks of features."""
+        """Prepare to scan for `batch`: list the pages with its features, and allocate `mask_count` feature masks."""
         self._batch = batch
         features = [spec.features for spec in batch.own_specs]
         is_known = len(features) == len(self._features) and all(map(operator.is_, features, self._features))
@@ -160,12 +160,12 @@ class Scanner:
         ]
 
     def gains_of(self, gains: Buffer) -> np.ndarray:
-        """Download the `gains` that `scan` recorded, as float32 [lines, features]. Only this worker's are valid."""
+        """Return the `gains` that `scan` recorded, as float32 [lines, features]. Only owned features' are valid."""
         own = self._device.get(gains)[:, self.layout.feature_lanes]
         return functools.reduce(np.maximum, self.rows.share.with_other_rows.gather(own))
 
     def _allowed_masks(self, order: ScanOrder) -> Buffer | None:
-        """Upload a bit mask of features for each entry of `order.allowed`. None without interaction constraints."""
+        """Upload and return the masks of features that interaction constraints allow in `order`, or None if none."""
         known, features_in = self._allowed, self._batch.constraints.features_in
         self._allowed = {
             sets: known[sets] if sets in known else self.layout.mask_of(features_in(sets)) for sets in order.allowed
@@ -186,7 +186,7 @@ class Scanner:
         return splits
 
     def _plan_routing(self, parents: Sequence[Node], node_count: int) -> tuple[list[RouteStep], bool]:
-        """Return the steps that apply the splits of `parents`, and whether they share the histograms' only page."""
+        """Return the steps that apply the splits of `parents`, and whether the histograms' one page serves them too."""
         pages = [groups for _, page_groups in self._pages for groups in page_groups]
         if parents and len(pages) == 1:
             return [self._router.step(parents, self._batch.trees, node_count, pages[0])], True

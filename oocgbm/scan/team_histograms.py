@@ -15,7 +15,7 @@ _MESSAGE_BYTES = 16 << 20
 
 
 def searched_by(team: Team, features: np.ndarray) -> np.ndarray:
-    """Return the `features` that this worker searches for splits. Workers that own rows take features in turn."""
+    """Return this worker's part of `features` to search. Where workers own rows, feature f goes to worker f % size."""
     return features if team.size == 1 else features[features % team.size == team.rank]
 
 
@@ -67,7 +67,10 @@ def _pack(
     cursors: np.ndarray,
     packed: np.ndarray,
 ) -> int:
-    """Copy each feature's bins to its worker's part of `packed`. Returns one with wrong totals, or NO_FEATURE."""
+    """Copy each feature's cells, from the `histograms` in `slots`, to `packed` at `cursors[its searching worker]`.
+
+    Returns a feature whose cells do not add up to the same totals as the others', or else NO_FEATURE.
+    """
     for slot in slots:
         histogram, expected = histograms[slot], (0, 0)
         for band in range(len(lanes)):

@@ -14,12 +14,11 @@ from oocgbm_kernels.records import Bag
 
 
 class TreeSpec(NamedTuple):
-    """Everything, apart from the rows' gradients, that decides how one tree grows."""
+    """The settings, scales, features, bag of rows and node rules with which one tree is grown."""
 
     settings: TreeSettings
     scales: TreeScales
     features: np.ndarray
-    """The features that the tree may split on."""
     bag: Bag
     node_rules: NodeRules
 
@@ -51,5 +50,5 @@ class TreeBatch:
         return sum(spec.settings.leaves for spec in self.own_specs)
 
     def scale_table(self, which: Literal["histogram", "leaf"]) -> np.ndarray:
-        """Return each tree's `Scale.histogram` or `Scale.leaf`, for gradients and hessians, as float32 [trees, 2]."""
+        """Return float32 [trees, 2]: each tree's gradient and hessian factors, from the `Scale` field `which`."""
         return np.array([[getattr(scale, which) for scale in spec.scales] for spec in self.own_specs], np.float32)

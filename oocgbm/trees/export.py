@@ -1,4 +1,4 @@
-"""Turns a grown tree and its leaves' exact totals into a model's tree."""
+"""Turns a `GrownTree`, and the gradient and hessian sums of its leaves, into the `Tree` that a model saves."""
 
 import numpy as np
 
@@ -81,7 +81,7 @@ def export_tree(
 
 
 def _check_totals(grown: GrownTree, totals: dict[Node, list[int]], scales: TreeScales) -> None:
-    """Raise `Mismatch` unless the nodes' `totals`, summed from their rows, match their histograms' up to rounding."""
+    """Raise `Mismatch` if a node's `totals` (sums over its rows) differ from its histogram's by more than rounding."""
     gradient_ratio, hessian_ratio = (int(scale.leaf / scale.histogram) for scale in scales)
     for parent in grown.splits:
         is_sound = totals[parent][2] == parent.split.rows

@@ -31,12 +31,12 @@ class TreeScales(NamedTuple):
 
 
 def choose_scales(exponent_counts: np.ndarray) -> list[TreeScales]:
-    """Choose each tree's scales from the exponent counts of its gradients and hessians, int64 [trees, 2, 256]."""
+    """Call `choose_scale` for each tree's gradients and hessians. `exponent_counts` is int64 [trees, 2, 256]."""
     return [TreeScales(*map(choose_scale, counts)) for counts in exponent_counts]
 
 
 def choose_scale(exponent_counts: np.ndarray) -> Scale:
-    """Choose a scale for finite float32 values, of which `exponent_counts[e]` have the exponent field e."""
+    """Choose the powers of two that make finite float32s integers. `exponent_counts[e]` of them have exponent e."""
     exponents = np.flatnonzero(exponent_counts[1:]) + 1
     if len(exponents) == 0:
         return Scale(1.0, 1.0)

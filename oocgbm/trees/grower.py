@@ -31,7 +31,7 @@ class SplitFinder(Protocol):
 
 
 class _GrowingTree:
-    """The nodes of one tree that have been searched so far."""
+    """One tree while it grows: the nodes whose best splits are known, from which `replay` picks the tree's shape."""
 
     def __init__(self, tree: int, spec: TreeSpec) -> None:
         self._settings, self._rules = spec.settings, spec.settings.rules
@@ -45,7 +45,7 @@ class _GrowingTree:
             node.output = self._plain_output(*node.totals, 2 * EPSILON, self._rules)
 
     def replay(self) -> GrownTree:
-        """Return the tree that best-first growth makes of the known splits. Ties go to the lower feature, then leaf."""
+        """Build a tree from the splits found so far, highest gain first. Ties go to the lower feature, then leaf."""
         splits: list[Node] = []
         leaves = [self.root]
         open_leaves: list[tuple[float, int, int]] = []
@@ -66,7 +66,7 @@ class _GrowingTree:
         return GrownTree(self._nodes, splits, leaves)
 
     def open_parents(self) -> list[Node]:
-        """Create children for the nodes that `replay` splits, if they could be split again. Returns the parents."""
+        """Add children to the nodes newly split by `replay`, if the children may split too. Return those nodes."""
         deepest = self._settings.max_depth - 2 if self._settings.max_depth > 0 else self._settings.leaves
         not_last = self.replay().splits[: self._settings.leaves - 2]
         return self._with_children([node for node in not_last if not node.children and node.depth <= deepest])

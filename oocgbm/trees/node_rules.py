@@ -24,7 +24,7 @@ class Constraints:
     """The monotone and interaction constraints of a run. They cannot change during it."""
 
     def __init__(self, directions: np.ndarray, interaction_sets: Sequence[np.ndarray] = ()) -> None:
-        """`directions` has -1, 0 or 1 for each feature. The features on one path must share an interaction set."""
+        """`directions` is each feature's monotone constraint (-1, 0 or 1). A branch keeps to one interaction set."""
         self.directions, self.is_monotone = directions, bool(directions.any())
         self._sets = interaction_sets
         self._sets_of: dict[int, frozenset[int]] = {}
@@ -55,7 +55,7 @@ class Constraints:
         return self._sets_of[feature]
 
     def features_in(self, sets: frozenset[int]) -> np.ndarray:
-        """Return the features of these interaction sets. One that is in several of them comes several times."""
+        """Return the features in the interaction sets numbered `sets`. A feature in several of them is repeated."""
         return np.concatenate([self._sets[index] for index in sets])
 
 
@@ -68,7 +68,7 @@ class NodeRules:
         self.of_root = Limits(sets=constraints.every_set, path=(tree_number,) if self._sampling.draws_by_node else ())
 
     def of_children(self, parent: Node, outputs: Sequence[float]) -> list[Limits]:
-        """Return the `Limits` of `parent`'s children. A monotone split bounds both at the mean of their `outputs`."""
+        """Return the children's `Limits`. A monotone split bounds each by the mean of `outputs`, their two values."""
         limits, feature = parent.limits, parent.split.feature
         if limits.sets is not None:
             limits = limits._replace(sets=limits.sets & self.constraints.sets_with(feature))
@@ -79,7 +79,11 @@ class NodeRules:
         return sides
 
     def draws_of(self, limits: Limits, features: np.ndarray) -> tuple[int, int, int]:
-        """Return a node's NODE_SEARCH `feature_key`, `feature_limit` and `threshold_key`. `features` are its tree's."""
+        """Return the random draws of the node with `limits`, as (feature key, feature limit, threshold key).
+
+        The node may use those of its tree's `features` whose hash under the feature key is at most the limit. The
+        threshold key picks the thresholds of `extra_trees`, and is 0 without that.
+        """
         if not limits.path:
             return 0, ANY_HASH, 0
         sampling, limit = self._sampling, ANY_HASH

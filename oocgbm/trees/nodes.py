@@ -13,7 +13,7 @@ from oocgbm_kernels.rules import SplitRules
 
 
 class Split(NamedTuple):
-    """A node's best split: a `records.SPLIT`, plus `categories`. Its sums are multiplied by `Scale.histogram`."""
+    """A node's best split, as a kernel found it. Its gradient and hessian sums are scaled by `Scale.histogram`."""
 
     gain: float
     left_gradient: int
@@ -59,7 +59,7 @@ class Limits(NamedTuple):
     lower: float = -math.inf
     upper: float = math.inf
     sets: frozenset[int] | None = None
-    """The interaction sets, by index, that hold every feature split on above the node. None if there are no sets."""
+    """Which sets of `interaction_constraints` hold all the features split on above the node. None without any sets."""
     path: tuple[int, ...] = ()
     """The seed of the node's draws, if it makes any: its tree's number, then 0 (left) or 1 for each step down."""
 
@@ -74,7 +74,7 @@ class Node:
     tree: int
     """The number of the node's tree among those of the round."""
     number: int
-    """The node's number in the row state. The root is 0, and a right child follows its sibling."""
+    """The node's index in its tree, as row state records it. The root is 0; a right child is its sibling's plus 1."""
     depth: int
     output: float = 0.0
     totals: tuple[int, int] = (0, 0)
@@ -116,7 +116,7 @@ class GrownTree:
 
 
 class Round(NamedTuple):
-    """A finished round's trees."""
+    """The trees that one round grew, and what each of their nodes adds to the scores."""
 
     trees: list[GrownTree]
     node_values: np.ndarray

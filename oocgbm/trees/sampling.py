@@ -1,4 +1,4 @@
-"""Bagging and feature sampling. A draw depends on the seed and on numbers of rounds and rows, never on a history."""
+"""Bagging and feature sampling. A draw follows from the seed and the round, tree or row, never from earlier draws."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def _key(seed: int, *numbers: int) -> int:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Which rows and features a round's trees draw. A field without a description is the parameter of its name."""
+    """The settings for sampling rows and features. A field without a description is the parameter of its name."""
 
     data_sample_strategy: str
     bagging_freq: int
@@ -51,7 +51,6 @@ class Sampling:
 
     @property
     def draws_by_node(self) -> bool:
-        """Whether each node draws its own features or thresholds."""
         return self.feature_fraction_bynode < 1 or self.extra_trees
 
     @property
@@ -65,7 +64,7 @@ class Sampling:
         return _key(self.bagging_seed, _BAGGING, round_index // period)
 
     def bag(self, round_index: int) -> Bag:
-        """Return the round's bag for `bagging_fraction`. It has every row if that is off, as under balanced bagging."""
+        """Return the `Bag` that picks the round's `bagging_fraction` of rows: all, if bagging is off or balanced."""
         if self.bagging_freq <= 0 or self.bagging_fraction >= 1 or self.class_fractions:
             return Bag()
         return Bag(self.bag_key(round_index), int(self.bagging_fraction * 2**32))
@@ -74,7 +73,7 @@ class Sampling:
         return _key(self.bagging_seed, _WORKING_ROWS, round_index)
 
     def node_keys(self, path: Sequence[int]) -> tuple[int, int]:
-        """Return the hash keys by which the node with this `Limits.path` draws its features, and its thresholds."""
+        """Return the random keys for a node's features and for its thresholds. `path` is the node's `Limits.path`."""
         return _key(self.feature_fraction_seed, _NODE_FEATURES, *path), _key(self.extra_seed, _THRESHOLDS, *path)
 
     def features_of_tree(self, candidates: np.ndarray, tree_number: int) -> np.ndarray:
@@ -101,7 +100,7 @@ def feature_limit(key: int, features: np.ndarray, count: int) -> int:
 
 @compiled
 def _hashes_around(key: np.uint64, features: np.ndarray, count: int) -> tuple[np.ndarray, int]:
-    """Return the hashes of `features` that share a top byte with the `count`-th lowest, and how many lie below."""
+    """Hash `features`. Return the hashes with the same top byte as the `count`-th lowest, and how many are lower."""
     sizes, shift = np.zeros(256, np.int64), np.uint64(56)
     for feature in features:
         sizes[hash_row(key, feature) >> shift] += 1
@@ -128,7 +127,7 @@ def _draw_each(state: int, total: int, count: int) -> np.ndarray:
 
 @compiled
 def _draw_few(state: int, total: int, count: int) -> np.ndarray:
-    """Return a mask that picks `count` of `total` items, by Floyd's algorithm from LightGBM's random `state`."""
+    """Return `total` bools, `count` of them true, drawn by Floyd's algorithm from LightGBM's random `state`."""
     chosen = np.zeros(total, np.bool_)
     for last in range(total - count, total):
         state = (MULTIPLIER * state + INCREMENT) & 0xFFFFFFFF
