@@ -69,7 +69,7 @@ class CacheEntry:
                 _evict(self.root, self._most_bytes)
 
     def reserve(self, size: int) -> Path | None:
-        """Create a temporary file of `size` bytes in the entry, evicting idle entries. Return None if it cannot fit."""
+        """Return a new temporary file of `size` bytes here, evicting unused entries, or None if it cannot fit."""
         with wait_for(self.root):
             ledger, total = self.root / _LEDGER, None
             with contextlib.suppress(OSError, ValueError):
@@ -88,7 +88,7 @@ class CacheEntry:
 
 
 def _may_join(entry: Path, readers: Readers) -> bool:
-    """Return whether this user may use a cache entry. Another user's must be writable, and admit only `readers`."""
+    """Return whether this user may use the cache folder `entry`: their own, or a writable one for just `readers`."""
     if is_owned_by_user(status := entry.lstat()):
         return True
     return readers != OWNER and readers.is_closed_enough(status) and os.access(entry, os.W_OK)
@@ -106,8 +106,8 @@ def _limit(root: Path, total: int, most_bytes: int | None) -> int:
 
 @contextlib.contextmanager
 def wait_for(folder: Path, message: str = "", readers: Readers = EVERYONE) -> Iterator[None]:
-    """Hold a folder's lock inside the `with`, waiting until it is free. A wait is logged as `message % folder`. If the
-    folder has to be created, only `readers` may read it."""
+    """Hold the lock of `folder` inside the `with`, waiting until it is free. If it has to wait, log `message`, with the
+    folder in place of %s. If the folder has to be created, only `readers` may read it."""
     with contextlib.ExitStack() as stack:
         while True:
             with contextlib.suppress(FolderInUse):
@@ -122,8 +122,8 @@ def wait_for(folder: Path, message: str = "", readers: Readers = EVERYONE) -> It
 
 
 def _evict(root: Path, most_bytes: int | None, wanted: int = 0) -> int:
-    """Remove unused entries of the cache `root`, least recently used first, until the others and `wanted` more bytes
-    fit in `most_bytes` (if None, half of the space open to the cache). Return the size of the entries that stay."""
+    """Remove unused entries of the cache `root`, oldest use first, until the rest and `wanted` more bytes fit in
+    `most_bytes` (if None, half of the cache's size plus the free disk). Return the bytes of the entries that stay."""
     (root / _LEDGER).unlink(missing_ok=True)
     folders = [path for path in root.iterdir() if _ENTRY.fullmatch(path.name) and is_own_folder(path)]
     for leftover in (folder for folder in folders if folder.suffix):

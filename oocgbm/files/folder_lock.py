@@ -21,15 +21,15 @@ _HOLDER_NAME = f"{LOCK_NAME}-holder"
 
 
 class FolderInUse(InputError):
-    """Another run holds the folder."""
+    """A folder such as `checkpoint_dir` cannot be locked, because another run holds its lock."""
 
 
 @contextlib.contextmanager
 def folder_lock(path: str | os.PathLike[str], holder: str, readers: Readers = EVERYONE) -> Iterator[None]:
-    """Hold a folder against other processes and threads, creating it if need be. A process that dies frees it.
+    """Lock the folder `path` against other processes and threads, or raise `FolderInUse` at once if it is locked.
 
-    Raises `FolderInUse` without waiting. `holder` describes this process to others, as in "a training run". `readers`
-    restrict the folder if it is new. The lock's files are in the folder while it is held.
+    A missing folder is created, and only `readers` may read it. `holder` describes this process to others, as in "a
+    training run". The lock's files are in the folder while it is held. A process that dies frees the lock.
     """
     with contextlib.ExitStack() as releases:
         try:
@@ -68,7 +68,7 @@ def _lock_locally(path: str | os.PathLike[str], holder: str, readers: Readers, r
 
 
 def check_still_held(path: Location) -> None:
-    """Raise Inaccessible if this run has lost its lock on a folder that contains `path` to another run."""
+    """Raise Inaccessible if another run has taken over this process's lock on a folder that contains `path`."""
     check_locks(_as_url(path))
 
 

@@ -44,7 +44,7 @@ class _File(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """An input that is a folder, a glob or a URL, and so may stand for more files the next time that it is read."""
+    """An input given as a folder, glob or URL. `folder` is its path before any wildcard, and `pattern` is the rest."""
 
     shown: str
     folder: tuple[str, ...]
@@ -86,7 +86,7 @@ class Origins:
         return PRIVATE if self.has_unknown_readers else self.access
 
     def check(self, output: _Name, *, in_folder: _Name | None = None) -> None:
-        """Raise InputError if `output` fails `check_harmless`, or would be read as a shard of an input the next time.
+        """Raise InputError if writing `output` would alter an input, store or checkpoint, or add a shard to an input.
 
         Call it before the long work. `in_folder` is the folder that the user named, if oocgbm chose the file's name.
         """
@@ -140,7 +140,7 @@ class Origins:
                     yield _as_side_file(str(table), destination.suffix)
 
     def _files_at(self, path: _Name) -> Iterator[_File]:
-        """Yield the inputs that are the same file as `path`, also through links."""
+        """Yield the input files that are the same file as `path`, even if reached through a hard or symbolic link."""
         if os.path.isfile(path):
             status = os.stat(path)
             for file in self.files:
@@ -154,13 +154,13 @@ _STAND_INS: "weakref.WeakValueDictionary[str, Origins]" = weakref.WeakValueDicti
 
 
 def stand_in(lease: Lease, origins: Origins) -> None:
-    """Record that the temporary store or model in `lease.folder` was made from `origins`. While the lease lasts, asking
-    for the origins of that store or model gives `origins`."""
+    """Record that the temporary store or model in `lease.folder` was made from the input files `origins`. While the
+    lease lasts, the `origins_of_*` functions return those inputs in place of the temporary path."""
     lease.made_from = _STAND_INS.setdefault(os.path.abspath(lease.folder), origins)
 
 
 def origins_of_files(*paths: _Name | None) -> Origins:
-    """Return the origins of stores, models and other inputs that have no side files such as `.weight`. Skip None."""
+    """Return the `Origins` of an output made from `paths`, such as stores or models. Ignore side files and Nones."""
     return _find(filter(None, paths), ())
 
 
@@ -170,8 +170,8 @@ def origins_of_store(store: Store | None) -> Origins:
 
 
 def origins_of_data(data: Any, side_suffixes: tuple[str, ...] = ALL_SUFFIXES) -> Origins:
-    """Return the origins of a path, a glob, a table in memory (which may have files behind it) or a list of them. A
-    file whose name is an input's plus one of `side_suffixes`, such as `train.csv.weight`, counts too."""
+    """Return the `Origins` of an output made from `data`: a path, a glob, a table in memory or a list of them. They
+    include a table's backing files, and side files that add one of `side_suffixes`, such as `train.csv.weight`."""
     items = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(item, str | os.PathLike) for item in items):
         return _find(items, side_suffixes)
@@ -191,7 +191,8 @@ def _files_behind(table: Any) -> Sequence[_Name | None]:
 
 
 def origins_of_settings(params: Params) -> Origins:
-    """Return the origins of the files that parameters name, such as `reference`, `fold_file` and `config`."""
+    """Return the files that parameters name, such as `reference` and `fold_file`, as the `Origins` of an output. The
+    output may overwrite `input_model`, and may have more readers than `config`."""
     selections = [text for text in (params.rows, params.valid_rows) if text and ("://" in text or os.path.isfile(text))]
     return (
         origins_of_files(params.reference, params.fold_file, params.group_file, *selections)
@@ -201,13 +202,13 @@ def origins_of_settings(params: Params) -> Origins:
 
 
 def origins_of_binning(data: Any, params: Params) -> Origins:
-    """Return the origins of a store that is binned from `data`."""
+    """Return the `Origins` of a store binned from `data`: the data's files, and any `reference` and `input_model`."""
     return origins_of_data(data) | origins_of_files(params.reference, params.input_model)
 
 
 def _find(patterns: Iterable[_Name], side_suffixes: tuple[str, ...]) -> Origins:
-    """Return the origins of paths, globs and URLs, and of the files beside them that add one of `side_suffixes`. No
-    server is contacted, and a missing input is no error here."""
+    """Return the `Origins` of an output made from the paths, globs and URLs in `patterns`, and from their side files,
+    whose names add one of `side_suffixes`. No server is contacted, and a missing input is no error here."""
     earlier, has_unknown_readers = NO_ORIGINS, False
     places: list[_Place] = []
     names: list[str] = []
@@ -271,7 +272,8 @@ def _below(folder: tuple[str, ...], path: Location) -> tuple[str, ...] | None:
 
 
 def _would_read(pattern: Sequence[str], names: Sequence[str]) -> bool:
-    """Return whether the glob `pattern` matches the path `names`, or a folder above it. Both are split at slashes."""
+    """Return whether reading the glob `pattern` would take the file at the path `names` as a shard: the glob matches
+    the file or a folder above it, and no name is hidden or a side file's. Both arguments are split at slashes."""
     if any(map(is_auxiliary, names)):
         return False
     if not (pattern and names):
@@ -282,8 +284,8 @@ def _would_read(pattern: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def _is_part_of(place: _Place, destination: Location, below: tuple[str, ...]) -> bool:
-    """Return whether writing `destination` would alter the input `place` in a file that `Origins.files` omits: a zarr
-    chunk, a Delta or Spark log, or a remote shard. `below` is `destination` relative to the input's folder."""
+    """Return whether `destination` is a zarr chunk, a Delta or Spark log file or a remote shard of the input `place` (a
+    folder, glob or URL). `Origins.files` lists none of those. `below` is its path under `place.folder`."""
     if DELTA_LOG_FOLDER in below or STREAM_LOG_FOLDER in below:
         return True
     if isinstance(destination, Path):

@@ -71,7 +71,7 @@ def _check_folder(path: str | os.PathLike[str]) -> None:
 def atomic_output(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -> Iterator[Path]:
     """Yield a temporary file that replaces `path` if the `with` body succeeds, and is removed if it raises.
 
-    `origins` are the inputs, which the output may not overwrite, and which limit who may read it.
+    The output may not overwrite the inputs in `origins`, nor have more readers. A pipe or device is written in place.
     """
     if isinstance(path := _unless_plain(path), RemotePath):
         origins.check_harmless(path)
@@ -89,7 +89,8 @@ def atomic_output(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -
 
 @contextlib.contextmanager
 def model_output(path: Location, origins: Origins, params: Params) -> Iterator[Path]:
-    """Act as `atomic_output`, but if `path` may not be written, save the model in the scratch folder and then raise."""
+    """Yield a temporary file for a model, which then replaces `path`. If `path` is unwritable or would harm an input in
+    `origins`, keep the model in the scratch folder, and raise an InputError that says where."""
     with contextlib.ExitStack() as stack:
         try:
             temporary = stack.enter_context(atomic_output(path, origins))
@@ -106,7 +107,8 @@ def _place_to_keep(path: Location, scratch: Path) -> Path:
 
 @contextlib.contextmanager
 def _replacing(path: str | os.PathLike[str], access: Access) -> Iterator[Path]:
-    """Yield a file that then replaces the local `path`. Only users whom `access` and the old file admit can read it."""
+    """Yield a temporary file that then replaces the local `path`. Its readers must satisfy `access` (the inputs'
+    permissions) and be able to read the old file. If the rename is refused, keep it under another name and raise."""
     destination = Path(os.path.realpath(path))
     readers = access.joined(Access.of([str(destination)])).readers_at(destination)
     with _naming(path), _partial_file(destination, readers) as temporary:
@@ -187,7 +189,7 @@ def _unless_plain(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
 
 @contextlib.contextmanager
 def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Make an OSError from the `with` body report `path`, if it would report no file or only the temporary one."""
+    """Make `path` the file name of an OSError from the `with` body that names no file, or only a temporary one."""
     try:
         yield
     except OSError as error:
@@ -203,7 +205,8 @@ def _is_stream(path: str | os.PathLike[str]) -> bool:
 
 @contextlib.contextmanager
 def _partial_file(destination: Path, readers: Readers) -> Iterator[Path]:
-    """Yield a new, empty file beside `destination`, for `readers` only. It is removed on exit, unless renamed."""
+    """Yield a new, empty, hidden file beside `destination` that only `readers` may read. It is removed on exit, unless
+    renamed. Such files that dead processes left in the folder are removed first."""
     for other, name in _partial_files(destination.parent):
         with contextlib.suppress(OSError):
             if _is_abandoned(other, name):
@@ -219,7 +222,7 @@ def _partial_file(destination: Path, readers: Readers) -> Iterator[Path]:
 
 
 def remove_partial_files(folder: Path, outputs: re.Pattern[str]) -> None:
-    """Remove the half-written files in `folder` of outputs whose names match `outputs`. Hold the folder's lock."""
+    """Remove the half-written files in `folder` whose final names match `outputs`. The caller must lock the folder."""
     for path, name in _partial_files(folder):
         if outputs.fullmatch(name["output"]):
             path.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ Advance = Callable[[int], None]
 
 
 class Cancelled(Exception):
-    """The runner no longer wants this call's result."""
+    """Raised inside a parallel `Call` when it reports progress, to end it once its result is no longer wanted."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Runner(Protocol):
 
     @property
     def slots(self) -> int:
-        """How many calls run at a time. With one slot, each result is yielded before the next call is taken."""
+        """How many calls run at a time. If it is 1, `run` yields each call's result before it starts the next call."""
 
     def run(self, shared: Any, calls: Iterable[Call], bar: Task) -> Generator[Any, None, None]:
         """Run `calls`, passing `shared` to each, and yield their results in order. Their progress advances `bar`. Once
@@ -46,7 +46,7 @@ class Runner(Protocol):
 
 
 class Gauge:
-    """One call's share of a progress bar. A call that is run again does not count twice."""
+    """Advances `bar` for one `Call`, by at most `weight` in all, so that a call that is rerun does not count twice."""
 
     def __init__(self, bar: Task, weight: int) -> None:
         self._bar, self._weight, self._shown = bar, weight, 0
@@ -63,8 +63,8 @@ class Gauge:
 
 
 def in_order(started: Iterable[Any], slots: int) -> Generator[Any, None, None]:
-    """Yield the results of the futures in `started`, in order. `started` must submit each one only when it is taken, so
-    that just a few are pending for each of the `slots` threads or workers."""
+    """Yield the results of the futures in `started`, in order, keeping a few pending for each of the `slots` threads or
+    workers. `started` must be lazy: it submits a call only when its future is asked for."""
     waiting: collections.deque[Any] = collections.deque()
     for future in started:
         waiting.append(future)

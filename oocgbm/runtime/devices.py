@@ -14,7 +14,7 @@ from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice, list_
 from oocgbm_kernels.cuda.kernels import CudaKernels
 
 GPU_ROW_LIST_BYTES = CudaKernels.row_list_bytes
-"""The bytes a row takes when a GPU lists each node's rows, for planning a run on a GPU that this machine lacks."""
+"""The bytes per row of a GPU's lists of each node's rows. The planner needs it even on a machine with no GPU."""
 
 _open_cpu = functools.cache(CpuDevice)
 
@@ -25,13 +25,13 @@ class _NoSuchGpu(DeviceError, ParameterError):
 
 @functools.cache
 def _open_gpu(gpu_id: int, shared_memory_limit: str | None) -> CudaDevice:
-    """Open a GPU, reusing the object so that a later run finds the tiles that an earlier one cached on it.
-    `shared_memory_limit`, the value of OOCGBM_SHARED_MEMORY_KB, only keys the cache."""
+    """Open the GPU `gpu_id`, once per process, so that a later run finds the tiles that an earlier one left on it.
+    `shared_memory_limit` is OOCGBM_SHARED_MEMORY_KB, passed only so that a new value opens the GPU afresh."""
     return CudaDevice(gpu_id)
 
 
 def check_device(params: Params | Resources) -> Device | str:
-    """Return the device to train on, or why `device_type=auto` finds no GPU. Raise if a requested GPU is absent."""
+    """Return the device to train on, or a text saying why `auto` found no GPU. Raise if a requested GPU is absent."""
     if params.device_type == "cpu":
         return _open_cpu(thread_count(params))
     try:
@@ -55,14 +55,14 @@ def choose_device(params: Params | Resources) -> Device:
 
 
 def open_gpu_binner(device_id: int, threads: int) -> Binner:
-    """Return a binner for CuPy arrays that lie on the GPU `device_id`."""
+    """Return an object that turns the values of CuPy arrays on the GPU `device_id` into bins."""
     from oocgbm_kernels.cuda.binning import CudaBinner
 
     return CudaBinner(device_id, threads)
 
 
 def gpu_addresses() -> list[str]:
-    """Return a name for each usable GPU, in order of id. A GPU has the same name in every process."""
+    """Return the PCI address and UUID of each visible GPU, in order of id. Unlike ids, all processes agree on them."""
     try:
         return list_gpu_addresses()
     except DeviceError:

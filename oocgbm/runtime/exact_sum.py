@@ -59,8 +59,8 @@ class ExactSum:
 
 @compiled
 def _add_by_exponent(values: np.ndarray, bits: np.ndarray, halves: np.ndarray) -> float:
-    """Add each finite value's signed mantissa to `halves[its exponent]`, split into low and high bits. `bits` is
-    `values` viewed as int64. Return the sum of the infinities and NaNs."""
+    """Add the low and high bits of each finite value's signed mantissa to `halves[its exponent]`, an int64 pair. `bits`
+    is `values` viewed as int64. Return the sum of the infinities and NaNs, which are left out of `halves`."""
     not_finite = 0.0
     for index in range(len(bits)):
         exponent = (bits[index] >> 52) & (_EXPONENTS - 1)

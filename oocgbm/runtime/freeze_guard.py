@@ -40,8 +40,9 @@ def _stand_guard(
     write: Callable[[int, int, int], int],
     end: Callable[[int], int],
 ) -> None:
-    """Poll `state` until told to stop. If `FreezeGuard.feed` is not called for `patience` ticks, exit with `status`, or
-    if that is 0, print the text at the address `message`. The last three are C's `usleep`, `write` and `_exit`."""
+    """Watch the counter in `state` that `FreezeGuard.feed` raises, until `FreezeGuard.stop`. If it stands still for
+    `patience` ticks of 50 ms, exit with `status`, or if that is 0, print the text at the address `message`. `sleep`,
+    `write` and `end` are C's `usleep`, `write` and `_exit`."""
     feeds, idle_ticks = state[_FEEDS], 0
     while not state[_STOPPED]:
         # Counting ticks, and not the clock, leaves out the time for which the process is suspended.

@@ -80,7 +80,7 @@ class _RegisteredHandler(logging.Handler):
 
 
 def register_logger(logger: object, info_method_name: str = "info", warning_method_name: str = "warning") -> None:
-    """Send the log to these two methods of `logger`, in place of the "oocgbm" logger's ancestors or standard error."""
+    """Send oocgbm's log to the two named methods of `logger`, and not to standard error or the root logger."""
     inform, warn = (getattr(logger, name, None) for name in (info_method_name, warning_method_name))
     if not (callable(inform) and callable(warn)):
         raise TypeError(f"the logger needs the methods {info_method_name!r} and {warning_method_name!r}")
@@ -202,7 +202,7 @@ class Task:
         return self._quantity(self.completed) if self.completed else ""
 
     def describe(self, now: float, *, with_elapsed: bool = True) -> str:
-        """Return a text that says how much is done, at what rate, and how long the rest will take."""
+        """Return how much is done at the time `now`, the rate, the time left and, if `with_elapsed`, the time taken."""
         done, seconds, amount = self.completed, now - self.started, self.describe_amount()
         if not amount:
             return f"{format_seconds(seconds)} so far"
@@ -220,7 +220,7 @@ class Task:
 
 
 def task(description: str, total: int | None = None, unit: Unit = "rows") -> Task:
-    """Return a context manager that counts a step's progress to `total` (None if unknown), from any thread."""
+    """Return a context manager that counts the progress of one step to `total` `unit`s (None if unknown)."""
     return Task(description, total, unit)
 
 
@@ -232,7 +232,7 @@ def beat() -> None:
 
 
 def log_progress(run: Run, now: float) -> None:
-    """Log how far the run's current steps have got, if enough time has passed since the last such line."""
+    """Log how far the run's steps have got by the time `now`, unless bars show that or the last line is too recent."""
     interval = min(max(_SECONDS_BETWEEN_LINES, (now - run.started) / 30), _MOST_SECONDS_BETWEEN_LINES)
     tasks = list(run.tasks)
     if tasks and now - run.last_line >= interval and run.threshold <= logging.INFO and not run.has_bars:

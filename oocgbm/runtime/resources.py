@@ -33,7 +33,7 @@ _UNCOUNTED_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Resources:
-    """The devices, memory and threads that training may use. Fields but the last copy parameters of the same name."""
+    """The devices, memory and threads that training may use. Each field but `has_chosen_gpus` copies a parameter."""
 
     device_type: str
     gpu_device_id: tuple[int, ...]
@@ -93,7 +93,7 @@ def _warn_of_excess(budget: int, total: int) -> None:
 
 
 def memory_of_features(tables: Sequence[FeatureTable], models: int) -> int:
-    """Return the bytes of `host_memory` that the features' names, statistics and edges take, without their bins.
+    """Estimate the bytes of RAM that the features' names, statistics and edges take, beyond an uncounted 64 MiB.
 
     `tables` are those of the run's stores, with the training store's first, and `models` is the number of models.
     """
@@ -123,12 +123,12 @@ def scratch_folder(params: Params | Resources) -> Path:
 
 
 def why_unwritable(error: OSError) -> str | None:
-    """Return why a folder cannot be written. `mkdir` says only "File exists" when the path is a file."""
+    """Return the reason to show for `error`, from writing in a folder. "File exists" becomes "it is not a folder"."""
     return "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
 
 
 def _memory_in_gpus(*figures: str) -> int:
-    """Return the bytes of GPU memory that Linux counts as RAM, as on a GH200, under `figures` such as "MemFree"."""
+    """Return the bytes of GPU memory that Linux counts as RAM (as on a GH200) in the meminfo lines named `figures`."""
     lines = (line.split() for node in _gpu_nodes() for line in _text(node / "meminfo").splitlines())
     # A line reads "Node 1 MemFree: 1024 kB".
     return sum(int(words[3]) * 1024 for words in lines if len(words) == 5 and words[2].rstrip(":") in figures)

@@ -21,7 +21,7 @@ class Stop(BaseException):
 
 
 class OutOfTime(TimeoutError):
-    """The time limit ended a command before it was done."""
+    """`time_limit` ended training before its last round. The command line turns this into an exit status."""
 
 
 class Scope:
@@ -59,8 +59,8 @@ class Scope:
             self._is_shielded = previous
 
     def hold_signals(self) -> None:
-        """Catch SIGINT and SIGTERM, so that they stop the run in good order and are raised again when the scope ends. A
-        Ctrl-C after a caught signal raises KeyboardInterrupt at once."""
+        """On the main thread, catch SIGINT and SIGTERM, so that the run stops at its next progress report. The signal
+        is raised again when the `with scope` ends. A Ctrl-C after a caught signal raises KeyboardInterrupt at once."""
         if self._previous_handlers or threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -92,9 +92,9 @@ def poll() -> None:
 
 @contextmanager
 def scope(time_limit: float | None, started: float | None = None) -> Iterator[Scope]:
-    """Yield a `Scope` that stops this thread's run `time_limit` seconds after `started` (a `time.monotonic`, or now).
+    """Yield a `Scope` to stop this thread's run within `time_limit` seconds of `started` (`time.monotonic`, or now).
 
-    Signals do so too after `Scope.hold_signals`. A nested call yields the outer scope, with the outer time limit.
+    Signals stop it too after `Scope.hold_signals`. A nested call yields the outer scope, with the outer time limit.
     """
     if _thread.scope:
         yield _thread.scope

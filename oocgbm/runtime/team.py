@@ -24,11 +24,11 @@ class Team:
     rank, size = 0, 1
 
     def exchange(self, parts: Sequence[Value]) -> list[Value]:
-        """Send `parts[i]` to worker i, and return what each worker sent to this one, in order of rank."""
+        """Send `parts[i]` to worker i, and return a list whose item i is what worker i sent to this one."""
         return list(parts)
 
     def gather(self, value: Value) -> list[Value]:
-        """Send `value` to every worker, and return each worker's value, in order of rank."""
+        """Send `value` to every worker, and return a list whose item i is worker i's value."""
         return self.exchange([value] * self.size)
 
     def add(self, array: np.ndarray) -> np.ndarray:
@@ -49,15 +49,15 @@ class Share(NamedTuple):
     groups: range | None = None
     """The worker's groups of features in the training store, for all rows. None if it has all the groups."""
     rows: Sequence[range] | None = None
-    """The worker's rows of the training data and of each validation set, in whole blocks. It alone evaluates them, and
-    unless it has `groups`, it trains on them only. A higher rank has later rows."""
+    """The worker's range of whole blocks in the training data and in each validation set; later workers have later
+    rows. Only this worker evaluates those rows. If `groups` is None, it also trains on just its own range."""
 
     @property
     def with_other_rows(self) -> Team:
-        """The workers among which the training rows are divided. If the features are divided instead, just this one."""
+        """The team that divides the training rows, this worker included. It is this worker alone if it has all rows."""
         return self.team if self.groups is None else ALONE
 
     @property
     def with_other_features(self) -> Team:
-        """The workers among which the features are divided. If the rows are divided instead, just this one."""
+        """The team that divides the features, this worker included. It is this worker alone if it has all features."""
         return ALONE if self.groups is None else self.team

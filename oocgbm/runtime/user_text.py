@@ -14,7 +14,7 @@ def quote(text: str) -> str:
 
 
 def as_label(text: object, most_characters: int = NAME_LENGTH) -> str:
-    """Return a name on one line, with invisible characters escaped. A long name keeps its start and its end."""
+    """Return `text` on one line, with invisible characters escaped. Beyond `most_characters`, its middle is cut."""
     label = str(text)
     if len(label) > most_characters:
         tail = most_characters // 3

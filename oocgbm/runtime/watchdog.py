@@ -1,4 +1,4 @@
-"""Names the step of a run that makes no progress, and can end the process so that a scheduler restarts it."""
+"""Warns of a step that makes no progress, and can end the process so that a scheduler restarts it."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ _SECONDS_BEFORE_GUARD = 30.0
 
 @contextmanager
 def watching(params: Params) -> Iterator[None]:
-    """Apply `verbosity` and the watchdog's parameters to this thread's run. A nested call keeps the outer watchdog.
+    """Inside the `with`, apply `verbosity`, and warn or exit if the run makes no progress for `watchdog_timeout`.
 
-    The run counts as making progress whenever a `progress.task` begins, advances or ends.
+    Progress is any `progress.task` beginning, advancing or ending, or a `beat`. A nested call keeps the outer watchdog.
     """
     with progress.verbosity(params.verbosity) as run:
         if run.has_watchdog or not params.watchdog_timeout:

@@ -77,7 +77,7 @@ class Readers(NamedTuple):
         os.chmod(path, mode)
 
     def is_closed_enough(self, status: os.stat_result) -> bool:
-        """Return whether the file or folder with this status grants nothing beyond `self.mode` and `self.group`."""
+        """Return whether a file with this `status` has no permissions beyond `self.mode`, and admits no other group."""
         is_for_other_group = status.st_mode & stat.S_IRWXG and self.group not in (None, status.st_gid)
         return not (status.st_mode & 0o777 & ~self.mode or is_for_other_group)
 
@@ -86,15 +86,15 @@ EVERYONE, OWNER = Readers(0o777), Readers(0o700)
 
 
 class Access(NamedTuple):
-    """What a user needs in order to read every one of a set of files: to be the owner, in a group or on an access list.
-    `by_files` comes from the files' own permissions, and `by_folders` from the folders above them."""
+    """The permissions of a set of input files, as conditions that a reader of all of them meets: being the owner, in a
+    group or in an ACL. `by_files` come from the files' own permissions, and `by_folders` from the folders above."""
 
     by_files: Conditions = frozenset()
     by_folders: Conditions = frozenset()
 
     @classmethod
     def of(cls, paths: Iterable[str]) -> Self:
-        """Return who may read all the resolved `paths`, by their permissions. Missing files are skipped."""
+        """Return who may read every file in `paths`, which must hold no symbolic links. Missing files are skipped."""
         paths = list(paths)
         return cls(_conditions(paths, stat.S_IROTH), _conditions_above(paths))
 
@@ -102,7 +102,7 @@ class Access(NamedTuple):
         return Access(self.by_files | other.by_files, self.by_folders | other.by_folders)
 
     def readers_at(self, destination: str | os.PathLike[str]) -> Readers:
-        """Return a mode and group for a new output at `destination` that admit only users who meet these conditions."""
+        """Return a mode and group for a new file at `destination`, so that only readers of the inputs can read it."""
         conditions = self.by_files
         if self.by_folders and _OWNER_ONLY not in (met := _conditions_above([os.path.realpath(destination)])):
             conditions |= self.by_folders - met
@@ -176,7 +176,8 @@ def _conditions(paths: Iterable[str], for_others: int) -> Conditions:
 
 
 def _list_entries(path: str, kind: str) -> frozenset[tuple[int, ...]]:
-    """Return the entries of a path's POSIX ACL of this `kind` ("access" or "default") that its mode does not show."""
+    """Return the (tag, permissions, id) entries of the POSIX ACL of `path`, less those that just repeat its mode bits.
+    `kind` is "access", or "default" for the ACL that a folder's new files inherit."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             entries = _LIST_ENTRY.iter_unpack(os.getxattr(path, f"system.posix_acl_{kind}")[_LIST_HEADER_BYTES:])

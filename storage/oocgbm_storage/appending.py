@@ -51,7 +51,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         self._resources.close()
 
     def has_unrecorded(self, staged: Store) -> bool:
-        """Return whether the new rows in `staged` equal rows that the store got before stores recorded input files."""
+        """Return whether the new rows, binned in `staged`, exactly repeat a segment of the store's rows. Only segments
+        from old releases are compared, since those did not record their input files."""
 
         def content(segment: RowSegment) -> list[str]:
             kept = [file.checksum for name in sorted(segment.kept) for file in segment.kept[name]]
@@ -61,8 +62,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         return content(staged.manifest.row_segments[0]) in unrecorded and staged.features.same_bins(self.store.features)
 
     def has_first_rows_of(self, staged: Store, numbers: BinNumbers) -> bool:
-        """Return whether the first rows of `staged`, the new data, also begin the store or an earlier append to it.
-        `numbers[feature]` maps the store's bin numbers to those of `staged`."""
+        """Return whether the new rows in `staged` begin with the same labels and bins as a segment of the store's rows.
+        Up to 4,096 rows are compared. `numbers[feature]` maps the store's bin numbers to those of `staged`."""
         store, table = self.store, staged.features
 
         def comparisons(segment: RowSegment, start: int) -> Iterator[bool]:
@@ -94,8 +95,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
     ) -> Store:
         """Append the rows of the temporary store `staged`, take over its bin edges, and return the grown store.
 
-        `numbers[feature]` maps the old rows' bins to the new edges, and `on_bytes` is told the progress of rewriting
-        them. `binning` and `column_record` replace the store's attributes of those names.
+        `numbers[feature]` maps old bin numbers to new ones, and `on_bytes` is given byte counts as old tiles are
+        redone. `binning` (the parameters) and `column_record` (how the input's columns were read) replace the store's.
         """
         kept = {name: self._take_kept(staged, name) for name in self.store.kept_names}
         segment = dataclasses.replace(staged.manifest.row_segments[0], kept=kept)
@@ -141,8 +142,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
     ) -> Store:
         """Append the columns written so far, and the features of the temporary store `staged`, renamed to `names`.
 
-        `marks` are saved in `manifest.appended`, so that a repeat of this append can be recognised. `binning` and any
-        `column_record` replace the store's. `mask_of(start, stop)` flags the rows of `staged` that the store has.
+        `marks` identify this append, and are saved so that a repeat is noticed. `binning` and any `column_record`
+        replace the store's attributes. `mask_of(start, stop)` flags the rows of `staged` that the store has.
         """
         files, bins = list(self.store.manifest.feature_segments), [list(segment.bins) for segment in self._segments]
         if staged is not None:
@@ -169,7 +170,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         )
 
     def _commit(self, staged: Store | None, **changes: Any) -> Store:
-        """Commit the manifest with the fields in `changes` replaced, linking in the files they list from `staged`."""
+        """Commit the store's manifest with the attributes in `changes` replaced, and return the grown store. Files that
+        it lists from `staged`, the temporary store of the new data, are linked in first."""
         manifest = dataclasses.replace(self.store.manifest, **changes)
         return self._transaction.commit(self._transaction.adopt(manifest, staged) if staged else manifest)
 
@@ -179,8 +181,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
     def _take_bins(
         self, staged: Store, table: FeatureTable, mask_of: Callable[[int, int], np.ndarray]
     ) -> list[list[ArrayEntry]]:
-        """Return the arrays of the new features' bins for each row segment of the store, copying them if blocks differ.
-        `table` describes the features of `staged`, and `mask_of(start, stop)` flags its rows that the store has."""
+        """Return the zarr arrays with the bins of `staged`, the new features, for each row segment of the store. Unless
+        the stores' blocks match, copy the rows that `mask_of(start, stop)` flags, packed as `table` says."""
         if np.array_equal(staged.block_starts, self.store.block_starts) and len(self._segments) == 1:
             return [staged.manifest.row_segments[0].bin_arrays()]
         writers = [
@@ -208,8 +210,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         return [[array.finish() for array in arrays] for arrays in writers]
 
     def _take_kept(self, staged: Store, name: str) -> list[ArrowEntry]:
-        """Return the files of the unbinned column `name` of `staged`, cast to the type that it has in the store. The
-        types differ when, say, a CSV gives text where Parquet gave numbers."""
+        """Return the files of the kept column `name` of the new rows `staged`, rewritten in the store's type if that
+        differs, as when a CSV gives text where Parquet gave numbers."""
         import pyarrow as pa
         import pyarrow.compute as pc
 

@@ -66,9 +66,9 @@ class ArrayReader:
 
     @retried
     def stream_strip(self, block: int, group: int, take: Callable[[int, np.ndarray], object]) -> None:
-        """Read one strip a few rows at a time, calling `take(first row in the block, uint8 [rows, width])` each time.
+        """Read the strip at `block` and `group` in steps, calling `take(first_row, data)` with each step's uint8 rows.
 
-        The checksum is compared at the end. If it is wrong, `take` is given the whole strip again, from its first row.
+        `first_row` counts from the block's start. If the checksum is wrong at the end, `take` gets all the rows again.
         """
         layout = self.layout
         expected = int(self.checksums(block)[group])
@@ -87,7 +87,7 @@ class ArrayReader:
             raise self._folder.damaged(name, _WRONG_STRIP)
 
     def read_rows(self, start: int, out: np.ndarray) -> None:
-        """Fill `out`, uint8 [rows, bytes per row], with the rows from `start` on of this array, which is a column."""
+        """Fill `out`, uint8 [rows, bytes per row], with a column array's rows from `start` on. It is not for bins."""
         layout = self.layout
         for block, low, high in split_range(start, start + len(out), layout.block_rows):
             if high - low == layout.rows_in(block):
@@ -98,7 +98,7 @@ class ArrayReader:
 
     @retried
     def check_chunk(self, slab: int, block: int) -> None:
-        """Verify the chunk file at (`slab`, `block`). Unless checksums are loaded, check only its size and padding."""
+        """Verify the size and zero padding of one chunk file, and its checksums too if `load_checksums` succeeded."""
         layout = self.layout
         groups = layout.groups_in(slab)
         with self._folder.reading(self.chunk_name(slab, block), layout.chunk_bytes) as file:

@@ -41,7 +41,8 @@ class ChunkWriter:
             job()
 
     def plan(self, first_row: int, first_group: int, data: np.ndarray) -> list[Callable[[], None]]:
-        """Return jobs that write `data`, uint8 [groups, rows, width], one for each chunk. They may run in parallel."""
+        """Return a job for each chunk file that `data`, uint8 [groups, rows, width], touches when it is placed at
+        `first_row` and `first_group`. Each job writes its file's part of `data`, and they may run in parallel."""
         layout = self.layout
         end_group, end_row = first_group + data.shape[0], first_row + data.shape[1]
         self.rows_written[first_group:end_group] = end_row
@@ -95,7 +96,7 @@ class ArrayWriter(ChunkWriter):
 
 
 def finish_array(transaction: Transaction, path: str, layout: Layout, checksums: np.ndarray) -> ArrayEntry:
-    """Write an array's metadata and checksum files beside its chunks, and return its entry for the manifest."""
+    """Write the zarr metadata and the strips' `checksums` in the array's folder `path`. Return its manifest entry."""
     files = {METADATA_NAME: layout.zarr_metadata(), CHECKSUMS_NAME: checksums.tobytes()}
     for name, content in files.items():
         if transaction.is_resumed and not transaction.folder.is_remote:  # An upload replaces a file.
@@ -105,7 +106,7 @@ def finish_array(transaction: Transaction, path: str, layout: Layout, checksums:
 
 
 def _write_strided(file: OpenFile, offset: int, stride: int, strips: np.ndarray, keep_gaps: bool) -> None:
-    """Write strips[i] at offset + i * stride. The gaps between them hold zeros, unless `keep_gaps`."""
+    """Write strips[i] at offset + i * stride. The bytes between strips may be zeroed, unless `keep_gaps`."""
     count, length = strips.shape
     batch = _STAGING_BYTES // stride
     if length == stride and strips.flags.c_contiguous:

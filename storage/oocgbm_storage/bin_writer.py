@@ -62,7 +62,7 @@ class BinFiles:
         return read_features(self.journal.folder, self.feature_files)
 
     def sections(self, rows: range) -> list[range]:
-        """Cut `rows` into up to three ranges: those before the first whole block, the whole blocks, and the rest."""
+        """Cut `rows` into the rows before its first whole block, its whole blocks, and the rest. Omit empty ranges."""
         first = min(rows.start + -rows.start % self.block_rows, rows.stop)
         last = rows.stop if rows.stop == self.rows else max(rows.stop - rows.stop % self.block_rows, first)
         return [range(*ends) for ends in itertools.pairwise((rows.start, first, last, rows.stop)) if ends[0] < ends[1]]
@@ -75,8 +75,8 @@ class BinFiles:
         return section.start % self.block_rows != 0 or section.stop != self.block_of(section.stop - 1).stop
 
     def runs_of_groups(self, most_bytes: int) -> Iterator[range]:
-        """Cut the store's groups into ranges that end where tiles end. One block of a range takes at most `most_bytes`,
-        unless the range is a single tile wide."""
+        """Cut the store's groups into ranges of whole slabs. Each has as many slabs as fit in `most_bytes` for one
+        block of rows, but at least one."""
         for array in self.arrays:
             layout = array.layout
             step = layout.tile_groups * max(1, most_bytes // layout.chunk_bytes)
@@ -87,14 +87,14 @@ class BinFiles:
         return Layout("uint8", shape, shape if self.is_fragment(section) else array.layout.chunks)
 
     def name_of(self, array: BinArray, section: range, slab: int, block: int) -> str:
-        """Return the name of a file with the bins that `array` has for the rows `section`. For whole blocks, it is the
-        tile at `slab` and `block`, counted from the section's first block. Otherwise it is a temporary file."""
+        """Return the name of a file that holds bins of `array` for the row range `section`. If that is whole blocks,
+        name the tile at `slab` and `block` (counted from the range's start). If not, name its one temporary file."""
         if self.is_fragment(section):
             return self.journal.file(f"fragment-{section.start}-{array.first_group}")
         return f"{array.path}/{array.layout.chunk_key(slab, section.start // self.block_rows + block)}"
 
     def has_files(self, section: range, groups: range) -> bool:
-        """Return whether the files with the bins of the rows `section` and these groups all exist, at full size."""
+        """Return whether all files with the bins of `groups` for the row range `section` exist, at full size."""
         for array in self.arrays:
             layout, share = self.layout_of(array, section), array.share(groups)
             slabs = {group // layout.tile_groups for group in share}
@@ -149,8 +149,8 @@ class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
         self.rows_written[groups.start : groups.stop] += packed.shape[1]
 
     def finish(self) -> list[np.ndarray]:
-        """Wait until the files are durable. Return the strips' checksums, as one uint64 [blocks, groups] for each of
-        the row ranges that `BinFiles.sections` cuts this writer's rows into."""
+        """Wait until the files are durable, and return the strips' checksums: a uint64 array [blocks, groups] each for
+        the writer's rows before its first whole block, its whole blocks and the rest, omitting empty ranges."""
         self._syncer.finish()
         return [np.hstack([writer.checksums for writer in writers]) for writers in self._writers.values()]
 
@@ -191,8 +191,8 @@ def join_fragments(
 ) -> np.ndarray:
     """Build one block's tiles for `groups` from *fragments*, the temporary files that each hold some of its rows.
 
-    A fragment is given as its rows and its checksums for `groups`, which must be one of `files.runs_of_groups`. Return
-    the new strips' checksums, as uint64 [1, len(groups)]. The buffer takes `memory` bytes, or at least one strip.
+    Each of `fragments` is (rows, checksums for `groups`). `groups` must come from `files.runs_of_groups`. Return the
+    new strips' checksums, as uint64 [1, len(groups)]. The buffer takes `memory` bytes, or at least one strip.
     """
     block, folder = files.block_of(fragments[0][0].start), files.journal.folder
     array = next(array for array in files.arrays if array.share(groups))

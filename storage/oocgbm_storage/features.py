@@ -14,7 +14,7 @@ MISSING_NONE, MISSING_ZERO, MISSING_NAN = 0, 1, 2
 
 _BIT_WIDTHS = np.array([1, 2, 4, 8, 16])
 MOST_BINS = 1 << 16
-# Every scan reads the gaps that widened features leave, so beyond this share of a row they are worth closing.
+# A feature that gains bits moves and leaves a gap, which every scan reads. Beyond this share of a row, all is repacked.
 _MOST_GAPS = 1 / 8
 
 Categories = Mapping[int, list[str] | list[int]]
@@ -71,7 +71,7 @@ class FeatureTable:
         categories: Categories | None = None,
     ) -> Self:
         """Build a table from each feature's bin edges and statistics, working out its bin count and place in a row. The
-        arguments are the fields of the same names. Categorical features have `categories` and no edges."""
+        arguments become the attributes of the same names. Categorical features have `categories` and no edges."""
         if len(names) == 0:
             raise ValueError("a feature table needs at least one feature")
         given = {
@@ -95,7 +95,7 @@ class FeatureTable:
 
     @classmethod
     def join(cls, tables: Sequence[Self]) -> Self:
-        """Return one table with the features of all `tables`. Each keeps its packing, and starts at a new group."""
+        """Return one table with the features of all `tables`. Each table keeps its packing, and starts a new group."""
         if len(tables) == 1:
             return tables[0]
 
@@ -124,8 +124,8 @@ class FeatureTable:
         )
 
     def placed_like(self, old: "FeatureTable") -> Self:
-        """Return this table with its features at the places in a packed row that they have in `old`, as far as
-        possible. Features that now need more bits are moved, and that can move the others too."""
+        """Return a copy whose features keep the positions in a packed row that they have in `old`. Features that need
+        more bits than in `old` move to the end of their segment, or if that wastes space, the segment is repacked."""
         parts = []
         for start, stop in itertools.pairwise(old.segment_starts.tolist()):
             part = self._segment(start, stop)
@@ -161,7 +161,7 @@ class FeatureTable:
 
     @functools.cached_property
     def group_widths(self) -> np.ndarray:
-        """Each group's bytes in a row (int32). Only the last, or one before appended features, may be under 32."""
+        """The bytes that each group takes in a packed row (int32): 32, or perhaps fewer for a segment's last group."""
         offsets, bits = (np.split(field, self.segment_starts[1:-1]) for field in (self.byte_offset, self.bits))
         return np.concatenate(list(map(group_widths_of, (some - some.min() for some in offsets), bits)))
 
@@ -177,7 +177,7 @@ class FeatureTable:
 
     @functools.cached_property
     def nan_bins(self) -> np.ndarray:
-        """The bin that NaN goes to, for each feature (int32). Without a NaN bin: zero's bin, or 0 if categorical."""
+        """The bin that NaN goes to in each feature (int32): 0 if categorical, else its NaN bin, else zero's bin."""
         bins = np.where(self.missing == MISSING_NAN, self.num_bins - 1, self.zero_bins)
         return np.where(self.categorical, np.int32(0), bins)
 

@@ -155,8 +155,8 @@ def skip_bytes(buffers: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
 
 
 def _aligned_head(buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Return the first `buffers` that are aligned for O_DIRECT, the last cut to an aligned length. Return [] if over
-    one buffer would be left, since a single read into a spare buffer and a copy is then quicker."""
+    """Return the leading `buffers` that O_DIRECT can fill in place, the last cut to a multiple of 4096 bytes. Return []
+    if that leaves out two or more, since one read into a spare buffer and a copy is then quicker."""
     head = []
     for buffer in buffers:
         length = len(buffer) - len(buffer) % _DIRECT_ALIGNMENT

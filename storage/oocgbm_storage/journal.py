@@ -1,7 +1,7 @@
-"""A writer's work in progress: a folder inside the store's, which every process of the writer can use.
+"""Saves the finished steps of writing a store, in a folder inside it that all workers share, so that a rerun resumes.
 
-A *record* says that a step is done, and holds its result. It appears whole or not at all, after the files that it
-lists are durable. A rerun checks both before it relies on them, so no folder needs to be synced.
+A *record* says that a step is done, and holds its result. It appears whole or not at all, after the files that it lists
+are durable. A rerun checks both before it relies on them, so no folder needs to be synced.
 """
 
 import dataclasses
@@ -63,7 +63,7 @@ class Journal:
         return self._read(name)["record"]
 
     def recover(self, name: str) -> Record | None:
-        """Return the step's result that an earlier run saved as `name`, or None. If it is damaged, remove its files."""
+        """Return the step result saved as `name`. If it or its files are lost or damaged, remove all; return None."""
         with suppress_damage():
             content = self._read(name)
             if all(self._checksum_of(file) == expected for file, expected in content["files"].items()):

@@ -52,7 +52,6 @@ class KeptWriter:
 
 
 def _value_bytes(values: Any) -> np.ndarray:
-    """Estimate the size in bytes of each value of an Arrow array."""
     import pyarrow as pa
     import pyarrow.compute as pc
 

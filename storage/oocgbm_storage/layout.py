@@ -59,7 +59,7 @@ class Layout:
 
     @functools.cached_property
     def strip_stride(self) -> int:
-        """The distance in bytes from the start of one strip of a chunk to the start of the next."""
+        """The bytes from the start of one strip in a chunk file to the start of the next, padding included."""
         return self.block_rows * self.width
 
     @functools.cached_property
@@ -104,14 +104,14 @@ class Layout:
 
 
 def split_range(start: int, stop: int, step: int) -> Iterator[tuple[int, int, int]]:
-    """Cut [start, stop) at the multiples of `step`. Yield each range's `start // step`, its start and its stop."""
+    """Cut [start, stop) at the multiples of `step`. For each part [low, high), yield (low // step, low, high)."""
     for index in range(start // step, _ceil_divide(stop, step) if stop > start else 0):
         yield index, max(start, index * step), min(stop, (index + 1) * step)
 
 
 def choose_block_rows(rows: int, row_bytes: int, chunk_rows: int | None) -> int:
-    """Return how many rows a block has, in a store of `rows` rows of `row_bytes` bytes. A user's `chunk_rows` decides.
-    Otherwise blocks are long, as each strip costs a Python call, but short enough for whole strips to fit in memory."""
+    """Return the rows per block for `rows` rows of `row_bytes` bytes: any `chunk_rows`, rounded up to a multiple of
+    128. Else blocks are long, as each strip costs a Python call, but a strip must fit in memory."""
     if chunk_rows is not None:
         return _round_up(min(chunk_rows, rows), _ROW_STEP)
     most = min(max(_TILE_BYTES // row_bytes, _WIDE_ROWS), _NARROW_ROWS)
@@ -138,7 +138,7 @@ def bin_layouts(segment: FeatureTable, rows: int, block_rows: int, chunk_feature
 
 def column_layout(dtype: str, shape: tuple[int, ...], block_rows: int) -> Layout:
     """Return the zarr layout of a column such as the labels. Its chunks line up with the blocks of `block_rows` rows,
-    so that reading one block's values reads and checksums few others."""
+    so that reading one block's values seldom reads and checksums many rows outside that block."""
     chunk_rows = min(_round_up(_LEAST_COLUMN_ROWS, block_rows), _MOST_ROWS, shape[0])
     return Layout(dtype, shape, (chunk_rows, *shape[1:]))
 

@@ -34,7 +34,7 @@ def to_location(
 
 
 def full_name(path: Location, *, follow_links: bool = False) -> Location:
-    """Return a location in a form that does not depend on the working folder."""
+    """Return `path` as an absolute path, with symbolic links resolved if `follow_links`. A URL stays as it is."""
     if isinstance(path, RemotePath):
         return path
     return Path(os.path.realpath(path) if follow_links else os.path.abspath(path))

@@ -59,7 +59,7 @@ def _lock(descriptor: int) -> bool:
 
 
 class Holder(NamedTuple):
-    """The process that holds a lock, as a note that other processes can read. `name` says what it is doing."""
+    """The process that holds a lock, as saved in a file for others to read. `name` is a text like "a training run"."""
 
     name: str
     pid: int

@@ -75,7 +75,7 @@ class RowSegment:
         return [array for segment in self.bins for array in segment]
 
     def content_arrays(self) -> list[ArrayEntry]:
-        """Return the arrays of bins and columns, which the store's fingerprint covers. `skipped` is left out."""
+        """Return the zarr arrays of bins and columns, which the fingerprint covers, but not the skipped rows' flags."""
         return [*self.bin_arrays(), *self.columns.values()]
 
 
@@ -89,7 +89,7 @@ class Manifest:
     generation: int = 1
     fingerprint: str = ""
     format_version: int = FORMAT_VERSION
-    appended: list[str] = dataclasses.field(default_factory=list)  # marks by which a repeated append is known
+    appended: list[str] = dataclasses.field(default_factory=list)  # ids of column appends, to notice a repeat
     column_record: dict[str, Any] = dataclasses.field(default_factory=dict)  # what each column is, if recorded
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # where its rows and bins came from, if recorded
 
@@ -111,7 +111,7 @@ class Manifest:
         return {part.path for part in self.parts()}
 
     def sealed(self, generation: int) -> "Manifest":
-        """Return a copy with `generation`, the store's version count, and its content's checksum as `fingerprint`."""
+        """Return a copy to commit, with `generation` (the count of commits) and a `fingerprint` of its content."""
         arrays = [array for segment in self.row_segments for array in segment.content_arrays()]
         content = {
             "binning": self.binning,
@@ -136,7 +136,7 @@ def new_part_name(kind: str) -> str:
 
 
 def is_part_name(name: str) -> bool:
-    """Return whether `name` has the form that `new_part_name` gives. A clean-up leaves a user's own files alone."""
+    """Return whether `name` is one that a writer gives its files and arrays. Clean-ups remove only such names."""
     return _PART_NAME.fullmatch(name) is not None
 
 
@@ -193,7 +193,7 @@ def _decode(folder: StoreFolder, text: bytes) -> Manifest:
 
 
 def _parse(fields: dict[str, Any]) -> Manifest:
-    """Build a manifest from its JSON. Unknown keys are ignored, so that optional ones need no new format version."""
+    """Build a manifest from its JSON `fields`, ignoring unknown keys so that adding one needs no new format version."""
 
     def array(entry: dict[str, Any]) -> ArrayEntry:
         layout = Layout(entry["layout"]["dtype"], tuple(entry["layout"]["shape"]), tuple(entry["layout"]["chunks"]))

@@ -1,4 +1,4 @@
-"""Rewrites a store's bins for a feature table in which some features have other bin numbers or other places.
+"""Rewrites a store's tiles after some features' bins are renumbered, or the features move within the packed row.
 
 Only the tiles that hold such a feature are written. The others are linked, and an array with none is kept as it is.
 """
@@ -26,7 +26,7 @@ _STEP_CELLS = 1 << 21
 
 
 class NoSuchBin(Exception):
-    """A stored row is in a bin that the renumbering maps to `NO_BIN`. The argument is the index of the feature."""
+    """A stored row is in an old bin that has no new number (`NO_BIN`). The argument is the feature's index."""
 
 
 def renumber_bins(
@@ -66,7 +66,8 @@ def write_renumbered(
 
 
 class _Rewriter:
-    """Renumbers and repacks the bins of features that were added to a store together. `store` is a view of those."""
+    """Rewrites the tiles of one segment of features. `store` is a view of that segment, `table` gives its new packing,
+    and `numbers[feature]` maps old bin numbers to new ones."""
 
     def __init__(
         self, store: Store, table: FeatureTable, numbers: BinNumbers, transaction: Transaction, on_bytes: OnBytes

@@ -1,4 +1,4 @@
-"""Makes stores larger than the disk, for benchmarks."""
+"""Makes huge stores for benchmarks, which take no more disk space, by repeating a store's rows with hard links."""
 
 import dataclasses
 import os

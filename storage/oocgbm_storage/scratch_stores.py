@@ -18,8 +18,8 @@ _LOCK_NAME = "in-use.lock"
 
 
 class Lease(contextlib.AbstractContextManager["Lease"]):
-    """Keeps a temporary or cached store's `folder` in use. Its clean-up, `end`, runs once: when it is called, after a
-    `with`, when the lease is garbage-collected, or at exit."""
+    """A claim on the `folder` of a temporary or cached store. `end` removes or releases the folder, and runs once: when
+    it is called, after a `with`, when the lease is garbage-collected, or at exit."""
 
     def __init__(self, folder: Path, end: Callable[[], None]) -> None:
         self.folder, self.path = folder, folder / STORE_NAME
@@ -31,7 +31,7 @@ class Lease(contextlib.AbstractContextManager["Lease"]):
 
 
 def scratch_lease(parent: Path) -> Lease:
-    """Make a private temporary folder under `parent`, removed when the lease ends. Remove those of dead processes."""
+    """Make a private folder in `parent`, removed when the returned `Lease` ends. Remove any that dead runs left."""
     # Some network file systems lock within one host only, so each host judges only its own folders.
     prefix = f"oocgbm-store-{zlib.crc32(socket.gethostname().encode()):08x}-"
     while True:
@@ -55,7 +55,7 @@ def is_own_folder(path: Path) -> bool:
 
 
 def _remove(folder: Path, lock: Lock) -> None:
-    """Remove a scratch folder. Its lock file goes after the store, so the next run finishes an interrupted removal."""
+    """Remove a scratch folder. The store goes before the lock file, by which the next run finds a half-removed one."""
     shutil.rmtree(folder / STORE_NAME, ignore_errors=True)
     lock.release()
     shutil.rmtree(folder, ignore_errors=True)

@@ -34,7 +34,7 @@ def is_finished_store(path: str | os.PathLike[str]) -> bool:
 
 
 def is_store(path: str | os.PathLike[str]) -> bool:
-    """Return whether `path` holds a store, even a damaged or half-written one, which `Store.open` then explains."""
+    """Return whether `path` holds a store, even a damaged or half-written one that `Store.open` would refuse."""
     folder = open_folder(path)
     # Credentials for a single file may not allow listing its name as a folder.
     if isinstance(folder.path, RemotePath) and not folder.is_folder():
@@ -48,10 +48,10 @@ class Store:
     Attributes:
         rows: The number of rows.
         input_rows: `rows`, plus the rows of the input that the store records as skipped.
-        records_skips: Whether skips were recorded for all its inputs. Any other counts as having skipped nothing.
+        records_skips: Whether every segment records its skipped rows. One that does not counts as skipping none.
         nbytes: The size of the bins in bytes, without padding.
         binning: The parameters that the data was binned with.
-        column_record: What each column held when it was binned, such as dates. It may be empty.
+        column_record: How the input's columns were read (as dates, say), for reading later input alike. May be empty.
         origin: The files that the rows came from, and whether the bin edges came from a `reference`. It may be empty.
         columns: The names of the numeric columns that are not features, such as "label".
         kept_names: The names of the columns that were kept unbinned.
@@ -145,9 +145,9 @@ class Store:
     def read_strips(
         self, block: int, first_group: int, outs: Sequence[np.ndarray], *, direct: bool = False, check: bool = True
     ) -> None:
-        """Fill outs[i] (flat uint8, the block's rows times the group's width) with group `first_group + i`.
+        """Read the strip of `block` and group `first_group + i` into `outs[i]`, a flat uint8 buffer of its exact size.
 
-        `direct` reads past the page cache where the system can, with no copy into buffers aligned to 4096 bytes.
+        `direct` bypasses the page cache where the system can; buffers aligned to 4096 bytes then need no extra copy.
         With `check=False` the caller must compare the bytes with `strip_checksums` before it uses them.
         """
         arrays, local_block = self._locate_block(block)
@@ -166,7 +166,6 @@ class Store:
             return np.concatenate([array.checksums(local_block) for array in arrays])
 
     def tile_path(self, block: int, group: int) -> Location:
-        """Return the path of the chunk file that holds one group of one block."""
         arrays, local_block = self._locate_block(block)
         index = bisect.bisect_right(self._first_groups, group) - 1
         slab = (group - self._first_groups[index]) // arrays[index].layout.tile_groups
@@ -281,9 +280,9 @@ def _running_totals(sizes: Sequence[int]) -> list[int]:
 
 
 def overlaps(starts: Sequence[int], start: int, stop: int, unit: str = "rows") -> list[tuple[int, int, slice]]:
-    """Find the ranges [starts[i], starts[i + 1]) that overlap [start, stop), or raise IndexError if it lies outside.
+    """Split [start, stop) among the parts [starts[i], starts[i + 1]). If it does not fit, raise IndexError in `unit`s.
 
-    For each, return i, the overlap's offset within that range, and the overlap as a slice relative to `start`.
+    For each part that it touches, return i, the overlap's offset in the part, and its slice counted from `start`.
     """
     start, stop = int(start), int(stop)
     if not 0 <= start <= stop <= starts[-1]:

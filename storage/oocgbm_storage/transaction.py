@@ -51,8 +51,8 @@ def check_destination(path: str | os.PathLike[str], overwrite: bool) -> None:
 class Transaction(contextlib.AbstractContextManager["Transaction"]):
     """A context manager for one change to a store. It holds the store's lock, and removes uncommitted files on exit.
 
-    `digests` make it resumable. They map the name of each input or setting of the change to a hash of it. An
-    uncommitted transaction then keeps its files and its `Journal` of steps, and the next with equal digests continues.
+    `digests` map the name of each input or setting to its hash. If they are given, an uncommitted transaction keeps
+    its files and its `Journal` of finished steps, and the next transaction with equal digests resumes from them.
 
     Attributes:
         is_resumable: Whether leaving without `commit` keeps the work. The caller may set it to false.
@@ -97,8 +97,8 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
         return name
 
     def record_parts(self, record: Record, parts: Sequence[str]) -> None:
-        """Note in the journal that a resumed transaction must keep the files and arrays named in `parts`. That
-        transaction gets `record` back as its `inherited`."""
+        """If the transaction is resumable, note in its journal that a rerun must keep the files and arrays in `parts`.
+        The rerun gets `record`, the caller's description of them, as `Transaction.inherited`."""
         if self.is_resumable:
             self.journal.save(_PARTS, {"record": record, "names": parts})
 
@@ -134,7 +134,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
             self.write(name, [source.read(source_name)])
 
     def adopt(self, manifest: Manifest, source: Store, may_copy: bool = True) -> Manifest:
-        """Hard-link into this store the files and arrays that `manifest` lists from the store `source`, and return the
+        """Hard-link into this store each file and array of `manifest` that lies in the store `source`, and return the
         manifest with their new names. `may_copy` allows copies where links fail."""
         in_source = source.manifest.part_names()
 
@@ -207,7 +207,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
                     self.folder.discard(name)
 
     def _check_uploaded(self, manifest: Manifest) -> None:
-        """Check that each new file of `manifest` is on the server, as two writers that resumed one job may skip one."""
+        """Raise unless the server has each new file of `manifest`. Two writers that resume one job may skip one."""
         if isinstance(root := self.folder.path, RemotePath):
             sizes = {str(file): file.stat().st_size for file in root.walk()}
             new_parts = [part for part in manifest.parts() if part.path not in self._replaced_parts]
@@ -227,7 +227,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
                 self.changed = [aspect for aspect, digest in start.items() if earlier.get(aspect) != digest]
 
     def _clear_leftovers(self) -> int:
-        """Remove the files that a killed writer left. Return how many times the store has been committed."""
+        """Remove a killed writer's files from a local, locked store. Return the store's generation, or 0."""
         generation = 0
         if self._found is not None:
             try:

@@ -16,7 +16,8 @@ from oocgbm_storage.manifest import Manifest, read_manifest
 def find_damage(
     folder: StoreFolder, manifest: Manifest, on_bytes: Callable[[int], object] | None, threads: int
 ) -> list[StoreError]:
-    """Check every file that the manifest lists, and return one error for each that is damaged or missing."""
+    """Check the manifest and every file that it lists, and return one error for each that is damaged or missing.
+    `on_bytes` is called with the bytes of bins in each tile that has been checked."""
     problems = _attempt(functools.partial(read_manifest, folder))
     for file in manifest.arrow_files():
         problems += _attempt(functools.partial(check_arrow_file, folder, file))

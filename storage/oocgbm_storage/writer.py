@@ -31,7 +31,7 @@ _Result = TypeVar("_Result")
 
 
 def inherited_features(transaction: Transaction) -> FeatureTable | None:
-    """Return the feature table with which an interrupted writer began, or None if there is no intact one.
+    """Return the feature table saved by the interrupted writer that `transaction` resumes, or None if none is intact.
 
     A new writer that is given this table keeps the bins that were already written.
     """
@@ -130,7 +130,7 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
 
     @_closing_on_failure
     def write_column(self, name: str, first_row: int, values: ArrayLike) -> None:
-        """Write the next rows of a float64 column, [rows] or [rows, K]. "query_sizes" is int64, and comes whole."""
+        """Write rows from `first_row` on of a float64 column, 1-D or 2-D. "query_sizes" is int64, written at once."""
         dtype = np.dtype("<i8" if name == _QUERY_SIZES else "<f8")
         column = np.ascontiguousarray(values, dtype)
         if column.ndim > 2 or 0 in column.shape[1:]:
@@ -153,8 +153,8 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
 
     @_closing_on_failure
     def write_skipped(self, input_rows: int, flags: np.ndarray) -> None:
-        """Record `flags`, true for each skipped row, for the next of the input's rows, which total `input_rows`. Do not
-        call it if no row of the input was skipped."""
+        """Record which of the next input rows binning skipped (true in `flags`). `input_rows` is the whole input's row
+        count. Do not call it if no row of the input was skipped."""
         self._skipped = self._skipped or _SkipWriter(self._transaction, input_rows, self._block_rows)
         self._skipped.add(flags)
 

@@ -48,14 +48,14 @@ class StoreFolder(Protocol):
     def path_to_read(self, name: str) -> Location: ...
 
     def path_to_write(self, name: str) -> Path:
-        """Return the local path at which a caller can write the file itself, before it calls `sync`."""
+        """Return a local path at which the caller can write the file `name`. `sync` then flushes or uploads it."""
 
     def check_writable(self) -> None: ...
 
     def lock(self, name: str) -> Lock | RemoteLock: ...
 
     def write(self, name: str, buffers: Iterable[Any]) -> None:
-        """Write a new file from buffers. The file is not durable before `sync`."""
+        """Write `buffers`, one after another, as the new file `name`. The file is not durable before `sync`."""
 
     def updating(self, name: str, size: int) -> AbstractContextManager[OpenFile]:
         """Open a file for writes at any position. A new file starts as `size` zeros."""
@@ -72,7 +72,7 @@ class StoreFolder(Protocol):
         None, is absent). Return whether it did."""
 
     def discard(self, name: str) -> None:
-        """Remove a file or a whole folder, ignoring failures. The next writer removes what is left."""
+        """Remove the file or folder `name`, ignoring failures, since the store's next writer removes leftovers."""
 
     def create(self) -> bool:
         """Make the folder, and return whether it is new. An object store has no empty folders to make."""

@@ -20,7 +20,7 @@ class Copies(Protocol):
     folder: Path
 
     def admit(self, name: str, size: int, fill: Callable[[IO[bytes]], object]) -> bool:
-        """Cache the file `name` of `size` bytes, which `fill` writes, if there is room. Return whether it fit."""
+        """Cache the file `name` if its `size` bytes fit, calling `fill(file)` to write it. Return whether it did."""
 
 
 Cache = Callable[[str, Collection[str]], Copies]
@@ -28,7 +28,7 @@ Cache = Callable[[str, Collection[str]], Copies]
 
 
 class CachedFolder(RemoteFolder):
-    """A remote folder that is read through local copies. A copy that a reader reports as `damaged` is dropped."""
+    """A remote store's folder, read through local copies of its files. A copy that proves damaged is deleted."""
 
     def __init__(self, path: RemotePath, cache: Cache, parts: Collection[str]) -> None:
         super().__init__(path)

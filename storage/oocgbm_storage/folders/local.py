@@ -167,9 +167,9 @@ class LocalFolder(StoreFolder):
 
 @contextlib.contextmanager
 def restricted_store(path: Location, access: Access) -> Iterator[None]:
-    """Close the local store folder `path` to users who do not meet `access`, for a `with` body that writes into it.
+    """Limit the local store folder `path` to users who may read the inputs, whose permissions are `access`.
 
-    New files take their permissions from the folder. If the body adds nothing, the folder is put back as it was.
+    The `with` body's new files take the folder's permissions. If it adds nothing, the folder is put back as it was.
     """
     with contextlib.ExitStack() as stack:
         if isinstance(path, Path) and (readers := access.readers_at(path)) != EVERYONE:

@@ -39,7 +39,7 @@ _CHECKSUMS = "request_checksum_calculation"
 
 
 class Declined(Inaccessible):
-    """The server turned a request down, for a `cause` that some callers handle, such as a failed condition."""
+    """The server refused a request for a `cause` that some callers handle, such as a read past the file's end."""
 
     cause: Cause
 
@@ -59,7 +59,7 @@ class Connection:
         self._gave_up_at = -_SECONDS_WITHOUT_RETRIES
 
     def request(self, action: str, url: Url, call: Callable[[Any, str], Result], size: int = 0) -> Result:
-        """Return `call(fsspec file system, path of url on it)`, retrying it after a transient failure.
+        """Return `call(system, name)`, retrying transient failures. It gets fsspec's file system and the path of `url`.
 
         `action` is the verb for messages, and `size` is roughly the bytes moved, which sets the time-out. Raises
         FileNotFoundError or Inaccessible, without the library's own error chained, as that may hold credentials.
@@ -160,7 +160,7 @@ def _connection(url: Url, options: StorageOptions, environment: object, process:
 
 
 def run_concurrently(calls: Iterable[Callable[[], Result]]) -> list[Result]:
-    """Run `calls` in the process's one pool for requests, and return their results. None runs on after an error."""
+    """Run `calls` in a shared thread pool and return their results. On an error, cancel or await the rest and raise."""
     futures = list(map(_pool(os.getpid()).submit, calls))
     try:
         return [future.result() for future in futures]
@@ -199,9 +199,9 @@ def s3_options(url: Url, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _should_omit_checksums(options: dict[str, Any]) -> bool:
-    """Return whether to turn off the CRC32 that botocore adds to uploads from 1.36, which only Amazon surely accepts.
+    """Return whether to turn off the CRC32 that botocore 1.36+ adds to uploads, which non-Amazon servers may reject.
 
-    `options` are s3fs's, and may name the endpoint. Without that checksum, the request's signature covers its body.
+    True if s3fs's `options` or AWS's settings name such a server and set no checksums. The body is still signed.
     """
     from botocore.config import Config
     from botocore.session import Session

@@ -95,7 +95,7 @@ def _without_credentials(text: str) -> str:
 class StorageOptions(Mapping[str, Any]):
     """The user's options for fsspec, which print as "<hidden>".
 
-    Those nested under a protocol's name are for that protocol alone. The others are for all but http and https.
+    Options nested under a protocol's name, such as "s3", apply to it alone. The others apply to all but http and https.
     """
 
     def __init__(self, options: Mapping[str, Any]) -> None:

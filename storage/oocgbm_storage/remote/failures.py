@@ -58,7 +58,7 @@ class Failure(NamedTuple):
 
 
 def classify(error: BaseException) -> Failure:
-    """Return the cause of a failed request, from its exception and those chained to it, which fsspec may mislabel."""
+    """Return why a request failed. The exceptions chained to `error` count too, since fsspec may mislabel it."""
     chain = [error]
     while (inner := chain[-1].__cause__) is not None and inner not in chain:
         chain.append(inner)

@@ -28,8 +28,8 @@ class LockHeld(Exception):
 class RemoteLock:
     """A lock file that a thread rewrites every few seconds. Another process takes it over once it stops changing.
 
-    No clocks of different machines are compared. A holder that was only paused can lose the lock, so it only keeps runs
-    from wasting each other's work: what they write must be safe without it.
+    No clocks of different machines are compared. A paused holder can lose the lock, so the lock only saves runs from
+    wasting each other's work: their writes must be safe without it.
     """
 
     exclusive = True
@@ -63,7 +63,8 @@ class RemoteLock:
                 remove(self._path)
 
     def _wait_until_free(self) -> bytes | None:
-        """Wait until the lock has no live holder. Return the content of the lock file, or None if there is none."""
+        """Wait until the lock file is gone (return None), or its holder is dead or silent for 30 s (return its bytes).
+        Raise LockHeld if the holder renews it meanwhile."""
         note = read_if_present(self._path)
         if note is None or _has_died(note):
             return note

@@ -40,8 +40,8 @@ class Status(NamedTuple):
 class RemotePath:
     """A file or folder at a URL. It prints without its credentials, but pickles with them, for workers.
 
-    Unlike those of Path, `exists`, `is_file` and `is_dir` raise if the request fails. A path that came from a listing
-    answers from that listing, for itself and its siblings; `afresh` returns one that asks the server.
+    Unlike those of Path, `exists`, `is_file` and `is_dir` raise if the request fails. A path from `iterdir` or `walk`
+    answers them from the saved listing, and so do its `with_name` siblings; `afresh` returns one that asks the server.
     """
 
     url: Url
@@ -157,7 +157,6 @@ class RemotePath:
         return self.request("read", lambda system, name: system.cat_file(name), _WHOLE_FILE_BYTES)
 
     def open(self, mode: str = "rb") -> io.BufferedReader:
-        """Open the file for reading bytes, as a `RemoteFile`, which can be used like a local file."""
         if mode != "rb":
             raise io.UnsupportedOperation(f"{self} can only be opened to read bytes")
         status = self.stat()

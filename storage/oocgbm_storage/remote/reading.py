@@ -123,7 +123,7 @@ class RemoteFile(io.BufferedIOBase):
         return len(wanted)
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Download these byte ranges to a temporary file, which then serves reads within them, until the next call."""
+        """Download (start, stop) byte `ranges` to a temporary file, which serves reads until the next `prefetch`."""
         self._drop_spool()
         merged: list[tuple[int, int]] = []
         for start, stop in sorted((max(start, 0), min(stop, self._reader.size)) for start, stop in ranges):

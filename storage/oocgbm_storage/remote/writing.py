@@ -100,7 +100,6 @@ def remove(path: RemotePath) -> None:
 
 
 def remove_tree(path: RemotePath) -> None:
-    """Remove a file, or a folder with everything in it."""
     if path.url.protocol in _OBJECT_STORES:
         run_concurrently(functools.partial(remove, file) for file in list(path.walk()) or [path])
     else:
@@ -116,7 +115,7 @@ def check_writable(path: RemotePath) -> None:
 
 
 def remove_drafts(path: RemotePath) -> None:
-    """Remove the temporary files that killed or failed uploads to `path` left. Object stores need no such files."""
+    """Remove the temporary files left by failed uploads to `path`. Uploads to object stores make none."""
     if path.url.protocol not in _OBJECT_STORES:
         with contextlib.suppress(Inaccessible, OSError):
             for other in path.parent.iterdir():
@@ -155,7 +154,7 @@ def _draft_of(path: RemotePath) -> RemotePath:
 
 
 def _draft_prefix(path: RemotePath) -> str:
-    """Return the prefix of the temporary names for uploads to `path`. Its checksum tells similar long names apart."""
+    """Return how temporary uploads to `path` are named. The name is cut short, so a checksum of it is added."""
     return f".{path.name[:40]}.oocgbm-{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
@@ -179,7 +178,7 @@ def _put(path: RemotePath, write: Callable[[Any, str], object], size: int) -> No
 
 
 def _upload_in_parts(path: RemotePath, local: str | os.PathLike[str], size: int) -> None:
-    """Upload a file to S3 in parts, each of which is retried alone. s3fs gives up all parts when one fails."""
+    """Upload the file `local` to S3 in parts, retrying each alone. s3fs would drop all the parts when one fails."""
     part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
     upload = _call_s3(path, "create_multipart_upload")["UploadId"]
 
