@@ -32,7 +32,7 @@ class ColumnSummary:
         )
 
     def add(self, other: "ColumnSummary", columns: slice | np.ndarray = slice(None)) -> None:
-        """Merges in `other`, a summary of further rows. Its columns are the `columns` of this summary."""
+        """Merges in `other`, a summary of further rows. `columns` picks the columns of `self` that `other` covers."""
         self.minimum[columns] = np.minimum(self.minimum[columns], other.minimum)
         self.maximum[columns] = np.maximum(self.maximum[columns], other.maximum)
         self.has_nan[columns] |= other.has_nan
@@ -43,8 +43,8 @@ class ColumnSummary:
 class BinLayout:
     """How a row of values becomes a run of 32-byte groups, seen as little-endian 32-bit words.
 
-    A *slot* is one feature's place. Word w holds slots `word_starts[w]` up to `word_starts[w + 1]`; its other bits
-    are 0. A value's bin is the number of the slot's edges below it. LightGBM ends the last negative bin at
+    Word w holds the features (called slots here) from `word_starts[w]` up to `word_starts[w + 1]`; its other bits
+    are 0. A value's bin is the number of its feature's edges below it. LightGBM ends the last negative bin at
     -ZERO_THRESHOLD but predicts that very value as zero, so it is binned as the next double above.
     """
 
@@ -68,12 +68,12 @@ class Packer(Protocol):
     """Bins rows and collects them in packed form, up to the capacity that it was made with."""
 
     def pack(self, values: Any, columns: np.ndarray, at_row: int) -> None:
-        """Bins the rows of `values` into the packer's rows from `at_row` on. `BinLayout` slot i takes `columns[i]`."""
+        """Bins `values` into the packer's rows from `at_row` on. The layout's feature i is column `columns[i]`."""
 
     def fetch(self, rows: int) -> np.ndarray:
         """Returns the first `rows` packed rows, as a host array uint8 `[groups, rows, 32]`.
 
-        Two buffers take turns, so that the result can be written out until the next `fetch` has returned.
+        Two buffers take turns, so the result stays valid until the next `fetch` has returned.
         """
 
 

@@ -33,7 +33,7 @@ class LayoutTables(NamedTuple):
     """The tables from which the kernels learn where each feature lies, in a packed row and in a histogram."""
 
     groups: Buffer
-    """One GROUP record for each group."""
+    """A `records.GROUP` for each group, with its width in bytes and the place of its cells in a histogram."""
     column_bits: Buffer
     """The width in bits of the features that start in each byte, or 0 if none does, as uint8 [groups, 32]."""
     lanes: Buffer
@@ -48,11 +48,11 @@ class HistogramLayout:
 
     tables: LayoutTables
     cell_starts: np.ndarray
-    """The index of each group's first cell (one bin's sums) in a histogram, and then the total, as int64."""
+    """The index of each group's first cell in a histogram, as int64. A last entry is the total of cells."""
     band_starts: np.ndarray
-    """The index of each group's first band (a line of `tables.lanes`), and then the total, as int64."""
+    """The index in `tables.lanes` of each group's first band, as int64. A last entry is the total of bands."""
     feature_lanes: np.ndarray
-    """Each feature's index in the flattened `tables.lanes`, or -1 if the histogram lacks the feature, as int64."""
+    """Each feature's int64 place in `tables.lanes` and in a mask, 32 * band + lane, or -1 if the layout lacks it."""
 
     @classmethod
     def create(
@@ -69,10 +69,10 @@ class HistogramLayout:
         directions: np.ndarray | int = 0,
         missing_zero_bin: np.ndarray | int = -1,
     ) -> "HistogramLayout":
-        """Lays out the histogram of features that are packed at these offsets, shifts and widths.
+        """Lays out a histogram, given each feature's place in a packed row (`byte_offset`, `bit_shift` and `bits`).
 
-        `directions` are the monotone constraints. `missing_zero_bin` is the bin of zero where zero counts as missing,
-        and otherwise -1.
+        `directions` are the monotone constraints. `missing_zero_bin` is the bin of the value 0 for a feature in which
+        0 counts as missing, and otherwise -1.
         """
         group_count = len(group_widths)
         group, column = np.divmod(byte_offset.astype(np.int64), LANES)
@@ -119,7 +119,7 @@ class HistogramLayout:
         return cls(tables, cell_starts, band_starts, feature_lanes)
 
     def with_features(self, features: np.ndarray, of: "HistogramLayout") -> "HistogramLayout":
-        """Returns a layout in which feature `features[i]` of `of` replaces feature i. NO_FEATURE leaves a gap."""
+        """Returns a copy in which feature i's place holds feature `features[i]` of layout `of` (none if NO_FEATURE)."""
         is_filled = features != NO_FEATURE
         lanes, places = self.tables.lanes.copy(), self.feature_lanes[is_filled]
         lanes["feature"] = NO_FEATURE
@@ -130,7 +130,7 @@ class HistogramLayout:
         return replace(self, tables=self.tables._replace(lanes=lanes), feature_lanes=feature_lanes)
 
     def renumbered(self, features: np.ndarray, count: int) -> "HistogramLayout":
-        """Returns this layout with feature i renumbered `features[i]`, in a table of `count`. The others are absent."""
+        """Returns a copy in which feature i has the number `features[i]`, out of `count`. Other numbers are absent."""
         lanes, feature_lanes = self.tables.lanes.copy(), np.full(count, -1)
         lanes.reshape(-1)["feature"][self.feature_lanes] = features
         feature_lanes[features] = self.feature_lanes
@@ -151,7 +151,7 @@ class HistogramLayout:
         return sum(table.nbytes for table in self.tables)
 
     def placed(self, put: Callable[[np.ndarray], Buffer]) -> LayoutTables:
-        """Returns the tables in a device's memory, given that device's `put`."""
+        """Returns `self.tables` in a device's memory. `put` is that device's `Device.put`."""
         return LayoutTables(*map(put, self.tables))
 
     def panel(self, groups: range) -> Panel:

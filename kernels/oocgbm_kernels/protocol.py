@@ -63,7 +63,7 @@ class Kernels(Protocol):
     def rank_gradients(
         self, rules: RankRules, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
     ) -> None:
-        """Writes the gradients of lambdarank for the queries whose rows lie between consecutive int64 `starts`.
+        """Writes lambdarank's gradients and hessians. Query q is the rows from int64 `starts[q]` to `starts[q + 1]`.
 
         On a GPU a query has at most `MOST_RANKED_ROWS` rows. Nothing is written for a query whose first row is not
         selected, or whose labels are all equal.
@@ -73,9 +73,10 @@ class Kernels(Protocol):
         """Adds to int64 [trees, 2, 256] `counts` how many gradients and hessians have each float32 exponent."""
 
     def new_key_table(self, groups: int, buckets: int) -> Buffer:
-        """Allocates the empty KEY_BUCKET [copies, groups, buckets] that `count_residuals` and `count_sizes` fill.
+        """Allocates the empty table in which `count_residuals` and `count_sizes` count rows by value, for quantiles.
 
-        A group is a set of rows, such as a leaf. A row may be counted into any copy, so the caller merges them.
+        It is KEY_BUCKET [copies, groups, buckets]. Here a group is a set of rows, such as a leaf, and a bucket is an
+        interval of values. A row may be counted into any copy, so the caller merges them.
         """
 
     def count_residuals(
@@ -100,7 +101,7 @@ class Kernels(Protocol):
         """
 
     def thin_rows(self, gradients: Buffer, labels: Buffer, row_numbers: Buffer | int, key: int, rule: Thinning) -> None:
-        """Samples rows by `rule` and the hash `key`. Drawn rows are scaled up, and dropped ones get DROPPED_HESSIAN."""
+        """Samples rows in place, as `Thinning` describes, with `key` as the seed. Dropped ones get DROPPED_HESSIAN."""
 
     def start_trees(
         self, nodes: Buffer, draw: RowDraw, gradients: Buffer, scales: Buffer, totals: Buffer, node_sums: Buffer
@@ -112,10 +113,10 @@ class Kernels(Protocol):
         """
 
     def route_rows(self, page: Page, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
-        """Moves each row's entry in `nodes` down the splits in `routes`, which must have an entry for every child."""
+        """Updates `nodes` by sending each row down `routes` to a node with no split. Every child needs an entry."""
 
     def add_trees(self, page: Page, trees: TreeTables, scores: Buffer, first_row: int, score_sums: Buffer) -> None:
-        """Adds finished trees, round by round, to the scores of the page's rows, which start at `first_row`."""
+        """Adds the outputs of `trees` to `scores`, round by round. Row r of `page` is `scores[:, first_row + r]`."""
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
         """Allocates the lists that `list_rows` fills, for `capacity` rows that go into up to `buckets` histograms."""
@@ -141,7 +142,7 @@ class Kernels(Protocol):
     def build_histograms(
         self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
     ) -> None:
-        """Adds each row in `lists`, scaled and rounded, to its bucket's histogram, for the groups of `page`."""
+        """Adds each listed row's scaled gradient and hessian to its bucket's histogram, for the groups of `page`."""
 
     def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
         """Makes parents' histograms, and their entries in `bucket_rows`, by adding up those of their children.
@@ -152,19 +153,19 @@ class Kernels(Protocol):
     def find_splits(
         self, layout: LayoutTables, panel: Panel, histograms: Buffer, searches: Searches, best: BestSplits
     ) -> None:
-        """Searches the panel's features for each node of `searches`, and improves `best` with what it finds.
+        """Searches the panel's features for each node of `searches`, and puts any better split into `best`.
 
-        A search covers only the features in its `parent_mask`, and first subtracts its sibling's histogram if it names
-        one. The features that have a valid split are written to its `mask`.
+        Each node's NODE_SEARCH names the features to search (`parent_mask`), any sibling whose histogram is subtracted
+        first, and the line of `searches.splittable` that receives the features with a valid split (`mask`).
         """
 
     def sum_leaves(self, nodes: Buffer, gradients: Buffer, by_leaf: LeafTotals, gradient_sums: Buffer | None) -> None:
-        """Adds the in-bag rows to `by_leaf.totals`. It takes `gradients` out of `gradient_sums`, if that is given."""
+        """Adds in-bag rows to `by_leaf.totals`, and subtracts the word sums of `gradients` from any `gradient_sums`."""
 
     def add_leaf_values(
         self, nodes: Buffer, node_values: Buffer, scores: Buffer, node_sums: Buffer, score_sums: Buffer
     ) -> None:
-        """Adds `node_values[tree, node]` to the score of each row in that node. It takes `nodes` out of `node_sums`."""
+        """Adds `node_values[tree, node]` to each row's score, and subtracts the words of `nodes` from `node_sums`."""
 
     def copy_bits(
         self, source: Page, source_rows: Buffer | int, moves: Moves, target: Page, first_target_row: int
@@ -178,7 +179,7 @@ class Kernels(Protocol):
         """Does `totals[i] += sign * words[i].sum() - expected[i]`, with None as 0. `words` is 2-D uint32 or uint8."""
 
     def checksum_strips(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Returns the uint64 XXH3 of byte ranges of flat uint8 `buffer`. Each has `LEAST_CHECKSUM_BYTES` or more."""
+        """Returns the uint64 XXH3 of `sizes[i]` bytes (`LEAST_CHECKSUM_BYTES` or more) at `buffer[starts[i]]`."""
 
 
 class Marker(Protocol):
@@ -251,12 +252,12 @@ class Device(Protocol):
         """
 
     def page(self, locations: np.ndarray, groups: np.ndarray, rows: int) -> Page:
-        """Makes the kernels' description of strips that start at `locations`, one for each of the int32 `groups`."""
+        """Returns a `Page` of `rows` rows, in which the strip of int32 `groups[i]` starts at `locations[i]`."""
 
     def pin(self, array: np.ndarray, is_staging: bool = False) -> None:
         """Pins a host array that starts on a memory page, if the system allows, so that it is copied faster.
 
-        Where pinned memory is limited, staging buffers come before other arrays.
+        `is_staging` marks a buffer that disk reads pass through. If pinned RAM runs out, others are unpinned for it.
         """
 
     def upload(self, target: Buffer, source: np.ndarray) -> None:

@@ -43,7 +43,7 @@ DROPPED_HESSIAN = 0x80000000
 """The hessian that marks a row as left out of this round's trees: the bits of a float32 -0, which no loss gives."""
 
 LAST_ORDERED_ROW = 2**33 - 1
-"""The highest row number that fits KEY_BUCKET's `first`, whose other 31 bits are a weight. Higher ones are capped."""
+"""The highest row number that a KEY_BUCKET can record in `first`, beside a 31-bit weight. Higher ones are capped."""
 
 # These are the values of SPLIT's `kind`, which decides what its `threshold` means.
 BY_THRESHOLD = 0
@@ -51,7 +51,7 @@ BY_THRESHOLD = 0
 ONE_CATEGORY = 1
 """A categorical split, whose `threshold` is the only bin that goes left."""
 LOWEST_CATEGORIES, HIGHEST_CATEGORIES = 2, 3
-"""Categorical splits that send left the `threshold` bins with the lowest, or the highest, mean gradient."""
+"""Categorical splits that send left the bins of lowest, or highest, mean gradient. `threshold` says how many."""
 WRONG_SUMS = 4
 """Marks a fault: the feature's bins do not add up to the node's totals. Its gain is infinite, so no split hides it."""
 
@@ -226,7 +226,7 @@ class RowInputs(NamedTuple):
 
 
 class Weighing(NamedTuple):
-    """How `count_residuals` makes a row's weight an integer: it rounds it to float32, scales it and rounds again."""
+    """How `count_residuals` makes a row's weight an integer: round to float32, multiply by `scale`, and round again."""
 
     is_relative: bool
     """Whether a row's weight is first divided by the absolute value of its label, where that is above 1."""
@@ -249,14 +249,14 @@ class Thinning(NamedTuple):
 
 
 class Bag(NamedTuple):
-    """A random draw of rows. It has those for which the top 32 bits of `hash_row(key, row)` are below `threshold`."""
+    """The rows that bagging draws: those for which the top 32 bits of `hash_row(key, row)` are below `threshold`."""
 
     key: int = 0
     threshold: int = 1 << 32
 
 
 class RowDraw(NamedTuple):
-    """What decides whether rows are in the bag: they must be `selected`, and `bag` must draw their `row_numbers`."""
+    """What decides which rows a tree trains on: those that are `selected`, and whose row number `bag` draws."""
 
     row_numbers: Buffer | int
     selected: Buffer | None
@@ -279,11 +279,11 @@ class Routes(NamedTuple):
     table: Buffer
     """Each node's split, as ROUTE [trees, nodes]. For `add_trees` it is flat, with all trees' nodes in one sequence."""
     sets: Buffer
-    """The int32 sets that `ROUTE.left_set` points to: each a size, then its bins in order. Entry 0 is unused."""
+    """The bins that categorical splits send left, as int32: at `ROUTE.left_set` (never 0) a count, then sorted bins."""
 
 
 class TreeTables(NamedTuple):
-    """Finished trees: their splits, int32 [rounds, trees of a round] `roots`, and each node's float64 value."""
+    """Finished trees: `routes`, the index there of each root (int32 [rounds, trees]), and each node's float64 value."""
 
     routes: Routes
     roots: Buffer
@@ -291,7 +291,10 @@ class TreeTables(NamedTuple):
 
 
 class LeafTotals(NamedTuple):
-    """What `sum_leaves` takes: each node's leaf (int32 [trees, nodes]), scales (float32 [trees, 2]) and totals."""
+    """The tables of `sum_leaves`: each node's leaf, each tree's scales for gradients and hessians, and the output.
+
+    `node_leaves` is int32 [trees, nodes], and `scales` is float32 [trees, 2].
+    """
 
     node_leaves: Buffer
     scales: Buffer
@@ -303,7 +306,7 @@ class Searches(NamedTuple):
     """The nodes whose splits `find_splits` looks for. Its sets of features are masks from `HistogramLayout.mask_of`."""
 
     table: Buffer
-    """One NODE_SEARCH for each node."""
+    """A NODE_SEARCH record for each node, with its totals, the slot of its histogram and its constraints."""
     bucket_rows: Buffer
     rules: SplitRules
     splittable: Buffer
@@ -316,11 +319,11 @@ class BestSplits(NamedTuple):
     """The best split that the search has found so far for each node."""
 
     splits: Buffer
-    """One SPLIT for each search."""
+    """A SPLIT record for each node of `Searches.table`, in the same order."""
     categories: Buffer | None
-    """The bins that each many-category split sends left, as int32 [searches, bins]. None without categories."""
+    """The bins sent left by each split on several categories, as int32 [nodes, bins]. None without categories."""
     feature_gains: Buffer | None = None
-    """If given, receives each allowed feature's best gain: float32 [`gain_line`, index in `LayoutTables.lanes`]."""
+    """If given, keeps each feature's highest gain, as float32 [a search's `gain_line`, the feature's bit in a mask]."""
 
 
 class Moves(NamedTuple):
@@ -329,7 +332,7 @@ class Moves(NamedTuple):
     table: Buffer
     """The MOVE records, sorted by target strip and bit."""
     word_starts: Buffer
-    """The index in `table` of the first move into each 32-bit target word, and then `len(table)`, as int32."""
+    """For each 32-bit target word, the int32 index in `table` of the first move into it. It ends with `len(table)`."""
 
 
 class Panel(NamedTuple):

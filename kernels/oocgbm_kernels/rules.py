@@ -32,7 +32,7 @@ class SplitRules(NamedTuple):
 
 
 def plain_output(gradient: float, hessian: float, rules: SplitRules) -> float:
-    """Returns the value of a leaf with these sums, before path smoothing. The root's value is never smoothed."""
+    """Returns the value of a leaf from its sums of gradients and hessians, without smoothing (as for a root)."""
     shrunk = math.copysign(max(abs(gradient) - rules.lambda_l1, 0.0), gradient)
     output = -shrunk / (hessian + rules.lambda_l2)
     if rules.max_delta_step > 0.0 and abs(output) > rules.max_delta_step:

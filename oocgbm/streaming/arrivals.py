@@ -17,21 +17,19 @@ from oocgbm_kernels.records import Buffer
 
 
 class _Copy(NamedTuple):
-    """The strips of one page that were copied from RAM."""
-
     span: int
     groups: np.ndarray
 
 
 class Arrivals:
-    """Checks for damage the pages that one scan copies from RAM to the GPU. The scan has at most `pages` of them."""
+    """Detects damage in the strips that one scan copies from RAM to the GPU. The scan has at most `pages` pages."""
 
     def __init__(self, cache: TileCache, queue: CopyQueue, pages: int) -> None:
         self._cache, self._device, self._queue, self._pages = cache, cache.device, queue, pages
         self._copies: list[_Copy] = []
 
     def note(self, span: int, groups: np.ndarray, buffer: Buffer) -> None:
-        """Checks the strips just copied into `buffer`: at once on their first copy, and otherwise in `check`."""
+        """Checksums the strips in `buffer` if any is new to the GPU, or else queues their word sum for `check`."""
         if self._cache.word_sums[span, groups].min() < 0:
             self._check_first_copy(_Copy(span, groups), buffer)
             return

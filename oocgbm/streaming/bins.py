@@ -22,7 +22,7 @@ _MOST_WALKS_PER_LAUNCH = 1 << 27
 
 
 class PageRequest(NamedTuple):
-    """Asks for some groups of the rows of one span."""
+    """A request to `Bins.pages` for one page: the bins in `groups`, for all the rows of `span`."""
 
     span: int
     groups: np.ndarray
@@ -33,13 +33,13 @@ class Places(NamedTuple):
     """Where the features lie in a packed row."""
 
     first_bits: np.ndarray
-    """Each feature's first bit, as int64, counting 256 bits for every group. A feature that is absent has -1."""
+    """The bit at which each feature starts, as int64, with group g starting at bit 256 * g. -1 means absent."""
     group_widths: np.ndarray
     """The bytes that each group takes in a row. In a store, only the last has fewer than 32."""
 
     @classmethod
     def of_store(cls, features: FeatureTable, groups: range | None = None) -> Self:
-        """Returns the places of a store's features, in all its groups or in the run of them that one worker owns."""
+        """Returns where a store's features lie, in a row of only `groups` (a worker's share) if that is given."""
         groups = groups or range(len(features.group_widths))
         first_bits = 8 * features.byte_offset + features.bit_shift - GROUP_BITS * groups.start
         is_present = (first_bits >= 0) & (first_bits < GROUP_BITS * len(groups))
@@ -53,7 +53,7 @@ class Places(NamedTuple):
         return self.first_bits[features] // GROUP_BITS
 
     def in_page(self, groups: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Locates `features` in a page of `groups`: each one's strip index, strip bytes per row, and bit offset."""
+        """Returns by feature: its group's index in `groups`, that group's width in bytes, and its first bit there."""
         group, bit_offset = np.divmod(self.first_bits[features], GROUP_BITS)
         return groups.searchsorted(np.asarray(group)), self.group_widths[group], bit_offset
 
@@ -62,7 +62,7 @@ class BinPage:
     """A page of bins on the device. Its methods run the `protocol.Kernels` of the same names on it."""
 
     def __init__(self, device: Device, locations: np.ndarray, groups: np.ndarray, rows: int) -> None:
-        """`locations` says where each group's strip starts, as `Device.locate` gives it."""
+        """`locations[i]`, from `Device.locate`, is where the strip of `groups[i]` starts. It has `rows` rows."""
         self._device, self.locations, self.groups, self.rows = device, locations, groups, rows
         self.for_kernels = device.page(locations, groups, rows)
 
@@ -101,4 +101,4 @@ class Bins(Protocol):
         """The most groups that one page can hold."""
 
     def pages(self, requests: Sequence[PageRequest]) -> AbstractContextManager[Iterator[BinPage]]:
-        """Gives the pages of `requests` in order. Queue a page's kernels before taking the next, which may evict it."""
+        """Gives the requested pages in order. Queue a page's kernels before taking the next, which may evict it."""

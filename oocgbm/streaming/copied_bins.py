@@ -15,7 +15,7 @@ from oocgbm_kernels.records import MOVE, Buffer, Moves
 
 
 class BitRanges(NamedTuple):
-    """What to copy of each row: `bits[i]` bits from bit `sources[i]` to bit `targets[i]`, at 256 bits a group."""
+    """Bits to copy in each row: `bits[i]` of them, from bit `sources[i]` to `targets[i]`. Group g starts at 256 * g."""
 
     sources: np.ndarray
     targets: np.ndarray
@@ -28,7 +28,7 @@ class BitRanges(NamedTuple):
 
     @classmethod
     def of_whole_rows(cls, group_widths: np.ndarray) -> Self:
-        """Returns the ranges that copy whole rows, whose groups have these widths, without repacking them."""
+        """Returns one range for each 32-bit word of a row, to copy it unchanged. `group_widths` are in bytes."""
         group, word = np.nonzero(4 * np.arange(GROUP_BITS // 32) < group_widths[:, None])
         first_bits = GROUP_BITS * group + 32 * word
         return cls(first_bits, first_bits, np.full(len(first_bits), 32))
@@ -47,7 +47,10 @@ class RowCopy(NamedTuple):
 
 
 def moves_of(device: Device, ranges: BitRanges, source_widths: np.ndarray, target_widths: np.ndarray) -> Moves:
-    """Builds the `copy_bits` table for `ranges` (see `within_page`), given the widths of the two pages' strips."""
+    """Builds the table on `device` that tells the `copy_bits` kernel to copy `ranges` from one page to another.
+
+    `ranges` count bits within the pages (see `within_page`). The widths are the bytes per row of each page's strips.
+    """
     ranges = ranges.take(np.argsort(ranges.targets))
     table = np.empty(len(ranges.bits), MOVE)
     table["bits"] = ranges.bits
@@ -62,7 +65,7 @@ def moves_of(device: Device, ranges: BitRanges, source_widths: np.ndarray, targe
 
 
 def copy_row_values(device: Device, source: Buffer, target: Buffer, copy: RowCopy) -> None:
-    """Copies the rows that `copy` names between two float64 [lines, rows] arrays, using the kernel for bins."""
+    """Copies the rows chosen by `copy` from `source` to `target`, both float64 [lines, rows], with `copy_bits`."""
     lines, widths = np.arange(len(target), dtype=np.int32), np.full(len(target), 8)
     source_page, target_page = (
         BinPage(device, device.locate(side, 8 * side.shape[1] * lines.astype(np.int64)), lines, side.shape[1])
@@ -73,7 +76,7 @@ def copy_row_values(device: Device, source: Buffer, target: Buffer, copy: RowCop
 
 
 class CopiedBins:
-    """`Bins` that hold a copy of part of a store. They are paged as a `RowArray`, with one line for each group."""
+    """`Bins` copied from some features or rows of a store. They live in a `RowArray`, with one line for each group."""
 
     def __init__(self, places: Places, plan: TablePlan, memory: Memory) -> None:
         self.places, self.page_groups = places, plan.copied_page_groups
@@ -139,7 +142,7 @@ def _line_runs(groups: np.ndarray) -> Iterator[tuple[range, int]]:
 
 
 def _by_page(first_bits: np.ndarray, ranges: BitRanges, page_groups: int) -> Iterator[tuple[np.ndarray, BitRanges]]:
-    """Cuts `ranges` into pages by `first_bits`, their sources or targets. Yields each page's groups and ranges."""
+    """Yields (up to `page_groups` groups, the ranges in them). `first_bits` is `ranges.sources` or `ranges.targets`."""
     groups, positions = np.unique(first_bits // GROUP_BITS, return_inverse=True)
     for first in range(0, len(groups), page_groups):
         in_page = (positions >= first) & (positions < first + page_groups)
@@ -147,5 +150,5 @@ def _by_page(first_bits: np.ndarray, ranges: BitRanges, page_groups: int) -> Ite
 
 
 def within_page(groups: np.ndarray, first_bits: np.ndarray) -> np.ndarray:
-    """Converts bit positions in a whole row to positions in a page that has only `groups`."""
+    """Renumbers `first_bits` from a whole row to a page of `groups`, in which `groups[i]` starts at bit 256 * i."""
     return np.searchsorted(groups, first_bits // GROUP_BITS) * GROUP_BITS + first_bits % GROUP_BITS

@@ -26,12 +26,12 @@ _LEAST_RANGE_ROWS = 32
 
 @dataclass
 class GatheredSpan:
-    """The gathered features of one span, valid until the next is taken. As `Bins`, its spans are `row_ranges`."""
+    """One span's bins of the chosen features, valid until the next is taken. In `pages`, a span means a row range."""
 
     places: Places
     groups: np.ndarray
     row_ranges: list[range]
-    """The parts of the span that fit the device one at a time, with rows counted from the span's first."""
+    """The row ranges, each small enough for the device, that make up the span. Row 0 is the span's first."""
     page: Callable[[int, np.ndarray], BinPage]
     """`page(i, groups)` gives those groups of the rows `row_ranges[i]`. The page is valid until the next call."""
 
@@ -57,7 +57,7 @@ class GatheredBins:
             self._pack(features, np.searchsorted(self.groups, group_of) // step, bits)
 
     def _pack(self, features: np.ndarray, page_of_feature: np.ndarray, bits: np.ndarray) -> None:
-        """Plans to pack `features` into groups of one 32-bit word. Features from different source pages share none."""
+        """Plans to repack `features` into groups of 4 bytes, each filled from one source page (`page_of_feature`)."""
         first_bits = np.full(len(bits), -1)
         self._ranges: list[BitRanges] = []
         self._word_starts = [0]

@@ -10,7 +10,7 @@ from oocgbm_kernels import Device
 
 
 def allocate(size: int) -> np.ndarray:
-    """Allocates uint8 [size] in memory pages of its own, which go back to the system when it is dropped."""
+    """Returns `size` bytes of page-aligned RAM as uint8. It goes back to the OS as soon as the array is dropped."""
     if sys.platform != "linux" or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8)
     pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -28,7 +28,7 @@ from oocgbm_kernels.records import Buffer
 
 @dataclass
 class _Slot:
-    """One buffer of the ring on the GPU."""
+    """One of the GPU buffers that pages are copied into, in turn."""
 
     buffer: Buffer
     released: Marker | None = None
@@ -60,7 +60,7 @@ def _page_sizes(plan: TablePlan, requests: Sequence[PageRequest]) -> list[int]:
 
 
 class Pager:
-    """Streams pages through the ring of buffers on the GPU, which all the stores of a run share."""
+    """Brings pages from RAM or disk to the kernels, ahead of use. A run's stores share its ring of GPU buffers."""
 
     def __init__(self, device: Device, plan: Plan, reader: StripReader, traffic: Traffic) -> None:
         self._device, self._reader, self._traffic = device, reader, traffic
@@ -71,7 +71,7 @@ class Pager:
         return self._in_place(cache, requests) if cache.is_on_device else self._fetched(cache, requests)
 
     def _in_place(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
-        """Yields pages when all bins are on the device. It does the least it can, as the GPU idles meanwhile."""
+        """Yields the pages of a store that is all on the device. It does little, as the GPU idles while it runs."""
         sizes = _page_sizes(cache.plan, requests)
         with progress.task("Scanning", sum(sizes), "bytes") as bar:
             for (span, groups), size in zip(requests, sizes, strict=True):
@@ -79,7 +79,7 @@ class Pager:
                 bar.advance(size)
 
     def _fetched(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
-        """Yields pages that must come from RAM or disk, fetching as many ahead as the GPU's ring has buffers."""
+        """Yields the pages of a store that is not all on the device, fetching one ahead for each free GPU buffer."""
         waiting, further_ahead = itertools.tee(_Fetch(cache, request) for request in requests)
         fetching, arrivals = deque[_Fetch](), Arrivals(cache, self._copies, len(requests))
         sizes = _page_sizes(cache.plan, requests)
@@ -116,7 +116,7 @@ class Pager:
                 self._free.append(fetch.slot)
 
     def _start(self, cache: TileCache, fetch: _Fetch, staged: Iterator[Staging]) -> None:
-        """Starts to bring a page's absent strips to the device, and sets their `fetch.locations`."""
+        """Starts to bring `fetch`'s strips to the device, and sets their locations. `staged` yields those from disk."""
         if not fetch.absent_bytes:
             return
         self._traffic.count_fetch(fetch.absent_bytes, self._device)

@@ -18,7 +18,7 @@ STRIP_ALIGNMENT = 4096
 
 
 def strip_bytes(rows: int, widths: np.ndarray) -> np.ndarray:
-    """Returns the bytes that strips of these group widths take in memory, padding included."""
+    """Returns the bytes that a strip of `rows` rows takes in memory, padded, for each of `widths` (bytes per row)."""
     return -(-rows * widths.astype(np.int64) // STRIP_ALIGNMENT) * STRIP_ALIGNMENT
 
 
@@ -34,7 +34,7 @@ class Tier(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class TableShape:
-    """The size of a table's rows, bins and row state. Its bins are in a store, or copied from one, or both."""
+    """The sizes that the planner needs of one table. Its bins are in a store, in a copy made from one, or in both."""
 
     block_starts: np.ndarray
     live_blocks: np.ndarray
@@ -55,7 +55,7 @@ class TableShape:
 
     @property
     def groups(self) -> range:
-        """The store's numbers for the groups of `group_widths`."""
+        """The groups that this worker reads, numbered as in the store. `group_widths` has an entry for each."""
         return range(self.first_group, self.first_group + len(self.group_widths))
 
     @cached_property
@@ -83,7 +83,7 @@ class TableShape:
 
     @cached_property
     def block_strip_bytes(self) -> int:
-        """The size of the largest strip of one block, which is the least that a page must hold."""
+        """The bytes of the largest strip of a single block, padding included. A page must hold at least this much."""
         return int(strip_bytes(self.block_rows, np.concatenate([self.group_widths, self.copied_widths])).max())
 
 
@@ -94,9 +94,9 @@ class Job:
     tables: tuple[TableShape, ...]
     """The training data, then the validation sets, then the working set of rows if there is one."""
     cell_starts: np.ndarray
-    """The index of each group's first cell in a histogram, and then the total. A *cell* holds one bin's sums."""
+    """The index of each group's first cell in a histogram. A last entry is the total of cells."""
     copied_cell_starts: np.ndarray | None
-    """The `cell_starts` of the copied bins, or None if there are none."""
+    """Each group's first cell, and then the total, in a histogram of the copied bins. None if nothing is copied."""
     bands: int
     layout_bytes: int
     feature_bytes: int
@@ -106,7 +106,7 @@ class Job:
     """How many trees a round grows, over all its models."""
     leaves: int
     survey_slots: int
-    """The histograms that `scan.finder.survey` needs for the nodes of one tree, or 0 if the mode never calls it."""
+    """The histograms needed to search a grown tree's nodes in one scan (`scan.finder.survey`), or 0 if never done."""
     scans_rarely: bool
     """Whether trees grow on a working set, so that the store is scanned only to refresh that."""
 
@@ -167,7 +167,7 @@ class TablePlan:
 
 
 class Panels(NamedTuple):
-    """The use of the histogram buffer: `slots` histograms of up to `cells` cells, for each run of groups in turn."""
+    """How the histogram buffer is used: `runs` are each panel's groups, and it holds `slots` histograms of `cells`."""
 
     runs: list[range]
     cells: int
@@ -197,16 +197,17 @@ class Plan:
     readers: int
     metric_bytes: int
     transfer_bytes: int
-    """The size of the buffers through which row state passes between the device and the host, or the disk."""
+    """The size of the buffers through which row state passes from the device to RAM or disk, and back."""
     device_bytes: int
     """The most bytes that the run holds in `Tier.DEVICE`."""
     host_bytes: int
     """The most bytes that the run holds in RAM."""
 
     def panels(self, cell_starts: np.ndarray, slots_per_tree: int, page_groups: int) -> Panels:
-        """Cuts the groups into the widest panels whose histograms fit in `histogram_bytes`.
+        """Cuts the groups, whose histograms start at `cell_starts`, into the widest panels that fit `histogram_bytes`.
 
         It makes room for `slots_per_tree` histograms for each tree of a batch, or fewer if one group's would not fit.
+        A panel of over `page_groups` groups is cut down to whole pages, unless it is the last.
         """
         room = self.histogram_bytes // CELL_BYTES
         slots = min(self.trees_at_once * slots_per_tree, room // int(np.diff(cell_starts).max()))

@@ -59,7 +59,7 @@ class StripReader:
             max(ahead // plan.readers, _SMALL_READ_BYTES) if ahead else _MOST_READ_BYTES, _MOST_READ_BYTES
         )
         self._slow_reads = 0
-        """The count of slow small reads, less the quick ones. At `_MOST_SLOW_READS`, they too go to the threads."""
+        """Rises with each slow small read, and falls with each quick one. At `_MOST_SLOW_READS`, threads take over."""
         self._threads = ThreadPoolExecutor(plan.readers, thread_name_prefix="oocgbm-read")
         # These threads wait on the network nearly all the time, so there can be more of them than cores.
         self._remote_threads = ThreadPoolExecutor(MOST_REQUESTS, thread_name_prefix="oocgbm-read")
@@ -71,7 +71,7 @@ class StripReader:
         self._remote_threads.shutdown(cancel_futures=True)
 
     def start(self, strips: Strips, target: np.ndarray, check: bool = True) -> list[Future[None]]:
-        """Starts to read `strips` into `target`, and returns the reads under way. `check` verifies checksums."""
+        """Reads `strips` into `target`, verifying checksums if `check`. Returns futures of the reads not yet done."""
         store, widths, offsets = strips.store, strips.widths, strips.bounds[:-1]
         starts = strips.row_starts.tolist()
         self._traffic.bytes_from_disk += strips.nbytes
@@ -116,7 +116,7 @@ class StripReader:
             self._idle.extend(staging for staging, _ in reading)
 
     def check(self, strips: Strips, buffer: Buffer, starts: np.ndarray) -> None:
-        """Compares strips from `read_ahead` with their checksums, once they lie at `starts` in a GPU's `buffer`."""
+        """Raises if `strips`, copied to offsets `starts` of a GPU's `buffer`, differ from the store's checksums."""
         device = self._device
         places, sizes = strips.byte_ranges(starts)
         # A read that held a range too short for the GPU's kernel was checked on the host.
@@ -152,6 +152,6 @@ def reads_directly(direct_io: bool | None, stored_bytes: int) -> bool:
 
 
 def stored_size(store: Store, blocks: np.ndarray, groups: range) -> int:
-    """Returns the bytes that these groups take in the store's files, in the blocks that bool `blocks` marks."""
+    """Returns the bytes that `groups` take in the store's files, counting only blocks whose flag in `blocks` is set."""
     widths = store.features.group_widths[groups.start : groups.stop]
     return int(np.diff(store.block_starts)[blocks].sum()) * int(widths.sum())

@@ -35,7 +35,7 @@ class Memory(NamedTuple):
 
 
 class _View(NamedTuple):
-    """Some lines of one span on the device, seen in three ways, with their slices of `RowArray`'s sums and drift."""
+    """Some lines of a span on the device, as bytes, values and words, with their word sums and mismatch totals."""
 
     data: Buffer
     values: Buffer
@@ -76,7 +76,7 @@ class RowArray:
         self._sums = self._device.zeros((len(self._rows), lines), np.int64)
         self._is_summed = [[False] * lines for _ in self._rows]
         self._drift = self._device.zeros(lines, np.int64)
-        """For each line, the total of all mismatches with its word sums. It stays on the device, so no check waits."""
+        """For each line, the total by which its values have missed their word sums. Only `verify` waits to read it."""
         self._views: dict[tuple[int, range, int], _View] = {}
         self._in_working: list[tuple[int, range, int]] = []
         """The (span, lines, first line in the buffer) of each part of the array that is now in the working buffer."""
@@ -104,13 +104,13 @@ class RowArray:
         return self.loaded(span, lines, at)
 
     def edit(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
-        """Brings a span's [lines, rows] to the device, for any code to change. `save` recomputes their word sums."""
+        """Like `load`, but any code may change the returned values. Then call `save`, which redoes the word sums."""
         values = self.load(span, lines, at)
         self._take_out_of_sums(span, lines or self._lines, at)
         return values
 
     def blank(self, span: int, lines: range | None = None) -> Buffer:
-        """Returns device memory for a span's [lines, rows] without loading them, for the caller to overwrite."""
+        """Like `edit`, but does not load the old values, so the caller must overwrite all of the returned array."""
         lines = lines or self._lines
         if self.is_resident(span):
             self._take_out_of_sums(span, lines, 0)
@@ -122,12 +122,12 @@ class RowArray:
         return self.loaded(span, lines)
 
     def loaded(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
-        """Returns the `lines` of a span that `load`, `edit` or `blank` has already brought to the device."""
+        """Returns again, without copying, the array that `load`, `edit` or `blank` gave for the same arguments."""
         progress.beat()
         return self._view(span, lines or self._lines, at).values
 
     def save(self, span: int, lines: range | None = None, at: int = 0) -> None:
-        """Keeps the changes to a span's `lines`: computes any missing word sums, and writes them back to their tier."""
+        """Writes a span's `lines` back to their tier, and computes any word sums they lack. `at` is as in `load`."""
         lines = lines or self._lines
         for run, view in self._runs(span, lines, at, are_summed=False):
             self._device.kernels.add_word_sums(view.words, 1, None, self.sums(span, run))
@@ -146,7 +146,7 @@ class RowArray:
         return self._mark(span, lines or self._lines, is_summed=True)
 
     def spend(self, span: int, lines: range | None = None) -> Buffer:
-        """Returns the word sums of a span's `lines`, for their last reader to subtract from. They should end at 0."""
+        """Returns the word sums of a span's `lines`, for the last kernel that reads them to subtract down to 0."""
         return self._mark(span, lines or self._lines, is_summed=False)
 
     def verify(self) -> None:
@@ -175,7 +175,7 @@ class RowArray:
             self._device.kernels.add_word_sums(view.words, -1, None, self.spend(span, run))
 
     def _runs(self, span: int, lines: range, at: int, are_summed: bool) -> list[tuple[range, _View]]:
-        """Returns the runs of these lines whose word sums are up to date, or with `are_summed=False` the others."""
+        """Returns (range, view) for each run of `lines` with current word sums, or without if not `are_summed`."""
         runs, first = [], 0
         for is_summed, flags in itertools.groupby(self._is_summed[span][lines.start : lines.stop]):
             run = lines[first : first + len(list(flags))]
@@ -188,7 +188,7 @@ class RowArray:
         return self._offsets[span] + line * self._rows[span] * self._dtype.itemsize
 
     def _view(self, span: int, lines: range, at: int) -> _View:
-        """Returns a `_View` of a span's `lines`. Views are cached, since a GPU would idle while CuPy makes them."""
+        """Returns a `_View` of a span's `lines` (`at` as in `load`). It is cached, since making one idles a GPU."""
         if view := self._views.get((span, lines, at)):
             return view
         if len(self._views) >= _MOST_VIEWS:
@@ -227,7 +227,7 @@ class SpillFile:
         return self._size - size
 
     def borrow(self, size: int) -> int:
-        """Returns the offset of `size` bytes that the caller may use until the next `borrow` or `reserve`."""
+        """Returns the file offset of `size` bytes of scratch space, valid until the next `borrow` or `reserve`."""
         if size and self._file is None:
             self._file = cast(io.BufferedRandom, tempfile.TemporaryFile(dir=self._folder, prefix="oocgbm-"))  # noqa: SIM115
             if not self._device.is_host:

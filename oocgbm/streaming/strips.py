@@ -31,7 +31,7 @@ class Strips:
 
     @cached_property
     def row_starts(self) -> np.ndarray:
-        """The first row of each block, counted from that of the first block, and then the number of rows."""
+        """Where each block starts, in rows from the start of the first block. A last entry is the total of rows."""
         starts = self.store.block_starts[self.blocks.start : self.blocks.stop + 1]
         return starts - starts[0]
 
@@ -41,7 +41,7 @@ class Strips:
 
     @cached_property
     def bounds(self) -> np.ndarray:
-        """The byte at which each strip starts in memory, and then the size of them all, padding included."""
+        """The byte offset of each strip in memory. A last entry is the size of all the strips, padding included."""
         return np.concatenate([[0], np.cumsum(strip_bytes(int(self.row_starts[-1]), self.widths))])
 
     def byte_ranges(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -56,17 +56,17 @@ class Strips:
         return np.stack([self.store.strip_checksums(block)[self.groups] for block in self.blocks])
 
     def first_difference(self, found: np.ndarray) -> list[int]:
-        """Returns [block index, group index] of the first checksum in `found` that is not the store's, or []."""
+        """Returns the indices in `blocks` and `groups` of the first wrong checksum in `found`, or [] if all match."""
         return np.argwhere(found.reshape(len(self.blocks), -1) != self.checksums())[:1].reshape(-1).tolist()
 
     def describe(self, index: int, position: int) -> str:
-        """Names `groups[position]` and the file that holds it for `blocks[index]`, for an error message."""
+        """Returns "group G of the tile PATH" for `blocks[index]` and `groups[position]`, for an error message."""
         group = int(self.groups[position])
         return f"group {group} of the tile {self.store.tile_path(self.blocks[index], group)}"
 
 
 def runs_of(groups: np.ndarray, *labels: np.ndarray) -> Iterator[slice]:
-    """Returns the longest slices in which `groups` counts up by one and each array of `labels` stays the same."""
+    """Cuts `groups` into slices of consecutive numbers, and also cuts wherever an array of `labels` changes value."""
     if len(groups) == 1:
         return iter([slice(0, 1)])
     breaks = groups[1:] != groups[:-1] + 1
@@ -77,7 +77,7 @@ def runs_of(groups: np.ndarray, *labels: np.ndarray) -> Iterator[slice]:
 
 
 def checksums_of(device: Device, buffers: Sequence[tuple[Strips, Buffer]], threads: int) -> list[np.ndarray]:
-    """Returns the checksums of each buffer's `Strips.byte_ranges`. A GPU hashes its own, except for tiny ranges."""
+    """Returns each buffer's checksums, one per block and group. A GPU hashes its own buffers, except tiny strips."""
     found = [np.empty(len(strips.blocks) * len(strips.groups), np.uint64) for strips, _ in buffers]
     in_ram = []
     for checksums, (strips, buffer) in zip(found, buffers, strict=True):

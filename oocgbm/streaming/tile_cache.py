@@ -103,9 +103,9 @@ class TileCache:
                     traffic.count_fetch(size if shelf.tier == Tier.DEVICE else 0, self.device)
                     bar.advance(size)
         self.strip_starts = np.zeros((len(self.plan.spans), len(self.plan.shape.group_widths)), np.int64)
-        """By [span, group], a strip's location on the device, or its offset in its shelf if it is in `Tier.HOST`."""
+        """Where each [span, group] strip starts: a `Device.locate` value on the device, or an offset in a RAM shelf."""
         self.word_sums = np.full(self.strip_starts.shape, -1, np.int64)
-        """By [span, group], the word sum of a strip in RAM, padding included, or -1 until it reaches the GPU intact."""
+        """The word sum of each [span, group] strip in RAM, padding included, or -1 until it reaches the GPU intact."""
         for (span, index), shelf in self._shelves.items():
             starts = self._strips(shelf).bounds[:-1]
             if shelf.tier == Tier.DEVICE:
@@ -128,7 +128,7 @@ class TileCache:
             raise DamagedCache(damage[0] + (f", and so have {len(damage) - 1} more" if len(damage) > 1 else ""))
 
     def drop_damaged(self, span: int, groups: np.ndarray) -> list[str]:
-        """Checksums the shelves that hold `groups` of `span`. Drops the damaged ones, and describes them."""
+        """Checksums the shelves that hold `groups` of `span`. Drops each damaged one, and returns a message for it."""
         indices = np.unique(groups // self.plan.shelf_groups).tolist()
         return self._drop_damaged([self._shelves[span, index] for index in indices], 1)
 
@@ -149,7 +149,7 @@ class TileCache:
         return shelf.strips(self.store)
 
     def _spare_bytes(self, tier: Tier) -> int:
-        """Returns the bytes by which `tier` may grow in `adopt`, counting the room of buffers not yet allocated."""
+        """Returns the bytes by which `tier` may grow during `adopt`, which borrows the room of buffers made later."""
         plan, held = self.plan, self.held_bytes(tier)
         # Other caches may have yet to give up what this one gains.
         others = sum(cache.held_bytes(tier) for cache in list(_living) if cache is not self)
@@ -174,7 +174,7 @@ class TileCache:
             abandon(read for _, _, reads in reading for read in reads)
 
     def _load_into_gpu(self, shelves: list[Shelf], reader: StripReader) -> Iterator[tuple[Shelf, Buffer]]:
-        """Loads shelves through the read buffers. A shelf may be larger than those, so it comes a block at a time."""
+        """Yields each shelf with its new GPU buffer. It is read a block at a time, as it may exceed a read buffer."""
         device, reads = self.device, [list(self._cut_into_reads(shelf, reader.ring.slot_bytes)) for shelf in shelves]
         with contextlib.closing(reader.read_ahead(read for shelf_reads in reads for read in shelf_reads)) as staged:
             for shelf, shelf_reads in zip(shelves, reads, strict=True):
@@ -205,7 +205,7 @@ class TileCache:
 def _reshelve(
     store: Store, device: Device, old: dict[Shelf, Buffer], wanted: Sequence[Shelf], spare: Mapping[Tier, int]
 ) -> Iterator[tuple[Shelf, Buffer]]:
-    """Yields the shelves of `wanted` that can be copied together from `old`, which is emptied on the way.
+    """Yields each `wanted` shelf that can be built from the buffers in `old`, with its new buffer. It empties `old`.
 
     A run with other parameters has other working buffers, and so its shelves have other shapes or tiers. No tier grows
     by more than its `spare` bytes at any moment. A shelf for which that leaves no room is skipped.
@@ -227,7 +227,7 @@ def _reshelve(
 
 
 def _sources(old: Sequence[Shelf], wanted: Sequence[Shelf]) -> dict[Shelf, list[Shelf]]:
-    """Maps each of the `wanted` shelves that the `old` ones cover completely to the old shelves that it overlaps."""
+    """Maps each `wanted` shelf to the `old` shelves that overlap it. One that they do not fully cover is left out."""
     if not old:
         return {}
     starts = np.array([(shelf.blocks.start, shelf.groups.start) for shelf in old])
@@ -259,7 +259,7 @@ def _assemble(store: Store, device: Device, shelf: Shelf, sources: Mapping[Shelf
 
 
 def _shared_bytes(store: Store, *pair: Shelf) -> list[list[int]]:
-    """Returns each byte range that two shelves share: its start in the first, its start in the second, and its size."""
+    """Returns [offset in the first, offset in the second, size] for each run of bytes that both shelves hold."""
     blocks, groups = (
         range(max(side.start for side in sides), min(side.stop for side in sides))
         for sides in zip(*(shelf[:2] for shelf in pair), strict=True)

@@ -80,7 +80,7 @@ def _pack(
     first_patch: int,
     stop_patch: int,
 ) -> None:
-    """Bins patches [first_patch, stop_patch) of `matrix` into `words`. A patch is one group of `_PATCH_ROWS` rows."""
+    """Bins `matrix` into `words` from row `at_row` on, for a range of patches: one group of `_PATCH_ROWS` rows each."""
     cells, row_stride, column_stride = matrix
     word_starts, shifts, nan_bins, edge_starts, edge_counts, edges = layout
     values = np.empty(_PATCH_ROWS, np.float64)

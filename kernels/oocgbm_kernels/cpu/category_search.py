@@ -30,7 +30,7 @@ from oocgbm_kernels.rules import EPSILON, SplitRules
 
 @compiled
 def _order_bins(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules) -> np.ndarray:
-    """Returns a categorical feature's bins with at least `cat_smooth` rows, by rising mean gradient, then number."""
+    """Returns the bins with at least `cat_smooth` rows, except bin 0, by rising mean gradient and then by number."""
     bins, keys, count = np.empty(len(cells), np.int64), np.empty(len(cells)), 0
     for bin in range(1, len(cells)):
         if estimate_rows(cells[bin, 1], node.rows_per_hessian) >= rules.cat_smooth:
@@ -45,7 +45,7 @@ def _order_bins(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRule
 
 @compiled
 def _consider(left: tuple[int, int, int], node: NodeSums, search: Any, rules: SplitRules, best: Any) -> bool:
-    """Puts the split with the `left` (gradient, hessian, rows) into `best` if it gains more. Returns whether it did."""
+    """Tries the split whose left side sums to `left` (gradient, hessian, rows). Returns whether it replaced `best`."""
     gradient, hessian, rows = left
     left_hessian = hessian * search.hessian_unit + EPSILON
     right_hessian = (search.hessian - hessian) * search.hessian_unit + EPSILON
@@ -121,9 +121,9 @@ def search_categories(
     stop: int,
     penalised: SplitRules,
 ) -> None:
-    """Searches the categorical features, after `split_search.search_bands` has run on the same arguments.
+    """Improves `best` with splits on categorical features. `search_bands` must have run on the same arguments.
 
-    `penalised` holds the rules for splits on many categories.
+    `penalised` is `rules` with `cat_l2` added, for splits that may send several categories left.
     """
     found = best[len(searches)]
     for task in range(start, stop):

@@ -40,7 +40,7 @@ def _shrink(gradient: float, rules: SplitRules) -> float:
 
 @compiled
 def gain_at(gradient: float, hessian: float, output: float, rules: SplitRules) -> float:
-    """Returns how much a leaf with these sums and this value lowers the loss."""
+    """Returns how much a leaf lowers the loss, given its sums of gradients and hessians and its value, `output`."""
     return -(2.0 * _shrink(gradient, rules) * output + (hessian + rules.lambda_l2) * output * output)
 
 
@@ -51,7 +51,7 @@ def _output_of(side: Side, parent_output: float, rules: SplitRules) -> float:
 
 @inlined
 def leaf_gain(side: Side, parent_output: float, rules: SplitRules) -> float:
-    """Returns how much a leaf with these sums lowers the loss, at the value that the rules give it."""
+    """Returns how much a leaf with the sums `side` lowers the loss. Path smoothing pulls it towards `parent_output`."""
     gradient, hessian, _ = side
     if rules.max_delta_step <= 0.0 and rules.path_smooth <= 0.0:
         shrunk = _shrink(gradient, rules)
@@ -76,7 +76,7 @@ def split_gain(one: Side, other: Side, direction: int, parent_output: float, sea
 
 @compiled
 def only_split(search: Any, feature: int, count: int) -> int:
-    """Returns which one of a feature's `count` splits `extra_trees` tries, or -1 if all are tried."""
+    """Under `extra_trees`, returns the random one of a feature's `count` splits to try. Otherwise -1, to try all."""
     if search.threshold_key == 0:
         return -1
     return int(np.int64(hash_row(search.threshold_key, feature) >> np.uint64(32)) * max(count, 1) >> 32)
@@ -84,7 +84,10 @@ def only_split(search: Any, feature: int, count: int) -> int:
 
 @compiled
 def may_win(search: Any, feature: int, allowed: np.ndarray, band: int, place: int) -> bool:
-    """Returns whether a node's constraints and random draw allow `feature`, which is bit `place` of word `band`."""
+    """Returns whether a node may split on `feature`, under interaction constraints and its random draw of features.
+
+    `allowed` holds the constraints' masks, in which the feature is bit `place` of word `band`.
+    """
     if search.allowed_mask >= 0 and not allowed[search.allowed_mask, band] >> place & 1:
         return False
     return hash_row(search.feature_key, feature) <= search.feature_limit

@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 1024
 Inputs = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """The rows' scores, labels, weights and `selected` flags. The last two are empty if they are absent."""
 Rules = tuple[int, float, np.ndarray]
-"""The fields of `LossRules`, as a plain tuple."""
+"""The loss's number, its one parameter and the class weights: `LossRules` as a plain tuple."""
 
 
 @inlined

@@ -24,7 +24,7 @@ u64 = np.uint64
 
 @compiled
 def _add_bytes(strip: int, width: int, rows: np.ndarray, gradients: np.ndarray, cells: int) -> None:
-    """Adds the rows' gradients to the histogram at address `cells`, treating each byte as one feature."""
+    """Adds `rows` to the histogram at address `cells`, each byte as one feature. A row is `width` bytes of `strip`."""
     last = len(rows) - 1
     for entry in range(len(rows)):
         prefetch(strip + rows[u64(min(entry + _PREFETCH_ROWS, last))] * width)
@@ -41,7 +41,7 @@ def _add_bytes(strip: int, width: int, rows: np.ndarray, gradients: np.ndarray, 
 def _add_features(
     strip: int, width: int, column_bits: np.ndarray, rows: np.ndarray, gradients: np.ndarray, cells: int
 ) -> None:
-    """Adds the rows' gradients to the histogram at address `cells`, for features of any mix of widths."""
+    """Like `_add_bytes`, but for features of any width. `column_bits` is the width of those that start in each byte."""
     for column in range(width):
         bits: Any = np.int64(column_bits[column])
         if bits == 0:
@@ -56,7 +56,7 @@ def _add_features(
 
 @compiled
 def _separate_features(joint: np.ndarray, width: int, column_bits: np.ndarray, cells: int) -> None:
-    """Adds `joint`, a histogram by byte value, to the bins at address `cells` of each byte's features. Zeroes it."""
+    """Splits `joint`, a histogram of whole bytes, into its features' bins at address `cells`. Then zeroes `joint`."""
     for column in range(width):
         bits: Any = np.int64(column_bits[column])
         for rank in range(8 // bits if bits else 0):
@@ -82,9 +82,10 @@ def build_part(
     start: int,
     stop: int,
 ) -> tuple[int, int]:
-    """Adds one thread's share, the (strip, listed row) pairs [start, stop), to the histograms.
+    """Adds items [start, stop) to the histograms. An item is one of `rows` in one of `strips`, strip after strip.
 
-    If it starts within a bucket's rows, it sums those into `aside` and returns (strip, bucket). Otherwise (-1, -1).
+    If `start` falls inside a bucket, which another thread then shares, this thread's rows of it are summed into
+    `aside`, and the result is that (strip, bucket). Otherwise it is (-1, -1).
     """
     listed = bucket_starts[len(bucket_addresses)]
     joint = np.zeros((256, LANES, 2), np.int64)

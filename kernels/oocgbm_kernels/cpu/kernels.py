@@ -63,7 +63,7 @@ def _columns(inputs: RowInputs, selected: np.ndarray | None) -> losses.Inputs:
 
 
 def _numbering(row_numbers: np.ndarray | int) -> tuple[int, np.ndarray]:
-    """Splits `row_numbers` into the first row's number and an array, which is empty if the rows are consecutive."""
+    """Returns (first number, empty array) for an int, which means consecutive rows, or else (0, `row_numbers`)."""
     return row_numbers if isinstance(row_numbers, int) else 0, _or_empty(row_numbers, np.int64)
 
 

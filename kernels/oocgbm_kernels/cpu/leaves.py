@@ -19,7 +19,7 @@ def sum_leaves(
     start: int,
     stop: int,
 ) -> np.ndarray:
-    """Returns int64 [trees, leaves + 1, 3]: `LeafTotals.totals`, plus an extra leaf with the gradients' word sum."""
+    """Returns each leaf's (gradient, hessian, rows) by tree, and at [tree, leaves, 0] the word sum of `gradients`."""
     totals = np.zeros((len(nodes), leaves + 1, 3), np.int64)
     for tree in range(len(nodes)):
         spent = np.int64(0)
@@ -39,7 +39,7 @@ def sum_leaves(
 def add_leaf_values(
     nodes: np.ndarray, node_values: np.ndarray, scores: np.ndarray, start: int, stop: int
 ) -> np.ndarray:
-    """Adds `node_values` to the scores. Returns [2, trees]: the word sums of `nodes`, and the change in `scores`'."""
+    """Adds `node_values` to `scores`. Returns each tree's word sum of `nodes`, then its change in that of `scores`."""
     sums = np.empty((2, len(nodes)), np.int64)
     for tree in range(len(nodes)):
         spent = change = np.int64(0)

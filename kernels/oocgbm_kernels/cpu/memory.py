@@ -1,4 +1,4 @@
-"""Lets numba code load and store at raw addresses, as strips are given, and add to a histogram cell in one step."""
+"""Gives numba code raw addresses, by which pages locate their strips: loads, stores, prefetches and vector adds."""
 
 from typing import Any
 

@@ -23,7 +23,7 @@ def to_fixed_point(value: np.float32, scale: np.float32) -> np.int64:
 
 @compiled
 def hash_row(key: u64, row: int) -> u64:
-    """Returns 64 random bits for a row or feature number: SplitMix64 of `key + row * gamma`, its usual increment."""
+    """Returns 64 random bits for a row or feature number: output number `row` of SplitMix64, seeded with `key`."""
     z = key + u64(row) * u64(0x9E3779B97F4A7C15)
     z = (z ^ z >> u64(30)) * u64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> u64(27)) * u64(0x94D049BB133111EB)
@@ -43,7 +43,7 @@ def start_trees(
     start: int,
     stop: int,
 ) -> np.ndarray:
-    """Does `Kernels.start_trees` for rows [start, stop). Returns each tree's gradient, hessian and `nodes` word sum."""
+    """Puts rows [start, stop) in the roots. Returns by tree the bag's gradient and hessian, and `nodes`' word sum."""
     totals = np.empty((len(nodes), 3), np.int64)
     for tree in range(len(nodes)):
         words, values, gradient_scale, hessian_scale = nodes[tree], gradients[tree], scales[tree, 0], scales[tree, 1]
@@ -77,9 +77,9 @@ def _contains(sets: np.ndarray, first: int, bin: int) -> bool:
 def _descend(
     strips: np.ndarray, table: np.ndarray, sets: np.ndarray, first_row: int, words: np.ndarray, moving: np.ndarray
 ) -> np.int64:
-    """Moves rows down the splits in `table`. `words` is their entries in `nodes`, from the page's `first_row` on.
+    """Sends the page's rows from `first_row` on down the splits in `table`, and updates `words`, their node entries.
 
-    Returns the change in the sum of `words`. `moving` is a scratch array.
+    An entry is 2 * node, plus 1 if out of the bag. Returns the change in the entries' sum. `moving` is scratch.
     """
     count, change = u64(0), np.int64(0)
     for row in range(u64(len(words))):

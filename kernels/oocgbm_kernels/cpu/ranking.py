@@ -26,11 +26,11 @@ class _Rivals(NamedTuple):
     """
 
     slots: np.ndarray
-    """For each cached list: its label, the index of its first rival below the current row, and its length."""
+    """For each cached list: its label, the index of its first rival ranked below the current row, and its length."""
     ranks: np.ndarray
     """The ranks of each cached list's rivals in ascending order, as int64 [lists, rivals]."""
     values: np.ndarray
-    """Each rival's sign (1 if its label is lower, or else -1), score, gap in gain and discount: [lists, 4, rivals]."""
+    """Each rival's sign (1 if its label is lower, else -1), score, label-gain gap and discount: [list, 4, rival]."""
 
 
 @compiled
@@ -77,9 +77,10 @@ def rank_queries(
 def _sum_pairs(
     rules: RankRules, ranked: np.ndarray, rows: int, unit: float, rivals: _Rivals, pairs: np.ndarray, sums: np.ndarray
 ) -> float:
-    """Adds the gradient and hessian of each pair of a query's rows to `sums`. Returns twice the pairs' total lambda.
+    """Adds the gradients and hessians of a query's pairs to `sums`, by rank. Returns twice their total lambda.
 
-    `ranked` holds the query's scores and labels in order of rank. `unit` is one over its ideal DCG.
+    `ranked` holds the query's scores and labels in order of rank. `unit` is one over its ideal DCG. A pair counts only
+    if its labels differ and one row is among the first `rules.top`. `rivals` and `pairs` are scratch.
     """
     (gains, discounts, top, sigmoid, is_normalised), (slots, ranks, values), total = rules, rivals, 0.0
     reach = _REACH / sigmoid

@@ -1,4 +1,4 @@
-"""Counts values into buckets to find quantiles, and samples the rows of a round. The twin of `selection.cu`."""
+"""Counts values by interval to find quantiles, and samples the rows of a round. The twin of `selection.cu`."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def _key_of(value: float) -> np.int64:
 
 @inlined
 def _bucket_for(key: int, limits: Any, table: np.ndarray, group: int) -> Any:
-    """Returns `key`'s KEY_BUCKET in `table[group]`, widened to include it. `limits` is the KEY_RANGE that holds it."""
+    """Finds `key`'s entry in `table[group]`, which divides the range `limits`. Updates its extremes, and returns it."""
     bucket = table[group, (u64(key) - u64(limits.low)) >> u64(limits.shift)]
     bucket.lowest, bucket.highest = min(bucket.lowest, key), max(bucket.highest, key)
     return bucket

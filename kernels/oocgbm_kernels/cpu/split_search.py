@@ -161,9 +161,9 @@ def search_bands(
     start: int,
     stop: int,
 ) -> None:
-    """Puts each search's best numerical split into `best`, which has one more entry as scratch.
+    """Puts each node's best numerical split into `best` (whose extra last entry is scratch), and fills in `masks`.
 
-    It runs tasks [start, stop). A task searches one *band*, of up to 32 features, for one of `searches`.
+    It runs tasks [start, stop), each one band for one node of `searches`. It also raises any `feature_gains`.
     """
     spare = len(searches)
     for task in range(start, stop):

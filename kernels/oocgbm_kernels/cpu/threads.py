@@ -68,7 +68,7 @@ def run_ranges(threads: int, items: int, steps_per_item: int, work: Callable[[in
 
 
 def run_queries(threads: int, starts: np.ndarray, steps_per_row: int, work: Callable[[int, int], None]) -> None:
-    """Calls `work(first, stop)` in threads, on runs of queries with about equal rows. `starts` has their bounds."""
+    """Calls `work(first, stop)` in threads, on query ranges of about equal rows. Query q starts at row `starts[q]`."""
 
     def work_on_rows(low: int, high: int) -> None:
         work(*starts.searchsorted([starts[0] + low, starts[0] + high]).tolist())

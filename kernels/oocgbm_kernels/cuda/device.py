@@ -40,7 +40,7 @@ _INSTALL_HINT = "`oocgbm doctor` says what to install or change"
 
 @functools.cache
 def _ensure_kernel_cache() -> None:
-    """Gives CuPy a temporary folder for compiled kernels if its usual one is not writable, which would be an error.
+    """Gives CuPy a temporary folder for compiled kernels if its usual one is not writable, since CuPy would fail.
 
     CuPy runs whatever it finds in that folder, so only this user may write to it.
     """
@@ -245,7 +245,7 @@ class CudaDevice:
         return self._recent_page(locations.tobytes(), groups.tobytes(), rows)
 
     def _upload_page(self, addresses: bytes, groups: bytes, rows: int) -> Page:
-        """Uploads both of a page's tables in one copy."""
+        """Uploads a page's strip addresses (int64) and group numbers (int32), in a single copy."""
         tables, split = self.put(np.frombuffer(addresses + groups, np.int32)), len(addresses) // 4
         return Page(tables[:split].view(np.int64), tables[split:], rows)
 

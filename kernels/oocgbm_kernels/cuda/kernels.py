@@ -103,14 +103,14 @@ class CudaKernels:
         return kernel
 
     def _grid(self, items: int, lines: int = 1, per_block: int = _THREADS) -> tuple[int, int]:
-        """Returns (blocks, `lines`): a grid that fills the card, for a kernel that loops over `items` in each line."""
+        """Returns a launch grid (thread blocks, `lines`): one block for `per_block` items, until the card is full."""
         filling = _ceil_divide(_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, lines)
         return max(1, min(_ceil_divide(items, per_block), filling)), lines
 
     def _launch(
         self, file_name: str, name: str, grid: tuple[int, ...], *items: Any, threads: int = _THREADS, shared: int = 0
     ) -> None:
-        """Queues a kernel on `items` (None as null, int as int32), with `shared` bytes of shared memory."""
+        """Queues kernel `name` with the arguments `items` (None as null, int as int32) and `shared` memory bytes."""
         arguments = [_NULL if item is None else i32(item) if type(item) is int else item for item in items]
         kernel = self._kernel(file_name, name, self._defines if file_name == "histogram.cu" else ())
         kernel(grid, (threads,), tuple(arguments), shared_mem=shared)

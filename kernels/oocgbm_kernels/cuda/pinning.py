@@ -1,8 +1,7 @@
 """Pins as much RAM as the system allows. Under WSL2 that can be as little as 500 MB.
 
 Copies from RAM that is not pinned still work, but they are slower and block the caller. So staging buffers, through
-which everything from disk passes, come first: the *resident* arrays, which stay in RAM, are unpinned to make room for
-them.
+which everything from disk passes, come first: the other, *resident* arrays are unpinned to make room for them.
 """
 
 import contextlib
