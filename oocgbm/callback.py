@@ -63,7 +63,10 @@ _Results = list[EvalResult | CVResult]
 
 @dataclass
 class CallbackEnv:
-    """The argument of a callback. `iteration` is the current round from 0, in range(begin_iteration, end_iteration)."""
+    """What a callback is given: the Booster (`model`), its parameters, and the round's metrics (None before a round).
+
+    `iteration` is the current round, counted from 0. The run's rounds are range(begin_iteration, end_iteration).
+    """
 
     model: Any
     params: dict[str, Any]
@@ -105,7 +108,7 @@ def record_evaluation(eval_result: dict[str, dict[str, list[float]]]) -> Callbac
 
 
 def reset_parameter(**schedules: Sequence[Any] | Callable[[int], Any]) -> Callback:
-    """Set each named parameter before each round, from its list of a value per round or its function of the round."""
+    """Change parameters before each round. Each keyword is a list with a value per round, or `function(round)`."""
     for name, schedule in schedules.items():
         if isinstance(schedule, str) or not (callable(schedule) or hasattr(schedule, "__len__")):
             raise ParameterError(f"reset_parameter({name}=...) takes a list or a function, not {schedule!r}")
@@ -146,13 +149,13 @@ def is_repeated(callback: Callback) -> bool:
 
 
 def stop_exceptions() -> tuple[type[EarlyStopException], ...]:
-    """Return the classes that a callback raises to stop: our `EarlyStopException`, and LightGBM's if it is imported."""
+    """Return the exceptions that end training early: our `EarlyStopException`, and LightGBM's if it is imported."""
     theirs = getattr(sys.modules.get("lightgbm.callback"), "EarlyStopException", EarlyStopException)
     return EarlyStopException, theirs
 
 
 def adopt(callback: Any) -> Callback:
-    """Replace one of lightgbm's built-in callbacks, which need its own Booster, with ours. Return others unchanged."""
+    """Return oocgbm's version of a built-in lightgbm callback, which needs lightgbm's Booster. Others pass through."""
     if type(callback).__module__ != "lightgbm.callback":
         return callback
     match type(callback).__name__:
@@ -218,7 +221,7 @@ class _ResetParameter:
 
 @dataclass
 class _Best:
-    """The best round so far by one metric on one data set, which is entry `position` of any round's results."""
+    """The best round so far for one metric and data set, with all its `results`. The metric is `results[position]`."""
 
     position: int
     min_delta: float

@@ -1,6 +1,6 @@
-"""Reads the words after a subcommand, and checks the paths among them before any long work starts.
+"""Parses a subcommand's command-line arguments, and checks its paths before any long work starts.
 
-The words are paths, `-o`, switches, and parameters as `key=value` or `--key value`.
+The arguments are paths, `-o`, switches such as `--json`, and parameters as `key=value` or `--key value`.
 """
 
 import glob
@@ -80,7 +80,7 @@ def _add_setting(settings: dict[str, str], spelling: str, value: str) -> None:
 
 
 def _refuse_config_form(command: Command, params: Params) -> None:
-    """Raise for `config`, `data`, `output_model`, `output_result` or another `task`: they need `oocgbm config=FILE`."""
+    """Raise if `params` sets what only `oocgbm config=FILE` takes, such as `data` or a `task` unlike `command`'s."""
     names: list[str] = [name for name in ("config", "data", "output_model", "output_result") if name in params.given]
     if "task" in params.given and params.task != "train" and TASKS[params.task] != command.name:
         names.append("task")
@@ -92,7 +92,7 @@ def _refuse_config_form(command: Command, params: Params) -> None:
 
 
 def _read_setting(word: str, remaining: deque[str]) -> tuple[str, str] | None:
-    """Parse `word` as a (name, value) setting, or return None for a path. `--key` takes its value from `remaining`."""
+    """Return the (name, value) that `word` sets, or None if it is a path. `--key` pops its value from `remaining`."""
     if word.startswith("-"):
         option, has_value, value = word.partition("=")
         if option != "-o" and not option.startswith("--"):
@@ -107,7 +107,7 @@ def _read_setting(word: str, remaining: deque[str]) -> tuple[str, str] | None:
 
 
 def _take_value(option: str, name: str, remaining: deque[str]) -> str:
-    """Pop and return the value of `option`, which sets the parameter `name`. A boolean needs none, and is then true."""
+    """Pop the value of `option`, as typed for parameter `name`, from the `remaining` words. A bare boolean is true."""
     following = remaining[0] if remaining else "--"
     parameter = PARAMETERS.get(canonical_name(name) or "")
     is_boolean = parameter and parameter.kind.description.startswith("true or false")

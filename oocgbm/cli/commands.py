@@ -1,4 +1,4 @@
-"""The list of subcommands, and the help that is made from it and from the parameter table."""
+"""Declares the subcommands, and builds their `--help` texts from those declarations and `params/table.py`."""
 
 import textwrap
 from dataclasses import dataclass, field
@@ -11,18 +11,18 @@ _HELP_WIDTH = 100
 
 @dataclass(frozen=True)
 class Command:
-    """A subcommand. Its work is `run(arguments)` in the module of its name, which is imported only when it runs."""
+    """One subcommand's help and accepted arguments. Its code is `run` in cli/NAME.py, imported only when it runs."""
 
     name: str
     summary: str
     details: str
     inputs: tuple[str, ...] = ()
-    """The placeholders of the command's input paths in its usage. "INPUT..." is one or more, and "[PATH]" optional."""
+    """The usage line's names for the input paths, such as "MODEL". "INPUT..." is one or more, and "[PATH]" optional."""
     output: str | None = None
     """The placeholder after `-o` in the usage, such as "MODEL", or "[PAGE]" if optional. None means no `-o`."""
     switches: dict[str, str] = field(default_factory=dict)
     roles: tuple[Role, ...] = ()
-    """The command takes the parameters of these categories, and those named in `also`. Any other gets a warning."""
+    """The categories of parameters that the command uses. `also` adds single parameters. Others get a warning."""
     also: tuple[str, ...] = ()
     refused: tuple[str, ...] = ("rows", "valid_rows")
     """The parameters that the command rejects with an error, because merely ignoring them would mislead the user."""
@@ -167,7 +167,6 @@ CONFIG_FORM = Command(
 
 
 def overview() -> str:
-    """Return the text of `oocgbm --help`."""
     return "\n\n".join(
         [
             f"usage: oocgbm COMMAND [ARGUMENTS] [key=value ...]\n       {CONFIG_FORM.usage}",

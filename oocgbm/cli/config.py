@@ -30,7 +30,7 @@ _MOST_LISTED_LINES = 5
 
 
 class _Setting(NamedTuple):
-    """One `key=value` as the user wrote it. `place` is "on the command line" or such as "in train.conf, line 3"."""
+    """One `key=value` as the user wrote it. `place` locates it for messages, such as "in train.conf, line 3"."""
 
     spelling: str
     value: str
@@ -53,7 +53,7 @@ def parse_config(words: Sequence[str]) -> Params:
 
 
 def _concerns(task: str, name: str | None) -> bool:
-    """Return whether to keep the parameter `name` for LightGBM's `task`. None is an unknown parameter, and is kept."""
+    """Return whether LightGBM's `task` uses the parameter `name`. An unknown parameter, given as None, counts too."""
     # Parsing warns of an unknown name, so it must get that far.
     if name in (None, "config", "data", *_EXTRA_PARAMETERS[task]):
         return True
@@ -110,7 +110,7 @@ def _read_settings(words: Sequence[str]) -> list[_Setting]:
 
 
 def _decode(content: bytes, path: str) -> str:
-    """Decode a config file as UTF-8, -16 (PowerShell's) or -32. Invalid UTF-8 is kept, as it may be part of a path."""
+    """Decode a config file as UTF-8, -16 (PowerShell's) or -32. Invalid UTF-8 bytes are kept, as paths may have any."""
     encoding = json.detect_encoding(content)
     text = content.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
     if len(content) > _MOST_BYTES or "\0" in text:
@@ -137,7 +137,7 @@ def _settings_in(text: str, path: str) -> Iterator[_Setting]:
 
 
 def _setting(text: str, place: str) -> _Setting:
-    """Split `key = value` and remove its quotes. A backslash is an ordinary character, as in a Windows path."""
+    """Parse `key = value`, found at `place`, and strip its quotes. Backslashes stay, as Windows paths need them."""
     spelling, _, value = (part.strip().strip(_QUOTES) for part in text.partition("="))
     if canonical_name(spelling) == "valid":
         value = re.sub(r"""["']\s*,\s*["']?|,\s*["']""", ",", value)  # each path may have quotes of its own

@@ -37,7 +37,7 @@ def showing_progress() -> Iterator[None]:
 
 
 class LineDisplay(logging.Handler):
-    """Writes each log record as a line with the time since the start. Progress arrives as log records too."""
+    """Writes each log record to standard error, with the seconds since the start. Progress is logged as lines too."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class LineDisplay(logging.Handler):
 
 
 class BarDisplay(logging.Handler):
-    """Writes the log to a terminal, and below it a bar for each running task."""
+    """Writes the log to a terminal, and below it a progress bar for each long step that is under way."""
 
     def __init__(self, console: Console, run: Run) -> None:
         super().__init__()

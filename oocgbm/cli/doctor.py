@@ -26,7 +26,7 @@ def run(arguments: Arguments) -> None:
 
 
 def summarize(facts: Facts) -> str:
-    """Return the result of `examine` as text for the terminal."""
+    """Format `facts`, the result of `examine`, for the terminal: the machine's details, then findings and remedies."""
     lines = [f"{label:<8}{text}" for label, text in _entries(facts)]
     for finding in facts["findings"]:
         lines += ["", f"{finding['level'].capitalize() + ':':<8}{finding['text']}"]
@@ -37,7 +37,7 @@ def summarize(facts: Facts) -> str:
 
 
 def _entries(facts: Facts) -> Iterator[tuple[str, str]]:
-    """Yield the (label, text) of each line that describes the machine."""
+    """Yield a (label, text) for each line about the machine, such as ("CPU", "8 threads on 8 cores")."""
     system, disk = facts["system"], facts["disk"]
     versions = {"oocgbm": system["oocgbm"], "Python": system["python"], **system["libraries"]}
     yield "System", f"{system['platform']}; {_list_versions(versions)}"
@@ -69,6 +69,6 @@ def _describe_cuda(version: int | None) -> str:
 
 
 def _measures(facts: Facts) -> list[str]:
-    """Return phrases such as "2 GB free" for the free space and rates in `facts`, those of the CPU, a GPU or a disk."""
+    """Return phrases such as "2 GB free" and "reads 3 GB/s" from `facts`, the results for one CPU, GPU or disk."""
     free = [f"{format_bytes(facts['free_bytes'])} free"] if "free_bytes" in facts else []
     return free + [f"{name} {format_bytes(facts[key] * 1e9)}/s" for key, name in _RATES.items() if key in facts]

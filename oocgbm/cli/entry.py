@@ -1,4 +1,4 @@
-"""Runs one subcommand, and turns whatever ends it into an exit status and an `error:` line."""
+"""The entry point: runs one subcommand, and turns a user's error into an `error:` line and an exit status."""
 
 import atexit
 import difflib
@@ -142,7 +142,7 @@ class _NoPandas:
 
 
 def _keep_arrow_from_pandas() -> None:
-    """Hide pandas during pyarrow's one attempt to import it. That import is slow, and no file format needs it."""
+    """Stop pyarrow from loading pandas, which is slow and not needed for files, by failing its one try to import it."""
     import pyarrow as pa
 
     sys.meta_path.insert(0, finder := _NoPandas())

@@ -164,14 +164,14 @@ def _model_summary(path: str, facts: dict[str, Any], show_all: bool) -> str:
 
 
 def _shown(count: int, show_all: bool) -> Iterable[int]:
-    """Return the indices of the entries to list: all `count` of them, or the first and last few."""
+    """Return which of `count` table rows to print: all if `show_all` or up to 60, or else the first 30 and last 10."""
     if show_all or count <= _MOST_ROWS_SHOWN:
         return range(count)
     return [*range(_FIRST_SHOWN), *range(count - _LAST_SHOWN, count)]
 
 
 def _with_gap(rows: list[list[str]], count: int) -> str:
-    """Format `rows`, a header and some of `count` entries, as a table with a "... N more" line for those left out."""
+    """Format a table, given its header and the `rows` shown. If the full `count` is larger, insert "... N more"."""
     lines = format_table(rows).split("\n")
     if hidden := count - len(rows) + 1:
         lines.insert(1 + _FIRST_SHOWN, f"... {hidden:,} more; --all shows them")
@@ -189,5 +189,4 @@ def _classes(classes: list[str]) -> str:
 
 
 def _headed(lines: dict[str, str]) -> str:
-    """Format `{heading: text}` as two aligned columns, with a line for each heading."""
     return "\n".join(f"{heading:<24}{as_label(text, len(text))}" for heading, text in lines.items())

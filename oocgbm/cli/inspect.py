@@ -39,7 +39,10 @@ def run(arguments: Arguments) -> None:
 
 
 def _report_of(model: Model, path: Location | None) -> tuple[Report | None, str]:
-    """Return the run's report at `path` and a notice or "". The report is None without `path`, or if not `model`'s."""
+    """Read the training report at `path`. Return it with a caveat for the user, or with "" if there is no caveat.
+
+    The report is None if `path` is None, or if the file belongs to another model than `model`.
+    """
     if path is None:
         return None, f"Metrics and times come from the run's report, and this model has none. {_HOW_TO_GET_ONE}"
     report = read_report(path)

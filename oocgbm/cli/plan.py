@@ -26,7 +26,7 @@ def run(arguments: Arguments) -> None:
 
 
 def describe(outlook: Outlook) -> dict[str, Any]:
-    """Return the memory plan and each mode's forecast of scans and time, as the dict that `plan --json` prints."""
+    """Convert `outlook`, a run's memory plan and its forecast time in each mode, into the dict of `plan --json`."""
     plan, on_gpu = outlook.given.design.plan, outlook.budgets.gpu_bytes is not None
     tiers = {"gpu": Tier.DEVICE, "ram": Tier.HOST} if on_gpu else {"ram": Tier.DEVICE}
     tiers["disk"] = Tier.DISK

@@ -1,4 +1,4 @@
-"""Writes batches of predictions, with their ids, as text or as Parquet."""
+"""Writes batches of predictions as text or as Parquet, with each row's value of `id_column` if there is one."""
 
 import contextlib
 import itertools
@@ -70,7 +70,7 @@ def write_parquet(batches: Iterable[ValueBatch], columns: int, path: Path, as_li
 
 
 def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
-    """Return each row's id as UTF-8 for a text file, with control characters escaped and `'` put before formulas."""
+    """Return each row's id as UTF-8, with control characters escaped and `'` before what a spreadsheet would run."""
     is_numbers = pa.types.is_integer(ids.type) or pa.types.is_floating(ids.type)
     with contextlib.suppress(pa.ArrowException):
         ids = ids.cast(pa.large_string())
@@ -79,7 +79,6 @@ def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
 
 
 def _as_text(value: object) -> str:
-    """Return a row's id as text, or "" for None. UTF-8 bytes are decoded, and any other value goes through `str`."""
     if isinstance(value, bytes):
         with contextlib.suppress(UnicodeDecodeError):
             return value.decode()
@@ -87,7 +86,7 @@ def _as_text(value: object) -> str:
 
 
 def _row_groups(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
-    """Yield the predictions as a table for each Parquet row group, cut alike whatever the sizes of `batches`."""
+    """Yield an Arrow table for each Parquet row group. Where groups end does not depend on the sizes of `batches`."""
     most_rows = max(_VALUES_PER_ROW_GROUP // max(columns, 1), 1)
     pending: list[pa.Table] = []
     rows = id_bytes = 0
@@ -104,7 +103,7 @@ def _row_groups(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) 
 
 
 def _tables(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
-    """Yield the predictions in `batches` as Arrow tables: the rows' ids, if any, and then the columns of `schema`."""
+    """Convert predictions, `columns` values to a row, into Arrow tables of `schema`, with any row ids in front."""
     id_type = None
     for values, ids, _ in _small_batches(batches, columns, _VALUES_PER_ROW_GROUP // 8):
         if pa.types.is_list(schema.types[0]):
@@ -152,7 +151,7 @@ def _cast_ids(ids: pa.Table, id_type: pa.DataType) -> pa.ChunkedArray:
 
 
 def _small_batches(batches: Iterable[ValueBatch], columns: int, most_values: int) -> Iterator[ValueBatch]:
-    """Cut `batches` into ones of at most `most_values` values, but at least a row, each shaped [rows, columns]."""
+    """Yield `batches` in slices of at most `most_values` predictions (but one row or more), as [rows, `columns`]."""
     step = max(most_values // max(columns, 1), 1)
     for values, ids, _ in batches:
         for start in range(0, len(values), step):

@@ -24,9 +24,9 @@ _NOTE = "saved-from.txt"
 
 
 def saved_stores(data: str, params: Params) -> tuple[str, list[str]]:
-    """Return `data` and the paths of `params.valid`, with each file replaced by its up-to-date store FILE.bin, if any.
+    """Return the paths to train and validate on: `data` and `params.valid`, or their up-to-date stores FILE.bin.
 
-    With `save_binary`, the stores that are missing or out of date are binned first.
+    `save_binary` first bins the missing or outdated stores. If `data` has no store, no validation file uses one.
     """
     store = data if names_a_store(data, params) else _saved_store(data, params)
     if store is None:
@@ -36,7 +36,7 @@ def saved_stores(data: str, params: Params) -> tuple[str, list[str]]:
 
 
 def _saved_store(data: str, params: Params) -> str | None:
-    """Return the path of the store `data`.bin if it is up to date, or None. With `save_binary`, bin it if need be."""
+    """Return `data` + ".bin" if that store is up to date, or else None. `save_binary` bins it first if necessary."""
     is_wanted = params.save_binary or params.task == "save_binary"
     if not os.path.exists(data):
         if is_wanted:
@@ -69,9 +69,9 @@ def _saved_store(data: str, params: Params) -> str | None:
 
 
 def _noted_origin(path: Path) -> str | None:
-    """Return the `cache_key` of the input, as noted in the store at `path`. It is None without a valid note.
+    """Return the `cache_key` (a hash of the input and its settings) in the saved-from.txt of the store at `path`.
 
-    A note is valid while the store still has the fingerprint that the note records.
+    Return None if that file cannot be read, or if the store's fingerprint has changed since it was written.
     """
     with contextlib.suppress(OSError, ValueError, StoreError):
         fingerprint, origin = (path / _NOTE).read_text(encoding="ascii").split()
@@ -80,7 +80,7 @@ def _noted_origin(path: Path) -> str | None:
 
 
 def _give_up(reason: str, params: Params) -> None:
-    """Say why no store can be saved: raise under `task=save_binary`, and only warn in training, which needs none."""
+    """Report the `reason` that DATA.bin cannot be saved: raise under `task=save_binary`, but only warn in training."""
     if params.task == "save_binary":
         raise InputError(reason)
     log.warning("save_binary=true is not followed: %s", reason)

@@ -6,7 +6,7 @@ from rich.cells import cell_len, set_cell_size
 
 
 def format_table(rows: list[list[str]]) -> str:
-    """Return the rows as lines of left-aligned columns. The caller escapes a user's text, with `as_label`."""
+    """Format `rows` of cells as left-aligned columns. The caller must escape control characters, with `as_label`."""
     # What the output cannot encode is spelt out first, so that the widths allow for it.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     rows = [[cell.encode(encoding, "backslashreplace").decode(encoding) for cell in row] for row in rows]

@@ -36,5 +36,5 @@ def run(params: Params) -> None:
 
 
 def _or_its_store(path: str) -> str:
-    """Return `path`, or `path` + ".bin" if only that exists. It is the store that `save_binary` kept of the file."""
+    """Return `path`, unless that file is gone and `path` + ".bin", the store that `save_binary` made of it, exists."""
     return path + SUFFIX if not os.path.lexists(path) and os.path.exists(path + SUFFIX) else path

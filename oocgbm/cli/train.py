@@ -26,10 +26,10 @@ from oocgbm_storage.locations import Location
 
 
 def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
-    """Train a model, and save its rounds up to the best one on the validation data, or all if there is no best.
+    """Train, and save the model and its report. If early stopping chose a best round, later rounds are not saved.
 
-    With `cuts_only_if_stopped`, the later rounds are dropped only if early stopping ended the run before its last
-    round. That is what LightGBM's command line does.
+    With `cuts_only_if_stopped`, they are dropped only if `early_stopping_round` rounds or more followed the best one.
+    That is what LightGBM's command line does.
     """
     (data,), params = arguments.inputs, arguments.params
     params.check_complete()
@@ -84,7 +84,7 @@ def _snapshot(output: Location, rounds: int) -> Location:
 
 
 def _write_snapshot(output: Location, params: Params, env: CallbackEnv) -> None:
-    """Save the model as `output`.snapshot_iter_N every `snapshot_freq` rounds. N omits `input_model`'s rounds."""
+    """After every `snapshot_freq` rounds, save the model as `output`.snapshot_iter_N. N counts only new rounds."""
     rounds = env.iteration - env.begin_iteration + 1
     if rounds % params.snapshot_freq == 0:
         _save(env.model, _snapshot(output, rounds), env.iteration + 1, params)

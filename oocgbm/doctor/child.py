@@ -89,13 +89,13 @@ def run_program(
 
 
 def describe_error(error: BaseException) -> str:
-    """Return an error's text as one short line. Its end is kept, because CuPy's errors end with the cause."""
+    """Return an error's text as one line. A long one loses its middle, because CuPy's errors end with the cause."""
     text = " ".join(word for word in str(error).split() if set(word) != {"="}) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
 
 
 def _serve(probe: str, arguments: str) -> None:
-    """In the child process, call `probe` with the JSON `arguments`, and print each dict it yields as `_MARK` + JSON."""
+    """In the child process: call the "module:function" `probe`, print each dict it yields for the parent, and exit."""
     try:
         for facts in pkgutil.resolve_name(probe)(*json.loads(arguments)):
             print(_MARK + json.dumps(facts), flush=True)

@@ -1,4 +1,4 @@
-"""Judges an `Installation`: says why no GPU is usable, or what is wrong with one that is, and what to do."""
+"""Turns what was found of the NVIDIA cards, driver and CuPy into faults and advice, such as why no GPU is usable."""
 
 import re
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 
 
 def diagnose(found: Installation) -> list[Finding]:
-    """Return what the user should know about the driver, the cards and CuPy."""
+    """Return the faults, advice and notes on the cards, driver and CuPy that were `found`. There may be none."""
     if found.is_apple:
         return [Finding("note", "Apple machines have no CUDA, so the CPU is used. The models are the same.")]
     findings = [*_driver_findings(found), *_card_findings(found)]
@@ -105,7 +105,7 @@ def _why_cards_are_unused(found: Installation) -> Finding:
 
 
 def explain_failure(found: Installation, gpu_id: int, failure: Exception) -> Finding:
-    """Return the finding for a GPU that CuPy lists, but whose checks failed, crashed or hung with `failure`."""
+    """Return a message and remedy for a GPU that CuPy lists, but whose tests raised, crashed or hung with `failure`."""
     name = f"GPU {gpu_id} ({found.gpus[gpu_id]})"
     # CUDA's own errors arrive only as text.
     if isinstance(failure, DeviceMemoryError) or re.search("(?i)out of memory|busy or unavailable", str(failure)):

@@ -39,7 +39,7 @@ def examine(path: Path, params: Params) -> Facts:
 
 
 def examine_gpus(params: Params) -> tuple[Facts, list[Finding]]:
-    """Check every GPU, or only the one that `gpu_device_id` names. With `device_type=cpu`, only list them."""
+    """Return facts and findings on CUDA and the GPUs. Unless `device_type=cpu`, test `gpu_device_id` or every GPU."""
     found = find_installation(min(params.watchdog_timeout or _MOST_SECONDS_FOR_DRIVER, _MOST_SECONDS_FOR_DRIVER))
     findings = diagnose(found)
     gpus: list[Facts] = [{"id": gpu_id, "name": name} for gpu_id, name in enumerate(found.gpus)]
@@ -120,7 +120,7 @@ def examine_disk(path: Path, params: Params) -> tuple[Facts, list[Finding]]:
 
 
 def _probe(title: str, name: str, params: Params, *arguments: Any) -> tuple[Facts, Exception | None]:
-    """Call the function `name` of `probes.py` through `run_probe`, with `params`' resource limits and `arguments`."""
+    """Run `name(settings, *arguments)` of `probes.py` with `run_probe`. `settings` has the user's resource limits."""
     limits = params.given & {"gpu_memory", "host_memory", "num_threads", "scratch_dir"}
     settings = {limit: getattr(params, limit) for limit in limits} | {"verbosity": -1}
     return run_probe(title, f"oocgbm.doctor.probes:{name}", [settings, *arguments], params.watchdog_timeout or None)

@@ -36,7 +36,7 @@ class Installation:
     driver_error: str = ""
     """What nvidia-smi printed when it failed, or else empty."""
     cards: list[Facts] = field(default_factory=list)
-    """The cards that nvidia-smi lists, including any that `visible_devices` hides from CUDA."""
+    """A dict (name, memory, ...) for each card that nvidia-smi lists, even one that CUDA_VISIBLE_DEVICES hides."""
     visible_devices: str | None = None
     """The environment variable CUDA_VISIBLE_DEVICES, if it is set."""
     cupy: dict[str, str] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Installation:
     """The newest CUDA that the driver runs, such as 12040 for 12.4."""
     cupy_cuda: int | None = None
     gpus: list[str] = field(default_factory=list)
-    """The names of the GPUs that CuPy can use, in the order of `gpu_device_id`."""
+    """The names of the GPUs that CuPy can use. A GPU's index here is its `gpu_device_id`."""
     cuda_error: str = ""
     """The text of the error that CuPy raised on import or when asked for its GPUs. It is empty if none was."""
     cuda_failure: Exception | None = None
@@ -97,7 +97,7 @@ def _has_card_on_bus() -> bool:
 
 
 def _ask_nvidia_smi(program: str, fields: dict[str, str], timeout: float | None) -> tuple[list[Facts], str]:
-    """Return a dict for each card, and nvidia-smi's error or "". `fields` maps the dicts' keys to its query names."""
+    """Run nvidia-smi. Return a dict for each card, and the error or "". `fields` is `{dict key: --query-gpu name}`."""
     query = [program, f"--query-gpu={','.join(fields.values())}", "--format=csv,noheader,nounits"]
     printed: list[str] = []
     try:

@@ -48,14 +48,14 @@ _MODELS: dict[str, dict[str, Any]] = {
 
 
 def probe_cpu(settings: dict[str, Any]) -> Iterator[Facts]:
-    """Time the CPU's histogram kernel, which also shows that numba compiles it, and yield "kernel_rate" in GB/s."""
+    """Compile and time the CPU's histogram kernel under the parameters `settings`. Yield "kernel_rate" in GB/s."""
     yield {"step": "compiling and timing the histogram kernel"}
     params = Params.parse(settings | {"device_type": "cpu"})
     yield {"kernel_rate": measure_kernel(choose_device(params), host_budget(params)) / 1e9}
 
 
 def probe_gpu(settings: dict[str, Any], gpu_id: int) -> Iterator[Facts]:
-    """Test one GPU's memory, checksums and trees, and time it. The yielded "checks" is {test name: passed} so far."""
+    """Test a GPU's memory, checksums and trees, yielding "checks" as {test: passed}. Then yield its rates in GB/s."""
     yield {"step": "opening the GPU"}
     params = Params.parse(settings | {"device_type": "cuda", "gpu_device_id": gpu_id})
     device, passed = choose_device(params), {}
@@ -125,7 +125,10 @@ def models_agree(params: Params, model: dict[str, Any]) -> bool:
 
 
 def probe_disk(settings: dict[str, Any], path: str, trial: str, trial_bytes: int) -> Iterator[Facts]:
-    """Yield the read rate of the store at `path`. For a folder, first write a store of `trial_bytes` at `trial`."""
+    """Yield the file system, free space and read rate (GB/s) of `path`, or under "unmeasured" why it was not timed.
+
+    If `path` is not a store, write a store of `trial_bytes` at the path `trial`, and time writing and reading that.
+    """
     yield {"step": "looking at the file system"}
     free = shutil.disk_usage(path).free
     yield {"file_system": _file_system(path), "free_bytes": free}

@@ -1,6 +1,6 @@
 """Derives the figures about a model and its run that `oocgbm inspect` shows, in the terminal and on its HTML page.
 
-Each list has a bounded length. The names of features, metrics and data sets are not escaped, so callers must do that.
+Long lists are cut short. The names of features, metrics and data sets are not escaped, so callers must do that.
 """
 
 from collections.abc import Sequence
@@ -77,7 +77,7 @@ def gain_curve(model: Model) -> Curve:
 
 
 def learning_curves(report: Report) -> tuple[dict[str, list[Curve]], int]:
-    """Return `{metric: a Curve for each data set}`, and how many curves were dropped because there are too many."""
+    """Return `{metric: a Curve for each data set}` for up to 12 metrics and 6 sets, and how many curves are omitted."""
     curves: dict[str, list[Curve]] = {}
     left_out = 0
     for name, metrics in report.metrics.items():
@@ -90,7 +90,7 @@ def learning_curves(report: Report) -> tuple[dict[str, list[Curve]], int]:
 
 
 def run_curve(name: str, values: Sequence[float | None], report: Report) -> Curve:
-    """Make a `Curve` of per-round `values` that end at `report`'s last round. A resumed run lacks the first ones."""
+    """Return per-round `values` as a `Curve` that ends at `report`'s last round, as a resumed run lacks early ones."""
     return Curve(name, max((report.rounds or 0) - len(values), 0) + 1, np.array(values, np.float64))
 
 
@@ -102,7 +102,7 @@ def longest_phases(report: Report) -> list[Bar]:
 
 
 def run_facts(report: Report) -> dict[str, str]:
-    """Return a summary of the run as `{heading: text}`, such as `{"Best round": "42"}`, without what `report` lacks."""
+    """Summarise the run as `{heading: text}`, such as `{"Best round": "42"}`. Figures not in `report` are omitted."""
     times, scans = report.round_seconds, ""
     if report.store_bytes and report.bytes_scanned is not None:
         count = report.bytes_scanned / report.store_bytes

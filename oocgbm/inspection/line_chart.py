@@ -72,7 +72,7 @@ def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _ticks(low: float, high: float, most_steps: int) -> np.ndarray:
-    """Return an axis's ticks: multiples of 1, 2 or 5 times 10^n that cover `low` to `high` in about `most_steps`."""
+    """Return ticks that cover `low` to `high` in about `most_steps` equal steps, each 1, 2 or 5 times a power of 10."""
     if high - low <= max(abs(low) * 1e-9, 1 / _LARGEST):
         room = abs(low) / 10 if abs(low) > 1e-200 else 1
         low, high = low - room * bool(low), high + room
@@ -92,7 +92,7 @@ def _round_ticks(first: int, last: int) -> np.ndarray:
 
 
 def _labels(ticks: np.ndarray) -> list[str]:
-    """Return the ticks as text, all with the same number of decimals."""
+    """Return an axis's ticks as text, with just enough decimals to differ. Large ones get k, M, G or an exponent."""
     step_digit, top_digit = (math.floor(math.log10(size) + 1e-6) for size in (ticks[1] - ticks[0], abs(ticks).max()))
     if not -4 <= top_digit < 12:
         return [f"{tick:.{top_digit - step_digit}e}" if tick else "0" for tick in ticks]

@@ -24,7 +24,7 @@ _HEAD = """<!DOCTYPE html>
 
 
 def render_page(name: str, model: Model, report: Report | None, notice: str) -> str:
-    """Return the page for the model called `name`. `notice` says what is wrong with the report, or is empty."""
+    """Return the HTML page for the model file `name`. `notice`, unless empty, warns of a missing or doubtful report."""
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     parts = [
         f"{_HEAD}\n<title>{_escaped(name)}</title>\n<style>\n{style}</style>\n</head>\n<body>\n<main>",
@@ -45,7 +45,7 @@ def _escaped(text: str, most_characters: int = _NAME_LENGTH) -> str:
 
 
 def _text(text: str, most_characters: int = _NAME_LENGTH) -> str:
-    """Return a user's text as HTML, isolated so that a right-to-left name does not reorder what is around it."""
+    """Return a user's text shortened, HTML-escaped and in <bdi>, so that right-to-left text reorders nothing else."""
     return f"<bdi>{_escaped(text, most_characters)}</bdi>"
 
 
@@ -132,7 +132,7 @@ def _time(report: Report) -> str:
 
 
 def _round_times(curve: Curve) -> str:
-    """Return the HTML chart of seconds per round. First rounds slowed by compiling are listed below it, not drawn."""
+    """Return the HTML chart of seconds per round. Up to 3 very slow first rounds (compiling) are listed, not drawn."""
     first, times = curve.first_round, curve.values
     counts = range(1, min(_MOST_SLOW_ROUNDS, len(times) - 2) + 1)
     slow = max((count for count in counts if times[:count].min() > _SLOW_FACTOR * times[count:].max()), default=0)

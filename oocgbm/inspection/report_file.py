@@ -1,4 +1,4 @@
-"""Saves a run's report beside its model, and reads it back. A digest of the trees ties the two together."""
+"""Saves a run's JSON report beside its model, and reads it back. A hash of the trees in it identifies the model."""
 
 import dataclasses
 import json
@@ -53,7 +53,7 @@ _KINDS: dict[Any, tuple[str, Callable[[Any], bool]]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The keys of a run's JSON report that `oocgbm inspect` shows. A file may lack any of them."""
+    """The values in a run's JSON report that `oocgbm inspect` shows. One that the file lacks is empty or None."""
 
     metrics: _Metrics = dataclasses.field(default_factory=dict)
     round_seconds: list[float] = dataclasses.field(default_factory=list)
@@ -75,7 +75,7 @@ class Report:
 
 
 def model_digest(model: Model) -> str:
-    """Return a hash of the model's features and trees. It is the same in memory and in any copy of the file."""
+    """Return a hash of the model's feature names, splits and leaf values. Saving and loading does not change it."""
     digest = xxhash.xxh3_128(json.dumps(model.feature_names).encode())
     for field in ("split_feature", "threshold", "left_child", "right_child", "leaf_value"):
         digest.update(model.join_trees(field, np.float64).astype("<f8").tobytes())
@@ -102,7 +102,7 @@ def keep_report(booster: Booster, model_path: str, params: Params) -> None:
 
 
 def _check_is_report(path: Location) -> None:
-    """Raise unless the file at `path` is a run's report, the only kind that the default report path may overwrite."""
+    """Raise unless the existing file at `path` is a run's report, so that a new report overwrites nothing else."""
     try:
         read_report(path)
     except InputError:

@@ -9,7 +9,7 @@ from oocgbm.params.kinds import Kind
 
 
 class Role(enum.Enum):
-    """A category of parameters, by what they act on. Its value is its heading in `--help` and docs/parameters.md."""
+    """A category of parameters (not a column's role). The value is its heading in `--help` and docs/parameters.md."""
 
     OBJECTIVE = "Objective"
     BOOSTING = "Boosting"
@@ -45,7 +45,7 @@ class Parameter:
 
     @property
     def default_text(self) -> str:
-        """The default as a user would type it. It is empty if the parameter is unset by default."""
+        """The default as a user would type it. A default of None is "auto" where that is accepted, or else empty."""
         if self.default is None:
             return "auto" if self.kind.description.endswith("auto") else ""
         return str(self.default).lower() if isinstance(self.default, bool) else as_text(self.default)

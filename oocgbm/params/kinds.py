@@ -52,7 +52,6 @@ def as_list(value: Any) -> list[Any]:
 
 
 def as_word(value: Any) -> str:
-    """Return a value as text in lower case, without surrounding spaces."""
     return str(value).strip().lower()
 
 
@@ -129,7 +128,7 @@ def _read_boolean(value: Any) -> bool:
 
 
 def _read_size(value: Any) -> int:
-    """Return the bytes in `6GB` (powers of 1000), `512MiB` (powers of 1024) or a plain number."""
+    """Parse a size into bytes. It may be `6GB` (powers of 1000), `512MiB` (powers of 1024) or a plain number."""
     from dask.utils import parse_bytes
 
     word = as_word(value)
@@ -142,7 +141,7 @@ def _read_size(value: Any) -> int:
 
 
 def _read_duration(value: Any) -> float:
-    """Return the seconds in a number, a timedelta, `4h30m` or Slurm's `DAYS-HH:MM:SS`."""
+    """Parse a duration into seconds. It may be a number, a timedelta, `4h30m` or Slurm's `DAYS-HH:MM:SS`."""
     if isinstance(value, datetime.timedelta):
         value = value.total_seconds()
     word = as_word(value).replace(" ", "")
@@ -257,7 +256,7 @@ def _read_working_set(value: Any) -> int | float | str | None:
 
 
 def _read_rows(value: Any) -> str | None:
-    """Return the value of `rows` or `valid_rows` as text, with a range as "start:stop". `datasets` checks it later."""
+    """Parse `rows` or `valid_rows` into text: a Python range becomes "start:stop". `oocgbm.datasets` checks it."""
     if isinstance(value, range | slice):
         if value.step not in (None, 1):
             raise ValueError("a range with a step needs Dataset.subset")

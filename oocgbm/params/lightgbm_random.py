@@ -6,7 +6,7 @@ MULTIPLIER, INCREMENT = 214013, 2531011
 
 
 def short_draws(seed: int) -> Iterator[int]:
-    """Yield the generator's draws from this seed, without end. Each has 15 bits."""
+    """Yield, without end, the 15-bit random integers that LightGBM's generator gives from `seed`."""
     while True:
         seed = (MULTIPLIER * seed + INCREMENT) % 2**32
         yield seed >> 16 & 32767

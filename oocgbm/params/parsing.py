@@ -31,7 +31,7 @@ class Params(Table):
 
     @classmethod
     def parse(cls, mapping: "Mapping[str, Any] | Params | None" = None, *, strict: bool = False) -> "Params":
-        """Read settings given as text or as Python values.
+        """Check and parse `mapping`, `{name or alias: text or Python value}`. A `Params` is returned as it is.
 
         An unknown name or metric is an error if `strict`, and otherwise a warning.
         """
@@ -40,7 +40,7 @@ class Params(Table):
         return cls().updated({} if mapping is None else mapping, strict=strict)
 
     def updated(self, mapping: Mapping[str, Any], *, strict: bool = False) -> "Params":
-        """Return a copy in which `mapping` overrides the settings. Defaults such as `metric`'s are derived again."""
+        """Return a copy with `mapping`, read as in `parse`, on top. An unset `metric` or seed is derived afresh."""
         settings = {**self.settings, **_implemented(canonical_names(mapping, strict=strict))}
         if callable(settings.get("objective")):
             settings["objective"] = "custom"  # `train` keeps the function
@@ -57,7 +57,7 @@ class Params(Table):
         return params
 
     def check_complete(self) -> None:
-        """Raise if `boosting=rf` has no sampling. `parse` cannot check that, as more settings may be added later."""
+        """Raise if `boosting=rf` samples neither rows nor features. `parse` cannot, as `updated` may add sampling."""
         is_random = _has_bagging(self) or self.feature_fraction < 1 or self.data_sample_strategy == "goss"
         if self.boosting == "rf" and not is_random:
             raise ParameterError(
@@ -71,7 +71,7 @@ class Params(Table):
         return frozenset(self.settings)
 
     def narrowed(self, record: type[Record], **others: Any) -> Record:
-        """Build the dataclass `record`. Each field comes from `others`, or else from the parameter of the same name."""
+        """Instantiate the dataclass `record`. Each field comes from `others`, or else from the same-named parameter."""
         names = inspect.signature(record).parameters.keys() - others.keys()
         return record(**{name: getattr(self, name) for name in names}, **others)
 
@@ -94,7 +94,7 @@ class Params(Table):
         return Params.parse({name: plain(value) for name, value in self.settings.items() if name != "storage_options"})
 
     def refuse(self, names: Iterable[str], action: str) -> None:
-        """Raise if any parameter in `names` is set, as it does not apply to `action`, such as "save_binary"."""
+        """Raise "... does not apply to `action`" if a parameter in `names` is anything but empty, 0 or false."""
         for name in names:
             if value := getattr(self, name):
                 raise ParameterError(f"{name}={as_text(value)} does not apply to {action}: leave it out")
@@ -164,7 +164,7 @@ TEXT_OPTIONS = tuple(_names_with(Role.TEXT))
 
 
 def parse_text_options(recorded: Mapping[str, Any]) -> Params:
-    """Make `Params` of only the text-file options, such as `delimiter`, among those a store or a model `recorded`."""
+    """Parse only the text-file options, such as `delimiter`, in `recorded`: the settings saved in a store or model."""
     return Params.parse({name: value for name, value in recorded.items() if name in TEXT_OPTIONS})
 
 
@@ -179,7 +179,7 @@ def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_unknown_metrics(metrics: Any) -> Any:
-    """Drop unknown names from `metrics` with a warning. Scripts list their `feval`'s name, which LightGBM ignores."""
+    """Drop unknown names from `metrics` with a warning, not an error: LightGBM lets scripts list a custom metric."""
     items = kinds.as_list(metrics)
     known = (*kinds.METRICS.words, *kinds.METRICS.unimplemented)
     if not (unknown := [item for item in items if isinstance(item, str) and kinds.as_word(item) not in known]):
@@ -200,7 +200,7 @@ def _read(name: str, value: Any) -> Any:
 
 
 def _derived_seeds(seed: int) -> dict[str, int]:
-    """Derive the other seed parameters from `seed`, as LightGBM does. The unused draws are for dart and rank_xendcg."""
+    """Return `bagging_seed` and the other seeds that LightGBM draws from `seed`, skipping dart's and rank_xendcg's."""
     draws = [draw % 32767 for draw in itertools.islice(short_draws(seed), 6)]
     return {
         "data_random_seed": draws[0],
@@ -211,7 +211,7 @@ def _derived_seeds(seed: int) -> dict[str, int]:
 
 
 def _reconciled(params: Params) -> Params:
-    """Return `params` adjusted as in LightGBM. For example, `boosting=goss` becomes `data_sample_strategy=goss`."""
+    """Return `params` with LightGBM's silent corrections: to `boosting=goss`, and too few rows per leaf or threads."""
     if params.boosting == "goss":
         params = dataclasses.replace(params, boosting="gbdt", data_sample_strategy="goss")
     least_rows = 2 if params.path_smooth > _EPSILON else 1 if params.min_sum_hessian_in_leaf <= _EPSILON else 0

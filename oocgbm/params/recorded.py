@@ -15,7 +15,7 @@ _MOST_NUMBERS_SHOWN = 10
 
 
 def to_record(binning: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert the result of `Params.for_binning` for `Store.binning`, with `max_bin_by_feature` run-length encoded."""
+    """Return the `binning` parameters as `Store.binning` saves them, with `max_bin_by_feature` run-length encoded."""
     record = dict(binning)
     runs = [(bins, len(list(run))) for bins, run in itertools.groupby(record.pop("max_bin_by_feature"))]
     if runs:
@@ -34,19 +34,20 @@ def recorded_binning(store: Store) -> dict[str, Any]:
 
 
 def recorded_lists(store: Store) -> dict[int, list[Any]]:
-    """Return `{feature index: categories in code order}` for the store's features from pandas category columns."""
+    """Return `{feature index: pandas' list of categories}` for the features binned from pandas category columns."""
     return {int(feature): values for feature, values in store.binning.get(_CATEGORY_LISTS, {}).items()}
 
 
 def lists_record(lists: Mapping[int, list[Any]]) -> dict[str, Any]:
-    """Convert `{feature index: pandas categories}` into a dict to merge into `Store.binning`. It is {} for none."""
+    """Return the entry of `Store.binning` that saves `lists`, `{feature index: pandas categories}`, or {} if empty."""
     return {_CATEGORY_LISTS: {str(feature): lists[feature] for feature in sorted(lists)}} if lists else {}
 
 
 def side_by_side(parts: Sequence[tuple[Mapping[str, Any], int]]) -> dict[str, Any]:
-    """Return the `Store.binning` entries for a store that joins the features of `parts`, which were binned separately.
+    """Return the `Store.binning` entries for a store whose features were binned in several separate `parts`.
 
-    Each part is (binning parameters, number of features). Each keeps its `max_bin`; the rest come from the first part.
+    Each part is (binning parameters, number of features). Features keep their own part's `max_bin`. All the other
+    parameters are the first part's.
     """
     first = parts[0][0]
     max_bins = tuple(bins for part, count in parts for bins in part["max_bin_by_feature"] or [part["max_bin"]] * count)

@@ -37,7 +37,7 @@ class Table:
     alpha: float = Role.OBJECTIVE(0.9, POSITIVE)
     """The quantile that objective=quantile fits, or the residual at which the huber loss turns linear."""
     fair_c: float = Role.OBJECTIVE(1.0, POSITIVE)
-    """The scale of the fair loss."""
+    """The residual around which objective=fair turns from a squared loss into an absolute one."""
     poisson_max_delta_step: float = Role.OBJECTIVE(0.7, POSITIVE)
     """A larger value makes objective=poisson take smaller steps."""
     tweedie_variance_power: float = Role.OBJECTIVE(1.5, kinds.TWEEDIE_POWER)
@@ -86,11 +86,11 @@ class Table:
     max_cat_threshold: int = Role.BOOSTING(32, integer(1))
     """The most categories that a split may send to the left."""
     min_data_per_group: int = Role.BOOSTING(100, integer(1))
-    """A categorical split tries ever larger sets of categories, and each must add at least this many rows."""
+    """The search for a categorical split adds categories to one side, and tries a split once per this many rows."""
     cat_smooth: float = Role.BOOSTING(10.0, NON_NEGATIVE)
     """A larger value gives categories with few rows less influence on a split."""
     cat_l2: float = Role.BOOSTING(10.0, NON_NEGATIVE)
-    """An extra L2 penalty for splits that choose a group of categories."""
+    """An extra L2 penalty for splits on a categorical feature that has more bins than max_cat_to_onehot."""
     monotone_constraints: tuple[int, ...] = Role.BOOSTING((), kinds.DIRECTIONS, "mc monotone_constraint monotonic_cst")
     """For each feature, 1 if the score may only rise with it, -1 if it may only fall, and otherwise 0."""
     monotone_constraints_method: str = Role.BOOSTING(
@@ -98,22 +98,22 @@ class Table:
     )
     """How monotone_constraints are enforced. Only basic is implemented."""
     monotone_penalty: float = Role.BOOSTING(0.0, NON_NEGATIVE, "monotone_splits_penalty ms_penalty mc_penalty")
-    """Keep features with a monotone constraint out of about this many top levels of each tree."""
+    """Forbid splits on features with a monotone constraint in about this many top levels of each tree."""
     interaction_constraints: tuple[tuple[int, ...], ...] = Role.BOOSTING((), kinds.FEATURE_SETS)
     """The features on any path from the root to a leaf must all be in one of these sets."""
     feature_pre_filter: bool = Role.BOOSTING(True, BOOLEAN)
     """Skip the features on which no split could meet min_data_in_leaf."""
 
     data_sample_strategy: str = Role.SAMPLING("bagging", one_of("bagging", "goss"))
-    """How each round's rows are drawn. bagging draws them evenly, and goss by the size of their gradients."""
+    """How a round's rows are sampled. bagging gives all the same chance, and goss favours large gradients."""
     bagging_fraction: float = Role.SAMPLING(1.0, FRACTION, "sub_row subsample bagging")
-    """The share of the rows that each bag holds. It has no effect without bagging_freq."""
+    """The share of the rows that bagging samples to train on. It has no effect without bagging_freq."""
     pos_bagging_fraction: float = Role.SAMPLING(1.0, FRACTION, "pos_sub_row pos_subsample pos_bagging")
-    """The share of the positive rows that each bag holds, with objective=binary and bagging_freq."""
+    """The share of the positive rows that bagging samples, with objective=binary and bagging_freq."""
     neg_bagging_fraction: float = Role.SAMPLING(1.0, FRACTION, "neg_sub_row neg_subsample neg_bagging")
-    """The share of the negative rows that each bag holds, with objective=binary and bagging_freq."""
+    """The share of the negative rows that bagging samples, with objective=binary and bagging_freq."""
     bagging_freq: int = Role.SAMPLING(0, integer(), "subsample_freq")
-    """Draw a new bag of rows after this many rounds. 0 turns bagging off."""
+    """Bagging draws a new sample of rows once in this many rounds. 0 turns bagging off."""
     top_rate: float = Role.SAMPLING(0.2, kinds.SHARE)
     """goss keeps this share of the rows, those with the largest gradients."""
     other_rate: float = Role.SAMPLING(0.1, kinds.SHARE)
@@ -125,7 +125,7 @@ class Table:
     extra_trees: bool = Role.SAMPLING(False, BOOLEAN, "extra_tree")
     """In each node, try only one random threshold for each feature."""
     seed: int | None = Role.SAMPLING(None, SEED, "random_seed random_state")
-    """The other seeds are derived from this one, unless they are given."""
+    """The seed from which bagging_seed and the other seeds are derived, unless they are given."""
     bagging_seed: int = Role.SAMPLING(3, SEED, "bagging_fraction_seed")
     """The seed for the rows that bagging and goss draw."""
     feature_fraction_seed: int = Role.SAMPLING(2, SEED)
@@ -147,9 +147,9 @@ class Table:
     valid_rows: str | None = Role.ROWS(None, kinds.ROWS)
     """Validate on these rows of the training data. Unless rows is given, training uses all the others."""
     allow_overlap: bool = Role.ROWS(False, BOOLEAN)
-    """Let training also use the rows of valid_rows, and let a fold train and be tested on rows of the same query."""
+    """Allow valid_rows to overlap the training rows, and a fold to train and be tested on rows of the same query."""
     row_numbers: str | None = Role.ROWS(None, one_of("input", "stored"))
-    """Whether row numbers and predictions include the rows that binning skipped (input) or omit them (stored)."""
+    """If binning skipped bad rows: input counts them in row numbers and predictions, and stored leaves them out."""
 
     valid: tuple[str, ...] = Role.EVALUATION(
         (), kinds.PATHS, "test valid_data valid_data_file test_data test_data_file valid_filenames"
@@ -191,10 +191,10 @@ class Table:
     fold_file: str | None = Role.FOLDS(None, PATH)
     """A file that gives each row's fold, one to a line. Rows with -1 are never held out."""
     group_file: str | None = Role.FOLDS(None, PATH)
-    """A file that gives each row's group, one to a line. The rows of a group stay in one fold."""
+    """A file with an id for each row, such as its customer, one to a line. Rows with the same id stay in one fold."""
 
     input_model: str | None = Role.LONG_RUNS(None, PATH, "model_in model_input")
-    """An existing model. Training continues it, bin adds edges at its thresholds, and task=predict predicts with it."""
+    """A model file. Training continues it, `bin` makes its thresholds bin edges, and task=predict predicts with it."""
     checkpoint_dir: str | None = Role.LONG_RUNS(None, PATH)
     """Write checkpoints to this folder. Running the same command again resumes from the latest one."""
     checkpoint_interval: float = Role.LONG_RUNS(60.0, kinds.DURATION)
@@ -207,7 +207,7 @@ class Table:
     delimiter: str | None = Role.TEXT(None, or_auto(kinds.DELIMITER))
     """The character that separates the fields."""
     decimal: str | None = Role.TEXT(None, or_auto(kinds.DECIMAL))
-    """The decimal mark of numbers in text files. The other one of point and comma then separates thousands."""
+    """The decimal mark in text files. With point, commas separate thousands, and with comma, points do."""
     date_order: str | None = Role.TEXT(None, or_auto(one_of("dmy", "mdy", "ymd")))
     """The order of day, month and year in a date such as 01/02/2020."""
     encoding: str | None = Role.TEXT(None, or_auto(kinds.ENCODING))
@@ -229,11 +229,11 @@ class Table:
     categorical_feature: str = Role.COLUMNS(
         "", kinds.COLUMNS_OR_AUTO, "cat_feature categorical_column cat_column categorical_features"
     )
-    """The columns to read as categories, as text always is. Column numbers do not count the label's column."""
+    """The columns to treat as categorical, besides text columns. Column numbers do not count the label's column."""
     group_column: str = Role.COLUMNS("", kinds.COLUMN, "group group_id query_column query query_id")
     """The column of query ids, for ranking. A column number does not count the label's column."""
     repeated_query_ids: str = Role.COLUMNS("error", one_of("error", "new"))
-    """What to do with a query id that comes back after other ids. With new, it starts another query."""
+    """What to do if the rows with one query id are not consecutive. new makes each run of them a separate query."""
     init_score_column: str = Role.COLUMNS("", kinds.COLUMNS)
     """The columns of initial scores, one for each class, or none for no initial scores."""
     id_column: str = Role.COLUMNS("", kinds.COLUMN)
@@ -261,7 +261,7 @@ class Table:
     """The seed for the sample of rows that places the bin edges."""
 
     reference: str | None = Role.STORE(None, PATH)
-    """Use the bin edges of this store. A store for validation needs those of the training store."""
+    """An existing store whose bin edges to reuse. A store for validation needs those of the training store."""
     chunk_rows: int | None = Role.STORE(None, or_auto(integer(1)))
     """The number of rows in a tile, which is one file of the store. It is rounded up as the format needs."""
     chunk_features: int | None = Role.STORE(None, or_auto(integer(1)))
@@ -286,11 +286,11 @@ class Table:
     num_iteration_predict: int = Role.PREDICTION(-1, integer())
     """The number of rounds to predict with. 0 or less uses them all."""
     pred_early_stop: bool = Role.PREDICTION(False, BOOLEAN)
-    """In classification and ranking, skip a row's remaining trees once its margin exceeds pred_early_stop_margin."""
+    """In classification and ranking, skip a row's remaining trees once it is as sure as pred_early_stop_margin asks."""
     pred_early_stop_freq: int = Role.PREDICTION(10, integer(1))
-    """pred_early_stop checks the margins once in this many rounds."""
+    """pred_early_stop checks once in this many rounds which rows can skip their remaining trees."""
     pred_early_stop_margin: float = Role.PREDICTION(10.0, NON_NEGATIVE)
-    """The margin at which pred_early_stop stops a row: twice its absolute raw score, or its best class's lead."""
+    """pred_early_stop stops a row once twice its absolute raw score, or its best class's lead, exceeds this."""
 
     pcie_rate: float | None = Role.RATES(None, POSITIVE)
     """The rate from RAM to the GPU, in GB/s."""
@@ -328,7 +328,7 @@ class Table:
     scratch_dir: str | None = Role.MACHINE(None, kinds.LOCAL_PATH)
     """The folder for temporary stores and for data that outgrows RAM. By default it is the system's temporary one."""
     cache_dir: str | None = Role.MACHINE(None, kinds.LOCAL_PATH)
-    """Keep the stores that a run bins for itself, and copies of remote stores, in this folder for later runs."""
+    """A folder in which later runs find the stores that training binned from files, and copies of remote stores."""
     cache_size: int | None = Role.MACHINE(None, or_auto(SIZE))
     """The most that cache_dir may hold. The least recently used stores are removed first."""
     storage_options: StorageOptions | None = Role.MACHINE(None, kinds.STORAGE_OPTIONS)  # noqa: RUF009 (it declares a field)
@@ -341,7 +341,7 @@ class Table:
     config: str | None = Role.TASK(None, PATH, "config_file")
     """A file of parameters, as key = value lines."""
     task: str = Role.TASK("train", kinds.TASK, "task_type")
-    """What LightGBM's form of the command does. save_binary only bins the files that data and valid name."""
+    """What `oocgbm config=FILE` does. save_binary only bins the files that data and valid name."""
     data: str | None = Role.TASK(None, PATH, "train train_data train_data_file data_filename")
     """The file or store to train on, or to predict."""
     output_model: str = Role.TASK("LightGBM_model.txt", PATH, "model_output model_out")

@@ -9,7 +9,6 @@ Pair = tuple[float, float]
 
 
 def optional_module(name: str, if_absent: str) -> Any:
-    """Import a module, or raise ImportError with the message `if_absent`."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -21,7 +20,7 @@ def pyplot() -> Any:
 
 
 def check_canvas(**pairs: Pair | None) -> None:
-    """Raise if matplotlib is missing, or if one of `pairs`, such as `xlim` or `figsize`, is not None or a pair."""
+    """Raise if matplotlib is missing, or if a keyword, such as `xlim` or `figsize`, is neither None nor two values."""
     pyplot()
     for name, pair in pairs.items():
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
@@ -43,9 +42,9 @@ def chart_axes(ax: Any, figsize: Pair | None, dpi: int | None, grid: bool) -> It
 
 
 def set_titles(ax: Any, title: str | None, xlabel: str | None, ylabel: str | None, fields: dict[str, str]) -> None:
-    """Set the title and axis labels of `ax`, replacing each key of `fields`, such as "@metric@", by its value.
+    """Set the title and axis labels of `ax`. `fields` maps placeholders in them, such as "@metric@", to their values.
 
-    matplotlib renders `$...$` as math only in a text in which nothing was replaced.
+    A text that had a placeholder is drawn verbatim. In the others, matplotlib renders `$...$` as math.
     """
     for setter, template in ((ax.set_title, title), (ax.set_xlabel, xlabel), (ax.set_ylabel, ylabel)):
         if template is not None:

@@ -69,7 +69,7 @@ def plot_importance(
 
 
 def _ranked(importance: np.ndarray, ignore_zero: bool, most: int | None) -> np.ndarray:
-    """Return the indices of the top `most` features by `importance`, and never over 500, the most important last."""
+    """Return the indices of the `most` (at most 500) top features, best last. `ignore_zero` omits importances of 0."""
     features = np.argsort(importance, kind="stable")
     if ignore_zero:
         features = features[importance[features] > 0]
@@ -171,7 +171,7 @@ def _history_of(source: Any) -> Mapping[str, Mapping[str, Sequence[float]]]:
 def _curves(
     history: Mapping[str, Mapping[str, Sequence[float]]], metric: str | None, names: Collection[str] | None
 ) -> tuple[str, dict[str, Sequence[float]]]:
-    """Return `metric`, by default the last in `history`, and its values by round for the data sets `names`, or all."""
+    """Return the metric to draw (by default the last in `history`) and `{data set: its values}` for `names`, or all."""
     if names is not None and (isinstance(names, str) or not len(names)):
         raise ValueError(f"dataset_names must be a list of one name or more, not {names!r}")
     for name in names or ():
@@ -231,7 +231,7 @@ def create_tree_digraph(
     max_category_values: int = 10,
     **kwargs: Any,
 ) -> Any:
-    """Return the tree of `plot_tree` as a `graphviz.Digraph`, whose constructor gets `kwargs`."""
+    """Return one tree as a `graphviz.Digraph`, whose constructor gets `kwargs`. See `plot_tree` for the rest."""
     graphviz = optional_module("graphviz", "create_tree_digraph needs graphviz, unlike plot_tree: pip install graphviz")
     nodes = describe_tree(_booster_of(booster), tree_index, show_info, precision, example_case, max_category_values)
     graph = graphviz.Digraph(**kwargs)

@@ -23,7 +23,7 @@ _MOST_INCHES = 100
 
 
 def draw_tree(nodes: Sequence[Node], is_horizontal: bool, ax: Any, figsize: Pair | None, dpi: int | None) -> Any:
-    """Draw the nodes on `ax`, or on a new figure that fits them, and return the axes."""
+    """Draw a tree's `nodes` on `ax` or a new figure, and return the axes. `is_horizontal` puts the root at the left."""
     style = literal(line for node in nodes for line in (node.heading, *node.lines))
     sizes = _box_sizes(nodes, style["fontfamily"])
     # Indexing by `turn` converts (along the levels, across them) into (x, y), and back.
@@ -56,7 +56,7 @@ def draw_tree(nodes: Sequence[Node], is_horizontal: bool, ax: Any, figsize: Pair
 
 
 def _box_sizes(nodes: Sequence[Node], families: list[str]) -> np.ndarray:
-    """Return the size of each node's box, as [nodes, (width, height)]."""
+    """Return the (width, height) in points of each node's box, when its text is set in the font `families`."""
 
     @functools.cache
     def width(text: str, weight: str) -> float:
@@ -70,9 +70,9 @@ def _box_sizes(nodes: Sequence[Node], families: list[str]) -> np.ndarray:
 
 
 class _Pen(Artist):
-    """Adds a tree's boxes, edges and text to the axes, and keeps them in proportion.
+    """Adds a tree's boxes, edges and text to the axes, and keeps them in proportion when the figure is resized.
 
-    matplotlib draws this artist first, and it then scales the fonts and line widths to the current size of the axes.
+    matplotlib calls this artist's `draw` before the others', and it scales the fonts and line widths to the axes.
     """
 
     zorder = -1
@@ -118,7 +118,7 @@ class _Pen(Artist):
 
 
 def _place_across(nodes: Sequence[Node], breadths: np.ndarray) -> np.ndarray:
-    """Return each node's centre on the axis along which siblings lie, given the `breadths` of the boxes on that axis.
+    """Return the position of each node's centre along its level of the tree. `breadths` are the boxes' sizes that way.
 
     Sibling subtrees are pushed together until they are `_GAP_ACROSS` apart.
     """

@@ -122,7 +122,7 @@ class _NodeWriter:
         return f"≤ {self._number(threshold)}{exception}"
 
     def _membership(self, split: int, feature: int) -> tuple[list[str], str]:
-        """Return a categorical split's text, "in {a, b}", as lines, and a full tooltip if that omits categories."""
+        """Return a categorical split's "in {a, b}" as lines, and a tooltip of all categories if the lines omit some."""
         tree, names = self._tree, self._categories.get(feature, [])
         assert tree.cat_boundaries is not None
         assert tree.cat_threshold is not None

@@ -60,7 +60,7 @@ class ClassCounts(NamedTuple):
         return np.array([indices[name] for name in self.names.tolist()], np.float64)
 
     def weights(self, class_weight: ClassWeight) -> np.ndarray | None:
-        """Return the weight that `class_weight` gives each class, or None if it is None."""
+        """Return each class's weight under `class_weight` ("balanced" or `{class: weight}`), or None without one."""
         if class_weight is None:
             return None
         if isinstance(class_weight, str) and class_weight == "balanced":

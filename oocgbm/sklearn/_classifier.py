@@ -46,7 +46,7 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
         eval_X: Any = None,
         eval_y: Any = None,
     ) -> Self:
-        """Train as `OOCGBMModel.fit` does. The metrics "logloss" and "error" adapt to the number of classes."""
+        """Train as `OOCGBMModel.fit` does. "logloss" and "error" in `eval_metric` work for any number of classes."""
         return self._fit(locals())
 
     def predict(
@@ -60,7 +60,10 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
         validate_features: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """Return the likeliest class of each row, unless raw scores, leaves or contributions are asked for."""
+        """Return each row's likeliest class, or the raw scores, leaves or SHAP values if those are asked for.
+
+        If `objective` is a function, warn and return raw scores in place of classes.
+        """
         result = self.predict_proba(
             X, raw_score, start_iteration, num_iteration, pred_leaf, pred_contrib, validate_features, **kwargs
         )
@@ -105,7 +108,7 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
         validate_features: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """Return the raw scores: [rows] for two classes, and otherwise [rows, classes]."""
+        """Return the raw scores, as an array of shape [rows] for two classes, and otherwise [rows, classes]."""
         return super().predict(X, True, start_iteration, num_iteration, validate_features=validate_features, **kwargs)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:

@@ -71,9 +71,9 @@ class Fitting:
             )
 
     def _datasets(self, given: FitData, reference: Dataset | None) -> tuple[Dataset, Dataset]:
-        """Make two Datasets of `given`: one with its original labels, and one for `train`, relabelled by `_by_class`.
+        """Return `given` as two Datasets: before and after `_by_class` applies any class indices and class weights.
 
-        `reference` is None for the training data. For a validation set, it is the first of the training data's two.
+        `reference` is None for the training data. For a validation set it is the training data's "before" Dataset.
         """
         if given.y is None and not (is_out_of_core(given.X) or self._params.label_column):
             subject = "fit requires y" if reference is None else "a validation set requires its y"
@@ -93,7 +93,7 @@ class Fitting:
     ) -> Dataset:
         """Return `data` with its rows weighted by `class_weight`, and a classifier's labels turned into class indices.
 
-        `names` is as for `ClassCounts.of`. Without `reference`, `data` is the training data, and sets `self.classes`.
+        `names[label]` is a label's class. `reference` is the training Dataset; if None, `data` sets `self.classes`.
         """
         with with_input_model(self._params, self._init_model) as params:
             rows = rows_of_run(data, params)[0] if reference is None else labelled(data, params, reference)

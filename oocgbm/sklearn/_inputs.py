@@ -35,7 +35,7 @@ def is_out_of_core(X: Any) -> bool:
 
 
 def is_plain_array(X: Any) -> bool:
-    """Return whether `X` is an array or list in RAM for scikit-learn to check: not a frame, record or masked array."""
+    """Return whether scikit-learn should validate `X`: true for plain arrays, sparse matrices and lists in RAM."""
     return not (
         is_out_of_core(X)
         or is_on_gpu(X)
@@ -66,7 +66,7 @@ class FitData:
     class_weight: Any = None
 
     def repeats(self, training: "FitData") -> bool:
-        """Return whether this validation set has the same `X` and `y` as `training`, and sets nothing differently."""
+        """Return whether this validation set is `training` again: same `X` and `y`, and no differing weights etc."""
         names = ("weight", "init_score", "group", "class_weight")
         pairs = [(getattr(self, name), getattr(training, name)) for name in names]
         same_columns = all(mine is None or np.array_equal(mine, other) for mine, other in pairs)

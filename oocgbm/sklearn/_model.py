@@ -185,7 +185,7 @@ class OOCGBMModel(BaseEstimator):
         return super().__getstate__() | {name: None for name in left_out if name in self._keywords}
 
     def _fit(self, arguments: dict[str, Any], settings: dict[str, Any] | None = None) -> Self:
-        """Train, given the `locals()` of a `fit` method. `settings` adds parameters, unless the estimator sets them."""
+        """Train and set the fitted attributes. `arguments` is `fit`'s `locals()`. `settings` are default parameters."""
         values = self.get_params(deep=False)
         settings = (settings or {}) | training_settings(values, _DEFAULTS)
         if settings.get("objective", self._default_objective) is None:
@@ -207,7 +207,8 @@ class OOCGBMModel(BaseEstimator):
     def _column_roles(self, X: Any) -> dict[str, Any]:
         """Return the parameters that make `predict` skip the columns of `X` that were not features in `fit`.
 
-        They are `label_column`, `id_column` and `keep_columns`, if given as numbers and `X` is as wide as `fit`'s was.
+        They are those of `label_column`, `id_column` and `keep_columns` that `fit` had as column numbers. The result is
+        empty unless `X` has as many columns as the `X` of `fit` had.
         """
         if self._columns_in in (None, self.n_features_in_) or count_columns(X) != self._columns_in:
             return {}

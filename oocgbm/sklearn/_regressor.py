@@ -33,7 +33,6 @@ class OOCGBMRegressor(RegressorMixin, OOCGBMModel):
         eval_X: Any = None,
         eval_y: Any = None,
     ) -> Self:
-        """Train as `OOCGBMModel.fit` does."""
         return self._fit(locals())
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:

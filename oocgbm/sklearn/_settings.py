@@ -20,7 +20,7 @@ _FOR_PREDICT = ("pred_early_stop", "pred_early_stop_freq", "pred_early_stop_marg
 
 
 def training_settings(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert an estimator's parameters, `values`, into those of `train`. `defaults` are its constructor's defaults."""
+    """Convert an estimator's parameters, `values`, for `train`. A value equal to its `defaults` loses to a synonym."""
     given = {name: value for name, value in values.items() if name not in _NOT_FOR_TRAIN and value is not None}
     for name, default in defaults.items():
         if name in given and type(given[name]) is type(default) and given[name] == default:
@@ -43,8 +43,8 @@ def with_objective(
 ) -> dict[str, Any]:
     """Return `settings` with "objective" set, to `default` if absent, and with `eval_metrics` added to "metric".
 
-    `classes` is None except for a classifier. Their number decides `num_class`, and whether the metrics "logloss" and
-    "error" are the binary or the multiclass ones.
+    `classes` is None except for a classifier. Over two classes make the default "multiclass" and set `num_class`. The
+    `eval_metrics` "logloss" and "error" become the binary or the multiclass ones.
     """
     if classes is not None:
         if len(classes) > 2:
@@ -59,10 +59,10 @@ def with_objective(
 
 
 def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keywords for `Booster.predict`: `call_settings`, on top of some of the estimator's `values`.
+    """Return the keywords for `Booster.predict`: the call's own `call_settings`, over the estimator's parameters.
 
-    The estimator supplies its current device, threads, budgets and options of prediction, but not `num_workers` or
-    `scheduler`.
+    Of those, `values`, only the device, threads, budgets and other machine settings are used, with the options of
+    prediction. `num_workers` and `scheduler` are left out.
     """
     spellings = {
         spelling
@@ -77,7 +77,7 @@ def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, A
 
 
 def _with_thread_count(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return `settings` with a `num_threads` below -1 made a count, as in joblib, where -2 is all cores but one."""
+    """Return `settings` with a `num_threads` below -1 resolved as in joblib: -2 becomes the core count less one."""
     threads = settings.get("num_threads")
     if isinstance(threads, numbers.Integral) and int(threads) < -1:
         return settings | {"num_threads": max(thread_count(Params()) + 1 + int(threads), 1)}

@@ -62,7 +62,7 @@ class StoreRows:
 
 
 def as_dataset(rows: StoreRows) -> Dataset:
-    """Return the chosen rows as a Dataset, which has them in the store's order."""
+    """Return `rows` as a Dataset. It has them in the store's order, whatever order they were indexed in."""
     whole = rows._whole
     is_whole = isinstance(rows._numbers, range) and len(rows) == whole.num_data()
     return PassingSubset(whole if is_whole else whole.subset(rows._numbers, {"row_numbers": "stored"}), keeper=whole)
