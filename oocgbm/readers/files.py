@@ -45,7 +45,7 @@ def open_files(
     spread: Spread,
     choose: Callable[[Sequence[Location]], Sequence[bool]] | None = None,
 ) -> Source:
-    """Open the files that `patterns` match as one `Source`. Each one's start is read now, to compare its columns."""
+    """Open the files that `patterns` match as one `Source`, reading each one's start. `open_source` has the options."""
     paths, all_keys = zip(*find_files([locate(pattern, params) for pattern in patterns]), strict=True)
     kinds_of_keys = key_kinds(all_keys)
     if choose is not None:
@@ -102,7 +102,7 @@ def open_files(
 def _open_typed_shards(
     paths: Sequence[Location], openers: list[Opener | None], texts: Iterator[Shard], opening: Opening, params: Params
 ) -> list[Shard]:
-    """Return a shard for every path. A path whose opener is None is text, and gets the next shard of `texts`."""
+    """Return a shard for every path: a new `TypedShard` or, if the path's opener is None, the next of `texts`."""
     shards: list[Shard] = []
     for path, opener in zip(paths, openers, strict=True):
         shard = next(texts) if opener is None else TypedShard(path, opener, opening, params.bad_rows == "skip")
@@ -117,7 +117,7 @@ def _open_typed_shards(
 
 
 def _share_names(shard: Shard, before: Sequence[Shard]) -> None:
-    """Make `shard` reuse the last shard's list of column names if it is equal, so that wide shards keep one copy."""
+    """Make `shard` share the column names of `before[-1]` if they are equal, so that wide shards keep one list."""
     if before and shard.schema and before[-1].schema and shard.schema.names == before[-1].schema.names:
         shard.schema = dataclasses.replace(shard.schema, names=before[-1].schema.names)
 
@@ -127,7 +127,7 @@ def _map_columns(
 ) -> list[Shard]:
     """Return the shards that are not empty, each with a `ColumnMap` from the first shard's columns to its own.
 
-    `all_keys` has, for each shard, the values of its folders named key=value. They join its schema as columns.
+    `all_keys` has each shard's folders named key=value. A shard with column names gains a column for each new key.
     """
     shards: list[Shard] = []
     first: Schema | None = None
@@ -158,7 +158,7 @@ class _Example(NamedTuple):
 
 
 def _merge_kinds(shards: Sequence[Shard]) -> tuple[Schema, dict[int, str]]:
-    """Return the table's schema, with each column's kind merged over all shards, and the `Source.conflicts`."""
+    """Return the schema with one kind per column for all shards, and a message for each column whose kinds clash."""
     schema = shards[0].schema
     assert schema is not None
     found = np.zeros(schema.width, np.uint8)  # a bit for each kind
@@ -208,7 +208,7 @@ def _widest(kinds: set[ColumnKind]) -> ColumnKind:
 
 
 def _find_examples(shards: Sequence[Shard], column: int) -> dict[ColumnKind, _Example]:
-    """Return a value of `column` for each kind that shards give it. Text like "12" counts only if nothing else does."""
+    """Return an example value for each kind that `column` has in the shards. Text like "12" is only a last resort."""
     examples: dict[ColumnKind, _Example] = {}
     spelled_number = None
     for shard in shards:

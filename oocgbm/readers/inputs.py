@@ -28,8 +28,8 @@ def open_source(
     """Return a `Source` for `data`: paths, a table in memory, a lazy or dask table, or a function that makes batches.
 
     `header` says whether text files start with column names; None detects it. `precedent` describes the model or store
-    that the data must match. `spread` runs the steps that read whole files. `choose` is given all the files that the
-    paths stand for, and says which of them to read.
+    that the data must match. `spread` is a parallel map, for steps that read whole files. `choose` is given all the
+    files that the paths stand for, and says which of them to read.
     """
     opening = Opening.of(params, precedent.kept)
     paths = [data] if isinstance(data, str | os.PathLike) else data

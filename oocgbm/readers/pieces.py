@@ -38,7 +38,7 @@ def _parts_of_all(pieces: list[Piece], computed: None) -> Generator[Part, None, 
 class Spreader:
     """A `Spread` (a parallel map) that runs on threads or workers, for steps such as counting the rows of text files.
 
-    With a `journal`, a rerun that asks for the same steps in the same order gets the recorded results.
+    Results are saved in the `journal`, if any, and a rerun that makes the same calls in the same order reuses them.
     """
 
     def __init__(self, find_runner: Callable[[], Runner], journal: Journal | None = None, prefix: str = "") -> None:

@@ -20,7 +20,7 @@ from oocgbm_storage import Store
 class Precedent:
     """Names, categories and text options from a model or a store, which help to read a later table.
 
-    A later file may be saved differently, so the options only settle what the file itself leaves open.
+    A later file may be saved differently, so an option such as the decimal mark applies only if that file is ambiguous.
     """
 
     names: Sequence[str] = ()  # the names of the features
@@ -53,11 +53,11 @@ class Precedent:
         return cls(names, options, (), categories, classes, model.column_names, record, is_for_predicting=True)
 
     def record_under(self, params: Params) -> ColumnRecord:
-        """Return `self.record`, with its missing values replaced by `params.missing_values` if the user gave those."""
+        """Return the `ColumnRecord`, with its missing values replaced by `params.missing_values` if the user set it."""
         return self.record.with_missing_values(params.missing_values if "missing_values" in params.given else None)
 
     def with_missing_values(self, params: Params) -> Params:
-        """Return `params`, with `missing_values` set to the given or recorded values that hold for every column."""
+        """Return `params`, with `missing_values` as the user gave it, or else the recorded `shared_missing_values`."""
         values = shared_missing_values(self.record_under(params))
         return params if values == params.missing_values else params.updated({"missing_values": values})
 
@@ -66,14 +66,14 @@ class Precedent:
         return len(self.names) or None
 
     def names_in(self, columns: Sequence[str] | None) -> Sequence[str]:
-        """Return the feature names to look for in `columns`: `names`, or the original `column_names` if more match."""
+        """Return the features' current names, or their names before a renaming if those match `columns` better."""
         if not (columns and self.column_names):
             return self.names
         old, new = ((match_names(names, columns) != ABSENT).sum() for names in (self.column_names, self.names))
         return self.column_names if old > new or list(columns) == list(self.column_names) else self.names
 
     def count_names(self, fields: Sequence[str]) -> int:
-        """Count the feature names that occur in `fields`, a line of text. Return 0 if all are defaults (Column_0)."""
+        """Count the feature names among `fields`, a line's values. Return 0 if all names are defaults (Column_0)."""
         return int((match_names(self.names, fields) != ABSENT).sum()) if has_own_names(self.names) else 0
 
     def is_named_by(self, fields: Sequence[str]) -> bool:
@@ -100,7 +100,7 @@ def missing_numbers(values: Sequence[str]) -> np.ndarray:
 
 
 def shared_missing_values(record: ColumnRecord) -> tuple[str, ...]:
-    """Return the missing values to apply to every column: all words, and the numbers that all features' lists share."""
+    """Return the `missing_values` that apply to all columns: words listed for any feature, numbers listed for all."""
     lists = [record.missing_values, *(other.values for other in record.other_missing_values)]
     values = tuple(dict.fromkeys(value for some in lists for value in some))
     if len(lists) == 1:

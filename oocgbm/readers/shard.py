@@ -39,13 +39,13 @@ class ColumnMap:
         return not self.keys and bool((self.order[1:] > self.order[:-1]).all())
 
     def file_kinds(self) -> np.ndarray | None:
-        """Return the table's `ColumnKind` of each column in the file, in the file's order. None if all are NUMBER."""
+        """Return each column's table-wide `ColumnKind`, in this file's column order, or None if all are NUMBER."""
         if self.kinds is None or self.changes_nothing:
             return self.kinds
         return self.kinds[np.argsort(self.order)][: self.first_key]
 
     def map_part(self, part: Part) -> Part:
-        """Wrap `part`, which takes the file's column numbers, to take the table's and to add the key=value columns."""
+        """Wrap the file's `part` so that it is read by the table's column numbers, and has the key=value columns."""
         return part if self.changes_nothing else _MappedPart(part, self)
 
     def map_piece(self, piece: Piece) -> Piece:
@@ -74,8 +74,8 @@ class Shard(abc.ABC):
     A format whose metadata has no row count subclasses this, as `text.shards.TextShard` does. Set `path`, `schema` and
     `notes`, leave `rows` None, and implement the three methods. `parts` yields a `Part` whose `batches` obeys the
     `ReadLimits` and `ReadRules`. `pieces` may give one `Piece` for the whole file, with `rows=None`. Create the shard
-    in `files.open_files`, which otherwise takes a file without an opener for CSV or LibSVM. A table of such shards
-    counts as text, so the reader applies `params.missing_values` itself, and sets each batch's `text_bytes` and `path`.
+    in `files.open_files`, which otherwise reads any unknown format as CSV or LibSVM. A table of such shards counts
+    as text, so the reader applies `params.missing_values` itself, and sets each batch's `text_bytes` and `path`.
     """
 
     path: Location

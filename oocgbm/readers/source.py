@@ -51,7 +51,7 @@ class ColumnKind(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class ReadRules:
-    """How to read the columns that are asked for. Columns are given by their numbers in the source."""
+    """Options for `Part.batches`, such as which columns to read as text. Columns go by their numbers in the source."""
 
     as_text: frozenset[int] = frozenset()  # read as names of categories; all other columns are read as numbers
     verbatim: tuple[int, ...] = ()  # columns to hand over unconverted, in `Batch.verbatim`
@@ -107,7 +107,7 @@ class Batch:
 
 
 class Part(abc.ABC):
-    """Consecutive rows of a source that one reader hands over, batch by batch."""
+    """Consecutive rows of the input, such as a text file or a Parquet row group, that are read batch by batch."""
 
     @property
     def rows(self) -> int | None:
@@ -123,7 +123,7 @@ class Part(abc.ABC):
 
     @abc.abstractmethod
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
-        """Yield all rows in order. `columns` are the source's columns to read; `Batch.positions` says where each is."""
+        """Yield all the part's rows in order, in batches that fit `limits` and hold the columns numbered `columns`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,7 +136,7 @@ class Piece:
     needs: Any = None  # a dask delayed that must be computed first
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave dask's graph out of the pickle, since it travels as a dependency of the task."""
+        """Leave `needs`, a dask delayed, out of the pickle, since dask sends it separately as the task's dependency."""
         return vars(self) | {"needs": None}
 
 
@@ -148,7 +148,7 @@ The function and the items must pickle. The results must be plain JSON, since a 
 
 
 def one_by_one(step: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """Map a function over items in this thread. This is the simplest `Spread`."""
+    """Map `function` over `items` in this thread. As a `Spread` it takes `step`, a progress label, but ignores it."""
     return [function(item) for item in items]
 
 

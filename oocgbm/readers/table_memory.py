@@ -34,7 +34,7 @@ def least_memory(columns: int, edges: int = 0, sample_rows: int = 0, texts: int 
 
 
 def held_memory(columns: int, edges: int) -> int:
-    """Return the bytes that a table's columns and bin edges take throughout, whatever is being read."""
+    """Return the bytes held throughout binning for the names and statistics of `columns`, and for `edges` bin edges."""
     twice = max(columns - _UNCOUNTED_COLUMNS, 0) if edges else 0
     return columns * _BYTES_PER_COLUMN + twice * _BYTES_PER_BINNED_COLUMN + edges * BYTES_PER_EDGE
 

@@ -30,7 +30,10 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Location, dict[str, str | None]]]:
-    """Return each file or zarr array that `patterns` match, with its key=value folders below their shared folder."""
+    """Return each file or zarr array that `patterns` match, and the keys and values of its folders named key=value.
+
+    Folders that all patterns start with give no keys. Files outdated by a Delta Lake or Spark log are left out.
+    """
     places = [
         Path(os.path.expanduser(place)) if isinstance(place, Path) else place for place in map(to_location, patterns)
     ]
@@ -158,13 +161,13 @@ def may_have_side_files(path: Location) -> bool:
 
 
 def _keys_of(folders: Sequence[str]) -> dict[str, str | None]:
-    """Return the key and value of each folder that is named key=value. A missing value is None."""
+    """Return the key and value of each folder named key=value. Hive's name for a missing value becomes None."""
     pairs = (name.split("=", 1) for name in folders if is_partition(name))
     return {unquote(key): None if value == _MISSING_VALUE else unquote(value) for key, value in pairs}
 
 
 def key_kinds(all_keys: Sequence[Mapping[str, str | None]]) -> dict[str, ColumnKind]:
-    """Return the `ColumnKind` of each column that folders named key=value add. `all_keys` has a dict for each file."""
+    """Return the `ColumnKind` of each column that folders named key=value add. `all_keys` has each file's pairs."""
     kinds = {}
     for key in dict.fromkeys(key for keys in all_keys for key in keys):
         texts = list({keys.get(key) or "" for keys in all_keys})

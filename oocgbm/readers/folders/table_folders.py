@@ -66,7 +66,7 @@ class TableFolders:
         return current
 
     def _live_from(self, table: Location, prefix: str) -> list[str]:
-        """Return the files of the Delta table's latest version whose paths below `table` start with `prefix`."""
+        """Return those current files of the Delta table in the folder `table` whose paths start with `prefix`."""
         names = self._live[table]
         first = bisect.bisect_left(names, prefix)
         return names[first : bisect.bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])]
@@ -81,7 +81,7 @@ class TableFolders:
         return name in self._live_from(table, name)
 
     def _table_around(self, entry: Location) -> Location | None:
-        """Return the folder of the Delta table or Spark stream around `entry`, or None. Refuse Iceberg and Hudi."""
+        """Return the folder of the Delta table or Spark stream that holds `entry`, if any. Refuse Iceberg and Hudi."""
         folder = entry.parent
         if folder not in self._tables:
             self._tables[folder] = None
@@ -96,7 +96,7 @@ class TableFolders:
 
 
 def refuse_unread_folder(entry: Location) -> None:
-    """Raise if the folder that `entry` is in belongs to an Iceberg or Hudi table, or to an unfinished job."""
+    """Raise if the file or folder `entry` lies in an Iceberg or Hudi table, or in an unfinished Spark job's output."""
     folder = full_name(entry).parent
     if any(_has_sibling(entry, mark) for mark in _HUDI_MARKS):
         raise _with_old_files(folder, "a Hudi")
@@ -124,12 +124,12 @@ def _with_old_files(folder: Location, kind: str) -> InputError:
 
 
 def _is_inner(folder: Location) -> bool:
-    """Return whether `folder` may be a subfolder of a table: it is named key=value, or has a two-character name."""
+    """Return whether `folder` may be a table's subfolder: key=value, or Delta's random prefix of two characters."""
     return is_partition(folder.name) or len(folder.name) == _RANDOM_PREFIX_CHARACTERS
 
 
 def _has_sibling(entry: Location, name: str) -> bool:
-    """Return whether `name` exists beside `entry`. A remote entry from a listing answers without a request."""
+    """Return whether `name` exists in the same folder as `entry`. False on a web server, or if access is denied."""
     try:
         return not getattr(entry, "is_web", False) and entry.with_name(name).exists()
     except (Declined, PermissionError):
@@ -202,7 +202,7 @@ def _replay_delta_log(table: Location) -> set[str]:
 
 
 def _delta_versions(table: Location) -> Iterator[list[dict[str, Any]]]:
-    """Yield the actions in each file of a Delta table's log: the latest whole checkpoint, then each later commit."""
+    """Yield the entries of a Delta table's log, file by file: the latest whole checkpoint, then each later commit."""
     commits, checkpoints = {}, defaultdict(list)
     with reading_file(table / DELTA_LOG_FOLDER):
         for file in (table / DELTA_LOG_FOLDER).iterdir():

@@ -111,7 +111,7 @@ def _run_lazy(table: Any) -> Iterable[Any]:
 
 
 def _with_vectors(tables: Iterable[Any], given: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
-    """Yield `(X, y, weight)` for each table. `given` has the label and the weight of all the tables' rows, or None."""
+    """Yield `(table, y, weight)` for each table, with its rows of `given["label"]` and `given["weight"]`, or None."""
     vectors = {
         role: as_vector(each, f"the {role}", None, role == "label") for role, each in given.items() if each is not None
     }

@@ -37,7 +37,7 @@ def open_dask(table: Any, label: Any, weight: Any, opening: Opening) -> Source:
 
 
 def compute_in_turn(table: Any, label: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Yield `(X, y, weight)` for each partition, computing one at a time."""
+    """Yield `(X, y, weight)` in memory for each partition of the dask `table`, computing one at a time."""
     return (partition.compute() for partition in _partitions(table, label, weight)[0])
 
 
@@ -99,7 +99,7 @@ def _count_rows(chunks: list[Any]) -> list[int]:
 
 
 def _is_cut_alike(vector: Any, lengths: list[int] | None, partitions: int) -> bool:
-    """Return whether dask's `vector` has partitions of these `lengths` or, if no lengths are known, as many of them."""
+    """Return whether `vector` is partitioned like the table: by row `lengths`, or by count if neither has lengths."""
     vector_lengths = _lengths(vector)
     return vector_lengths == lengths if vector_lengths or lengths else vector.npartitions == partitions
 

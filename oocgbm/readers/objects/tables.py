@@ -50,9 +50,9 @@ def split_batch(batch: Any, origin: str) -> tuple[Any, Any, Any]:
 
 
 def first_batch_schema(part: TypedPart) -> Schema:
-    """Return the schema of a whole table from its first batch.
+    """Return the schema of a table that comes in batches, judged by its first batch, `part`.
 
-    A numeric column without values counts as EMPTY, since pandas gives it the type float whatever follows.
+    A named numeric column with only NaNs counts as EMPTY, since pandas types it as float even if later rows hold text.
     """
     layout = part.table.layout
     if layout.schema.names is None:
@@ -77,7 +77,7 @@ def is_sparse(data: Any) -> bool:
 
 
 def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool = False) -> Any:
-    """Return labels, weights or the like as a NumPy or CuPy vector of `rows` values. An array is not copied."""
+    """Return labels or weights as a NumPy or CuPy vector, uncopied if possible. Check its length if `rows` is given."""
     if hasattr(values, "npartitions"):
         check_row_order(values, description)
     if is_instance(values, "pandas", "Series") and not isinstance(values.dtype, np.dtype):
@@ -97,14 +97,14 @@ def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool
 
 
 def is_stacked(data: Any) -> bool:
-    """Return whether `data` is an `oocgbm.Sequence`, or a list of those or of matrices whose rows follow each other."""
+    """Return whether `data` is an `oocgbm.Sequence`, or a list of Sequences or matrices to be read as one table."""
     if not isinstance(data, list):
         return _is_row_sequence(data)
     return bool(data) and all(_is_row_sequence(each) or getattr(each, "ndim", None) == 2 for each in data)
 
 
 def stacked_batches(data: Any) -> Iterator[Any]:
-    """Yield the batches of `data`, which passes `is_stacked`: matrices whole, and `oocgbm.Sequence`s in slices."""
+    """Yield the batches of an `oocgbm.Sequence`, or of a list of Sequences and matrices. A matrix is one batch."""
     for table in data if isinstance(data, list) else [data]:
         if not _is_row_sequence(table):
             yield table
@@ -117,7 +117,7 @@ def stacked_batches(data: Any) -> Iterator[Any]:
 
 
 def _is_row_sequence(value: Any) -> bool:
-    """Return whether `value` has the interface of `oocgbm.Sequence`, as a subclass of LightGBM's `Sequence` has too."""
+    """Return whether `value` has the interface of `oocgbm.Sequence`. Subclasses of LightGBM's `Sequence` do too."""
     return all(hasattr(type(value), name) for name in ("batch_size", "__len__", "__getitem__"))
 
 
@@ -131,7 +131,7 @@ def _is_table(value: Any) -> bool:
 
 
 def _as_table(data: Any, origin: str, opening: Opening) -> Table:
-    """Return the reader for a table in memory. A new type of table needs one more branch here."""
+    """Wrap `data`, an array or frame in memory, in its subclass of `Table`. A new type needs one more branch here."""
     if is_instance(data, "pandas", "DataFrame"):
         from oocgbm.readers.typed.pandas_frame import PandasFrame
 

@@ -64,7 +64,7 @@ class Chunk(NamedTuple):
 
 
 class UnendingRecord(InputError):
-    """A record is too long, or has an unclosed quote. A wrong start or delimiter can cause this in a sound file."""
+    """A record is too long, or has an unclosed quote. A wrong start offset or delimiter causes this in a valid file."""
 
 
 class RecordTooLong(UnendingRecord, TooLittleMemory):
@@ -74,7 +74,7 @@ class RecordTooLong(UnendingRecord, TooLittleMemory):
 def read_chunks(
     byte_range: ByteRange, syntax: Syntax, chunk_bytes: int = SMALL_CHUNK_BYTES, most_rows: int = sys.maxsize
 ) -> Generator[Chunk, None, None]:
-    """Yield the records of a byte range in chunks of about `chunk_bytes`."""
+    """Yield the whole records of `byte_range` in chunks of about `chunk_bytes`, with at most `most_rows` rows each."""
     text, size, record_bytes, is_last = np.empty(0, np.uint8), 0, 0, False
     counted = byte_range.start if byte_range.file.is_seekable else 0
     with byte_range.file.open(byte_range.start) as (stream, file):
@@ -107,16 +107,17 @@ def read_chunks(
 
 
 def _capacity(kept: int, wanted: int, record_bytes: int, longest: int) -> int:
-    """Return the bytes for the next read buffer: about `wanted`, and more than the `kept` bytes left from the last.
+    """Return the next read buffer's size: about `wanted` bytes, and more than the `kept` bytes that are carried over.
 
-    It aims to end just after a record, of about `record_bytes`, since an unfinished record is searched twice.
+    The buffer should end just after a record, of about `record_bytes`, since an unfinished record is searched twice.
+    For a long record the buffer doubles, up to just over `longest`, the most bytes that a record may have.
     """
     aim = max(wanted // record_bytes, 1) * record_bytes + record_bytes // 32 if record_bytes else wanted
     return max(aim, min(2 * kept, longest + 1), kept + 1)
 
 
 def read_first_rows(byte_range: ByteRange, syntax: Syntax) -> Generator[Chunk, None, None]:
-    """Yield a chunk for each row. Stop at a blank line past `MOST_BLANK_BYTES`, and raise if no row came before."""
+    """Yield each row as a chunk. A blank line after `MOST_BLANK_BYTES` ends this, with an error if no row was found."""
     has_rows = False
     with contextlib.closing(read_chunks(byte_range, syntax, most_rows=1)) as chunks:
         for chunk in chunks:
@@ -138,8 +139,6 @@ def _too_long(byte_range: ByteRange, has_quote: bool) -> UnendingRecord:
 
 
 class _Count(NamedTuple):
-    """The bytes, rows and lines of the whole records that start in one byte range."""
-
     start: int
     stop: int
     rows: int
@@ -159,7 +158,7 @@ class _Task(NamedTuple):
 
 
 def cut_evenly(byte_range: ByteRange, size: int) -> list[ByteRange]:
-    """Cut a seekable range into equal ones of at most `size` bytes. They may start mid-line, with a wrong `line`."""
+    """Cut a seekable range into equal ones of at most `size` bytes. They may start mid-line, so `line` is wrong."""
     if not byte_range.file.is_seekable:
         return [byte_range]
     length = max(min(byte_range.file.size, byte_range.stop) - byte_range.start, 0)
@@ -181,8 +180,8 @@ def cut_records(
 ) -> list[list[tuple[ByteRange, int]]]:
     """Cut each file into ranges of whole records, of about `piece_bytes`. Return each range with its number of rows.
 
-    `spread` counts the rows of even cuts in parallel, on the guess that each cut's first line starts a record. If that
-    line is inside a quoted field, the previous cut ends elsewhere, and the rows are counted again from that end.
+    `spread` counts the rows of equal byte ranges in parallel, guessing that a range's first line starts a record. If
+    that line is inside a quoted field, the range is counted again from where the previous range's last record ends.
     """
     all_cuts = [cut_evenly(whole, piece_bytes) for whole, _ in files]
     tasks = [_Task(cut, syntax, whole) for (whole, syntax), cuts in zip(files, all_cuts, strict=True) for cut in cuts]

@@ -30,7 +30,7 @@ _EXACT_POWERS = np.array([float(10**power) for power in range(_MOST_EXACT_POWER 
 
 
 def _truncate_power(power: int) -> tuple[int, int, int]:
-    """Return the top 128 bits of 10**power as a high and a low word, and its exponent of 2 with a double's bias."""
+    """Return the top 128 bits of 10**power as two 64-bit words, and floor(log2(10**power)) plus the bias 1023."""
     point = 1200
     scaled = 10**power << point if power >= 0 else (1 << point) // 10**-power
     high, low = divmod(scaled >> (scaled.bit_length() - 128), 1 << 64)

@@ -28,7 +28,7 @@ _MOST_JOINED_BYTES = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Delimited:
-    """How to parse one delimited file (its `Form`). It is pickled with each piece, so it omits the column names."""
+    """The settings for parsing one delimited file. They are pickled with each piece, so they omit the column names."""
 
     rows: FileRows
     spelling: Spelling
@@ -84,9 +84,9 @@ class _Parser:
         return rows.without_skipped()
 
     def _read_numbers(self, chunk: Chunk, fields: Fields) -> tuple[np.ndarray, pa.Array | None]:
-        """Parse what `split_fields` could not (`fields.loose`), such as dates, into `fields.values`.
+        """Parse the fields that `split_fields` left as text (`fields.loose`), such as dates, into `fields.values`.
 
-        Return the flat indices in `fields.values` of the bad fields, and their text.
+        Return the flat indices in `fields.values` of the bad fields, and their text (None if there are none).
         """
         values, spelling = fields.values, self._form.spelling
         if spelling.missing:
@@ -122,7 +122,7 @@ class _Parser:
         return names.dictionary
 
     def _read_verbatim(self, chunk: Chunk, fields: Fields, column: int) -> pa.Array:
-        """Return `column` as strings. Numbers are respelt like 1234.5, since later code knows no decimal commas."""
+        """Return `column` as strings, null if empty. 1.234,5 becomes 1234.5, as later code knows no decimal commas."""
         strings = decode(gather(chunk.text, fields.bounds[:, self._slots[column]]), chunk.byte_range)
         spelling = self._form.spelling
         is_null = np.asarray(pc.binary_length(strings)) == 0
@@ -140,7 +140,7 @@ class _Parser:
     def _report(
         self, byte_range: ByteRange, fields: Fields, bad_cells: np.ndarray, bad_words: pa.Array | None
     ) -> Iterator[tuple[int, BadRow]]:
-        """Yield the line number and `BadRow` of each bad row, or raise at the first that `bad_rows` does not allow."""
+        """Yield (line, `BadRow`) for each row that is malformed or in `bad_cells`, or raise if `bad_rows` says so."""
         request, width, policy = self._request, self._form.width, self._request.rules.bad_rows
         is_malformed = fields.widths != width
         if bad_words is None and not is_malformed.any():
@@ -206,9 +206,9 @@ class _Parser:
 
 @dataclasses.dataclass(frozen=True)
 class SmallFiles(Part):
-    """Small delimited files in one dialect, parsed together, since each batch costs as much as thousands of fields.
+    """Small delimited files with one layout, parsed together, since a batch's overhead equals thousands of fields.
 
-    A batch's `path` is that of its first row.
+    A batch may span several files, and its `path` is the file of its first row.
     """
 
     parts: Sequence[TextPart]
@@ -224,7 +224,7 @@ class SmallFiles(Part):
                     yield from part.batches(columns, limits, rules)
 
     def _groups(self, request: Request, limits: ReadLimits) -> Iterator[tuple[list[TextPart], list[Chunk]]]:
-        """Yield lists of files that fit `limits` together, with a chunk of text for each, or none to read it alone."""
+        """Yield (parts, chunks) for files that fit `limits` together. A file to be read alone comes with no chunk."""
         parts: list[TextPart] = []
         chunks: list[Chunk] = []
         size = rows = 0
@@ -246,9 +246,10 @@ class SmallFiles(Part):
 
 
 def _join(first: TextPart, chunks: list[Chunk], request: Request) -> Batch | None:
-    """Parse `chunks`, each a whole small file, as one batch. Return None if any row is bad or has an ambiguous number.
+    """Parse `chunks`, each a whole small file, as one batch, with the settings of the `first` of those files.
 
-    The caller then reads each file alone, to report the right line and to judge numbers by that file's own rows.
+    Return None if any row is bad or has an ambiguous number, such as 2.250. The caller then reads each file alone,
+    to report the right line and to judge numbers by that file's own rows.
     """
     form, byte_range = first.form, first.byte_range
     assert isinstance(form, Delimited)

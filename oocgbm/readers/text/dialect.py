@@ -64,7 +64,10 @@ def find_dialect(
     earlier: Dialect | None,
     precedent: Precedent,
 ) -> Dialect | None:
-    """Return a file's dialect, or None if it has no records. `earlier` is the dialect of the table's first shard."""
+    """Detect a file's delimiter, title and header, and return them as a `Dialect`, or None if it has no records.
+
+    `header` None means detect it. `memory` limits the width. `earlier` is the first shard's dialect, for later shards.
+    """
     if (lines := precedent.options.skip_lines) and "skip_lines" not in params.given:
         # The precedent's file had a title. This one may have none, and must then lose no rows.
         with contextlib.suppress(InputError):
@@ -119,7 +122,7 @@ def find_dialect(
 
 
 def read_names(header: Record, width: int = 0) -> list[str]:
-    """Return the column names in `header`. If the table's `width` is greater, an empty name is put first."""
+    """Return the column names in `header`. If the rows' `width` is greater, "" is put first, for R's row names."""
     names = pc.utf8_trim_whitespace(header.fields(np.arange(header.width))).to_pylist()
     # NumPy's savetxt writes a header as a comment.
     if header.start.startswith(b"# "):
@@ -133,9 +136,9 @@ def _below(header: Record, schema: Schema, *, skips_repeats: bool) -> Dialect:
 
 
 def _same_as(earlier: Dialect, byte_range: ByteRange, start: bytes) -> Dialect | None:
-    """Return `earlier`, the first shard's dialect, moved to the file of `byte_range`. None if that starts differently.
+    """Return the first shard's dialect, `earlier`, adapted to the file of `byte_range`, or None if it does not fit.
 
-    The file's first bytes, `start`, must be the same header or, without one, an equally wide row that a number begins.
+    It fits if the file's `start` is the same header or, with no header, an equally wide row that begins with a number.
     """
     if earlier.header is None:
         line, delimiter = _ROW_WITH_NUMBER.match(start), bytes([earlier.delimiter])
@@ -172,7 +175,7 @@ def _with_same_names(earlier: Dialect, byte_range: ByteRange) -> Dialect | None:
 def _is_column_with_decimal_commas(start: bytes, params: Params, precedent: Precedent) -> bool:
     """Return whether the file that begins with `start` has one column, so that 1,25 is one number and not two fields.
 
-    Without a header, that is believed only if one column is of use: a model's only feature, or a table with no label.
+    The decimal comma must be given or recorded. With no header, the file must be a model's only feature or unlabelled.
     """
     usual = precedent.options
     if (params.decimal or (usual.decimal if usual.delimiter != "," else None)) != ",":
@@ -206,7 +209,7 @@ def _is_header(top: Top, earlier: Dialect | None, precedent: Precedent) -> bool:
 
 
 def _is_first_header(top: Top, precedent: Precedent) -> bool:
-    """Return whether the first shard has a header. Finding the `precedent`'s names or categories in it can decide."""
+    """Return whether the first shard starts with a header. Known feature names suggest so, and known categories not."""
     if not precedent.names:
         return top.is_header()
     fields = read_names(top.records[0])

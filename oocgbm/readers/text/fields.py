@@ -46,9 +46,9 @@ class Fields(NamedTuple):
 def split_fields(
     chunk: Chunk, syntax: Syntax, point: int, targets: np.ndarray, slots: np.ndarray, columns: int
 ) -> Fields:
-    """Split a chunk's rows into fields. Doubled quotes in the fields that are read are undone in the chunk itself.
+    """Split a chunk's rows into fields. In the fields that are read, "" is changed to " in the chunk's own text.
 
-    Field i goes as a number to `Fields.values[:, targets[i]]`, and as text to `Fields.bounds[:, slots[i]]`; -1 means
+    Field i's number goes to `Fields.values[:, targets[i]]`, and its offsets to `Fields.bounds[:, slots[i]]`; -1 means
     nowhere. `values` is `columns` wide, and `point` is the byte of the decimal mark.
     """
     rows = chunk.rows
@@ -164,7 +164,7 @@ def shorten(text: np.ndarray, bounds: np.ndarray, most_bytes: int) -> None:
 
 
 def decode(fields: pa.Array, byte_range: ByteRange) -> pa.Array:
-    """Return the binary `fields`, which came from `byte_range`, as strings. If one is not UTF-8, name its line."""
+    """Return the binary `fields`, read from `byte_range`, as strings. If one is not UTF-8, raise and name its line."""
     try:
         return fields.cast(pa.large_string())
     except pa.ArrowInvalid:

@@ -47,7 +47,7 @@ class FileRows(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """What some rows show of their columns' kinds and spelling: counts of plain numbers, and the other fields' text."""
+    """Evidence from some rows on columns' kinds and number format: counts of plain numbers, and other fields' text."""
 
     plain_numbers: np.ndarray  # for each column, how many plain numbers with a decimal point or none it has
     others: pa.Array  # the other fields that are not empty
@@ -106,7 +106,7 @@ def _sample(chunk: Chunk, syntax: Syntax, width: int, missing_numbers: np.ndarra
 
 
 def shows_thousands(samples: Iterable[Sample], decimal: str) -> bool:
-    """Return whether one sample has both a number that proves the mark `decimal`, and one with thousands marks."""
+    """Return whether any sample has a number with thousands marks, and one that proves `decimal` the decimal mark."""
     other = "." if decimal == "," else ","
     samples = list(samples)
     grouped = _SOME_GROUPS.replace("T", f"[{other}]").replace("D", f"[{decimal}]")
@@ -121,7 +121,7 @@ def shows_thousands(samples: Iterable[Sample], decimal: str) -> bool:
 
 
 def find_spelling(samples: list[Sample], delimiter: int, params: Params, usual: Params) -> Spelling:
-    """Return the `Spelling` that `params` gives or `samples` prove. Else use `usual`, a model's or store's options."""
+    """Return the decimal mark and date order: from `params`, else from `samples`, else the precedent's (`usual`)."""
     others = _distinct_words([sample.others for sample in samples])
     decimal, is_known = params.decimal, params.decimal is not None
     if decimal is None:
@@ -139,7 +139,7 @@ def find_spelling(samples: list[Sample], delimiter: int, params: Params, usual: 
 
 
 def count_kinds(sample: Sample, spelling: Spelling) -> np.ndarray:
-    """Count the fields that look like each `ColumnKind`, as [kinds, columns]. Bare punctuation counts as UNREADABLE."""
+    """Return `counts[kind, column]`, the sample's fields of each `ColumnKind`. "-" or "." counts as UNREADABLE."""
     width = len(sample.plain_numbers)
     cells = (_meant_kinds(sample.others, spelling) * width if len(sample.others) else 0) + sample.columns
     counts = np.bincount(cells, minlength=len(ColumnKind) * width).astype(np.int32).reshape(-1, width)
@@ -159,7 +159,7 @@ def _meant_kinds(strings: pa.Array, spelling: Spelling) -> np.ndarray:
 
 
 def choose_kinds(counts: np.ndarray) -> np.ndarray:
-    """Return each column's kind from `count_kinds`. TEXT needs a majority, so that a typo among numbers is an error."""
+    """Return each column's kind, given `counts[kind, column]`. TEXT needs a majority, so a stray typo is an error."""
     values = counts[list(_VALUE_KINDS)]
     kinds = np.array(_VALUE_KINDS, np.uint8)[values.argmax(axis=0)]
     has_values = values.any(axis=0)
@@ -198,7 +198,7 @@ class SpellingCheck:
     guesses: Guesses
 
     def doubt(self, strings: pa.Array) -> np.ndarray:
-        """Return a mask of the strings, like 2.250, that could be thousands or fractions, if the file does not tell."""
+        """Return a mask of `strings` like 2.250 (2250 or 2.25?), unless the file's rows show which meaning is right."""
         if not self.guesses.thousands:
             return np.zeros(len(strings), bool)
         pattern = _ONE_GROUP.replace("T", "[.]" if self.spelling.decimal == "," else ",")
@@ -221,7 +221,7 @@ class SpellingCheck:
         return is_contesting
 
     def advise(self, word: str) -> str | None:
-        """Return advice to append to "`word` is not a number" (or date) if another `Spelling` may read it, or None."""
+        """Return advice on `decimal=` or `date_order=` to end the error that `word` is no number or date, or None."""
         words, spelling = as_words(pa.array([word])), self.spelling
         if self.doubt(words)[0]:
             mark = "commas" if spelling.decimal == "," else "points"

@@ -89,7 +89,7 @@ class Record(NamedTuple):
 
 
 def read_head(byte_range: ByteRange, delimiter: int, most_records: int = _MOST_RECORDS) -> list[Record]:
-    """Return a file's first records, enough to see past a title. Only the first raises if it is `UnendingRecord`."""
+    """Return up to `most_records` first records, plus comments. A record that never ends raises only if it is first."""
     syntax, records = Syntax(delimiter), []
     counted = size = largest = 0
     with contextlib.closing(read_first_rows(byte_range, syntax)) as chunks:
@@ -158,7 +158,7 @@ def _fit(byte_range: ByteRange, delimiter: int) -> _Fit | None:
 
 
 def _plausibility(fit: _Fit) -> tuple[bool, bool, bool]:
-    """Return a key that ranks delimiters: (some field is a value, line 1 is like a header, the last has no text)."""
+    """Return a sort key for delimiters: (a field is a number or the like, record 1 is names, the last has no text)."""
     kinds = rough_kinds([field for fields in fit.judged for field in fields]).reshape(len(fit.judged), -1)
     is_word = kinds == ColumnKind.TEXT
     is_value = ~is_word & (kinds != ColumnKind.EMPTY)
@@ -171,7 +171,7 @@ def _uncommented(records: list[Record]) -> list[Record]:
 
 @dataclasses.dataclass
 class Top:
-    """The top of a table: a first record that may be a header, and the records below it.
+    """A file's first records, with tests of whether the very first is a header.
 
     Here a *word* is a field of the kind TEXT, and a *value* is a number, a boolean or a date.
     """
@@ -181,7 +181,7 @@ class Top:
 
     @functools.cached_property
     def _cells(self) -> tuple[np.ndarray, np.ndarray]:
-        """The text and `ColumnKind` of the `judged_fields` of records as wide as the first, as [records, fields]."""
+        """Two [record, field] arrays, of text and of `ColumnKind`, for the records that are as wide as the first."""
         records = [record for record in self.records if record.width == self.records[0].width]
         fields = [field for record in records for field in record.judged_fields()]
         shape = len(records), -1
@@ -224,12 +224,12 @@ class Top:
 
     @property
     def values_below_words(self) -> list[str]:
-        """The fields of the later records, in columns where the first record has text and they mostly do not."""
+        """The fields below the first record, in columns that start with text but mostly hold numbers or the like."""
         return self._cells[0][1:, self._is_word_above_values].ravel().tolist()
 
     @property
     def has_name_as_value(self) -> bool:
-        """Whether a data row could equal the header: it has no text, or a name recurs as a value in a table of text."""
+        """Whether a data row could equal the header: the names are not text, or one recurs in a table of only text."""
         text = self._cells[0]
         is_same = text[1:] == text[0]
         is_in_other_row = is_same[~is_same.all(axis=1)][:, self._is_word].any()
@@ -280,9 +280,9 @@ class Top:
         raise self.unclear(f"it has numbers, but also {quote(first[above][0])} in column {column} (counting from 0)")
 
     def _is_header_of_text(self) -> bool:
-        """Return whether the first record is a header, when its text stands above more text. Raise if that is unclear.
+        """Return whether the first record is a header, when both it and the rows below are text. Raise if unclear.
 
-        It is one if its fields are distinct and none recurs below, although some column's values do repeat.
+        It is a header if its fields are distinct and none recurs below, although some column's values do repeat.
         """
         text, kinds = self._cells
         words = text[0, self._is_word]

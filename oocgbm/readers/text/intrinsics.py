@@ -1,6 +1,6 @@
-"""Machine operations for the compiled parsers, which numba has no names for.
+"""Machine operations that numba lacks, for the compiled parsers.
 
-The loads read ahead of the byte that matters, so every text is followed by `PADDING` line feeds. They check their
+Some load several bytes at once, so every text must be followed by `PADDING` line feeds. They check their
 bounds under NUMBA_BOUNDSCHECK=1, as indexing does.
 """
 
@@ -58,7 +58,7 @@ def byte_at(typing_context: Any, text: Any, at: Any) -> Any:
 
 @intrinsic
 def word_at(typing_context: Any, text: Any, at: Any) -> Any:
-    """Return the eight bytes from `at` as an integer, with the first byte lowest."""
+    """Return `text[at : at + 8]` as a little-endian uint64."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _load(context, builder, signature, arguments, _WORD, 8)
@@ -68,7 +68,7 @@ def word_at(typing_context: Any, text: Any, at: Any) -> Any:
 
 @intrinsic
 def matches_at(typing_context: Any, text: Any, at: Any, first: Any, second: Any, third: Any) -> Any:
-    """Return a mask whose bit i, up to `SEARCH_BYTES`, is set if `text[at + i]` is `first`, `second` or `third`."""
+    """Return a mask whose bit i, for i below `SEARCH_BYTES`, says if `text[at + i]` is `first`, `second` or `third`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         loaded = _load(context, builder, signature, arguments, _BYTES, SEARCH_BYTES)
@@ -100,7 +100,7 @@ def float_of_bits(typing_context: Any, word: Any) -> Any:
 
 @intrinsic
 def multiply_wide(typing_context: Any, left: Any, right: Any) -> Any:
-    """Return the high and the low word of the 128-bit product."""
+    """Return the high and the low 64 bits of the unsigned product `left * right`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         product = builder.mul(*(builder.zext(word, _WIDE) for word in arguments))

@@ -72,10 +72,11 @@ def _read_lines(
     last_rows: np.ndarray,
     notes: np.ndarray,
 ) -> int:
-    """Parse a LibSVM line for each row of `notes`, which gets its line number, qid, highest index and first fault.
+    """Parse `len(notes)` LibSVM rows. `notes` gets each row's line number, qid, highest index and first bad entry.
 
     Column i goes to `values[:, targets[i]]`, unless that is -1. Fields that are not plain numbers go to `loose`, as in
-    `Fields`, and their count is returned. `values` must start as 0, and `last_rows` (one for each column of it) as -1.
+    `Fields`, and their count is returned. `values` must start as 0. `last_rows` must start as -1: it holds the last
+    row that set each column of `values`, to catch a repeated index.
     """
     at = line = count = signed(0)
     for row in range(len(notes)):
@@ -158,7 +159,7 @@ def has_query_ids(files: Sequence[ByteRange]) -> bool:
 
 
 def find_width(files: Sequence[ByteRange], memory: int, spread: Spread) -> int:
-    """Return the table's number of columns. This reads all the text, to find the highest index."""
+    """Return the number of columns, by reading all the text for the highest index. Raise if they exceed `memory`."""
     cuts = [(byte_range, cut) for byte_range in files for cut in cut_evenly(byte_range, _CUT_BYTES)]
     widths = spread("finding the columns", _try_width, cuts)
     failed = dict.fromkeys(byte_range for (byte_range, _), width in zip(cuts, widths, strict=True) if width is None)
@@ -204,7 +205,7 @@ def _read(chunk: Chunk, targets: np.ndarray, columns: int) -> tuple[np.ndarray, 
 
 @dataclasses.dataclass(frozen=True)
 class LibSvm:
-    """How to parse the LibSVM files of one table (their `Form`)."""
+    """The settings for parsing the LibSVM files of one table. It implements `part.Form`."""
 
     width: int
     has_query_ids: bool
@@ -252,7 +253,7 @@ class _Parser:
         return rows.without_skipped()
 
     def _report(self, chunk: Chunk, unread: np.ndarray, notes: np.ndarray) -> Iterator[tuple[int, BadRow]]:
-        """Yield the line number and `BadRow` of each bad row, or raise at the first that `bad_rows` does not allow."""
+        """Yield (line, `BadRow`) for each malformed row or row with an `unread` field, or raise as `bad_rows` says."""
 
         def text_at(start: int, stop: int) -> str:
             return quote(chunk.text[start : min(stop, start + 256)].tobytes().decode(errors="replace"))

@@ -38,7 +38,7 @@ def has_room(width: int, memory: int) -> bool:
 
 
 def check_room(place: str, width: int, memory: int, whole_width: int = 0) -> None:
-    """Raise if `width` columns do not fit `memory`. The error advises on `whole_width` columns, if that is more."""
+    """Raise if `width` columns do not fit `memory`. The error advises memory for `whole_width` columns, if more."""
     check_width(place, width)
     if not has_room(width, memory):
         raise TooManyColumns(f"{place} has {width:,} columns, too many for host_memory", max(width, whole_width))
@@ -48,7 +48,7 @@ _READ_BYTES, _MOST_COUNTED_BYTES = 1 << 20, 1 << 30
 
 
 def find_most_rows(paths: Sequence[Location], schema: Schema, params: Params, precedent: Precedent) -> int | None:
-    """Return a bound on the files' rows if memory is short, or None. Few rows give few bin edges, which may fit."""
+    """Count the files' lines if `host_memory` is short, since few rows need few bin edges, which may fit. Else None."""
     texts = int((schema.all_kinds() == ColumnKind.TEXT).sum())
     if precedent.features or host_budget(params) >= _least_to_bin(schema.width, texts, None, params):
         return None
@@ -56,7 +56,7 @@ def find_most_rows(paths: Sequence[Location], schema: Schema, params: Params, pr
 
 
 def _count_lines(paths: Sequence[Location], params: Params) -> int | None:
-    """Return the lines of these files, or None if they are enough to fill every bin or take long to count."""
+    """Return the files' total number of lines, or None once they are enough to fill every bin, or pass 1 GiB."""
     enough, lines, size = max(params.max_bin_by_feature or [params.max_bin]) * params.min_data_in_bin, 0, 0
     for path in paths:
         with TextFile.detect(path, params.encoding, 4)[0].open(0) as (stream, _):
@@ -82,7 +82,7 @@ def with_least_memory(
 
 
 def _least_to_bin(width: int, texts: int, rows: int | None, params: Params) -> int:
-    """Return the least memory in which to bin a table, as if every column were a feature."""
+    """Return the least bytes to bin `width` features, `texts` of them text, with `rows` rows (None if unknown)."""
     max_bins = np.array(params.max_bin_by_feature or [params.max_bin])
     sample_rows = sample_size(params.bin_construct_sample_cnt, width, int(max_bins.max()))
     sample_rows = min(sample_rows, rows or sample_rows)

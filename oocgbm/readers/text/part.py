@@ -86,7 +86,7 @@ Parse = Callable[[Chunk], TextBatch]  # several threads call it at once
 
 
 def join_batches(parsed: list[TextBatch], request: Request, byte_range: ByteRange) -> Batch:
-    """Join `parsed` into one batch, and empty that list, so that the values are not held twice."""
+    """Join the `parsed` chunks into one `Batch`, and empty that list, so that the values are not held twice."""
     lines = np.concatenate([rows.lines for rows in parsed])
     names = _share_names(parsed, len(request.numbers)) if len(request.texts) else None
     values = parsed[0].values if len(parsed) == 1 else np.concatenate([rows.values for rows in parsed])
@@ -110,7 +110,7 @@ def join_batches(parsed: list[TextBatch], request: Request, byte_range: ByteRang
 
 
 def _share_names(parsed: list[TextBatch], first_text: int) -> pa.DictionaryArray:
-    """Return the joined category names of `parsed`, and shift the codes in columns `first_text` on to index them."""
+    """Concatenate the batches' category names, and shift each batch's codes (columns `first_text` on) to match."""
     offset = 0
     for rows in parsed:
         assert rows.names is not None
@@ -120,7 +120,7 @@ def _share_names(parsed: list[TextBatch], first_text: int) -> pa.DictionaryArray
 
 
 def _split_names(values: np.ndarray, names: pa.DictionaryArray, request: Request) -> dict[int, pa.Array]:
-    """Recode each text column of `values` in place, from the shared `names` to its own, and return those by column."""
+    """Recode each text column of `values` in place, from all columns' `names` to its own. Return each one's names."""
     first = len(request.numbers)
     picked, starts = np.empty(len(values) * len(request.texts), np.int32), np.zeros(len(request.texts) + 1, np.int64)
     codes = np.array(names.indices, np.int32)
@@ -137,8 +137,8 @@ def _renumber(
 ) -> None:
     """Recode each column of `values` from `first` on, in place, so that its categories count from 0.
 
-    `codes[cell]` is a cell's shared code. The shared codes of text column i go to `picked[starts[i] : starts[i + 1]]`.
-    `places` is scratch space for each shared code, and must start as -1.
+    A value v is the category `codes[v]`, in a numbering that all columns share. Text column i's categories are listed,
+    in that numbering, in `picked[starts[i] : starts[i + 1]]`. `places` is scratch for each category, and starts as -1.
     """
     count = 0
     for column in range(first, values.shape[1]):
@@ -154,7 +154,7 @@ def _renumber(
 
 
 class Form(Protocol):
-    """What `TextPart` needs to parse a text file. `Delimited` and `LibSvm` implement it."""
+    """The parser and the splitting rules that `TextPart` uses for a file. `Delimited` and `LibSvm` implement it."""
 
     @property
     def syntax(self) -> Syntax: ...
@@ -224,7 +224,7 @@ def memory_to_parse(request: Request, text_bytes: int, rows: int) -> int:
 def _parse_ahead(
     parse: Parse, chunks: Iterator[Chunk], threads: int, memory: int, row_memory: int
 ) -> Iterator[TextBatch]:
-    """Parse the chunks in threads, as many at a time as fit the memory, and yield the results in order."""
+    """Parse `chunks` in threads, within `memory` bytes at `row_memory` for each row. Yield the results in order."""
     parsing: deque[tuple[Future[TextBatch], int]] = deque()
     with ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-parse") as pool:
         while True:

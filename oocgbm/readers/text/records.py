@@ -74,7 +74,7 @@ def after_line_end(text: np.ndarray, at: int) -> int:
 
 @text_loop
 def _hash(text: np.ndarray, start: int, stop: int) -> int:
-    """Return the FNV-1a hash of these bytes."""
+    """Return the 64-bit FNV-1a hash of `text[start:stop]`."""
     value = np.uint64(0xCBF29CE484222325)
     for at in range(start, stop):
         value = (value ^ np.uint64(byte_at(text, at))) * np.uint64(0x100000001B3)
@@ -105,7 +105,7 @@ def skip_blank_line(text: np.ndarray, at: int, syntax: Syntax) -> int:
 
 @text_step
 def skip_blank_lines(text: np.ndarray, at: int, line: int, syntax: Syntax) -> tuple[int, int]:
-    """Return the offset and line number of the next row from `at`, which is on line `line`. That row must exist."""
+    """Return the offset and line number of the first row from offset `at`, on line `line`. Such a row must exist."""
     after = skip_blank_line(text, at, syntax)
     while after > at:
         at, line, after = after, line + 1, skip_blank_line(text, after, syntax)
@@ -114,7 +114,7 @@ def skip_blank_lines(text: np.ndarray, at: int, line: int, syntax: Syntax) -> tu
 
 @text_step
 def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
-    """Return the offset of the quote that ends the field around `at` (`size` or more if none), and the lines passed."""
+    """Return the offset of the next undoubled quote from `at` (`size` or more if none), and the line breaks passed."""
     lines = 0
     while at < size:
         at = find(text, at, QUOTE)
@@ -129,7 +129,10 @@ def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
 
 @text_loop
 def count_records(text: np.ndarray, size: int, syntax: Syntax, most_rows: int, enough: int) -> tuple[int, int, int]:
-    """Return the rows, lines and bytes of up to `most_rows` whole rows in `text[:size]` that start before `enough`."""
+    """Count the complete records at the start of `text[:size]`, and return their (rows, lines, bytes).
+
+    Stop after `most_rows` rows, or at a record that starts at or past the offset `enough`. Skipped lines are not rows.
+    """
     rows = lines = start = signed(0)
     quote = QUOTE if syntax.has_quotes else LINE_FEED
     while start < min(size, enough) and rows < most_rows:

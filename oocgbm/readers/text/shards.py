@@ -1,4 +1,4 @@
-"""Opens the text files of one table together, so that all get the same format, spelling and kinds of column."""
+"""Opens a table's text files together, so that all get the same file format, number format and kinds of column."""
 
 import codecs
 import dataclasses
@@ -48,7 +48,7 @@ class _Style(NamedTuple):
 
 
 class TextShard(Shard):
-    """One text file. `open_text_shards` fills in its schema and form, once it has seen all files of the table."""
+    """One text file. `open_text_shards` sets its `schema` and `form` (how to parse it) once it has seen all files."""
 
     def __init__(self, byte_range: ByteRange) -> None:
         self.path, self.notes = byte_range.file.path, []
@@ -80,7 +80,7 @@ class TextShard(Shard):
 
 
 def join_small_shards(shards: Sequence[Shard], sizes: Sequence[int]) -> list[Shard | Part]:
-    """Return `shards`, with each run of small delimited files in one dialect replaced by a part that reads them all."""
+    """Return `shards`, with consecutive small delimited files of one layout joined in a part. `sizes` are in bytes."""
 
     def join_key(pair: tuple[Shard, int]) -> Any:
         shard, size = pair
@@ -98,7 +98,7 @@ def join_small_shards(shards: Sequence[Shard], sizes: Sequence[int]) -> list[Sha
 
 
 def cut_text_shards(shards: Sequence[TextShard], piece_bytes: int, spread: Spread) -> None:
-    """Fill in each seekable shard's `cuts`, the byte ranges of its pieces. One step for all keeps the workers busy."""
+    """Fill in each seekable shard's `cuts`, its pieces' byte ranges. One `spread` call for all keeps workers busy."""
     uncut = [shard for shard in shards if shard.byte_range.file.is_seekable and piece_bytes not in shard.cuts]
     if files := {shard: (shard.byte_range, shard.form.syntax) for shard in uncut if shard.form}:
         for shard, cuts in zip(files, cut_records(list(files.values()), piece_bytes, spread), strict=True):
@@ -108,7 +108,7 @@ def cut_text_shards(shards: Sequence[TextShard], piece_bytes: int, spread: Sprea
 def open_text_shards(
     paths: Sequence[Location], params: Params, header: bool | None, precedent: Precedent, spread: Spread
 ) -> list[TextShard]:
-    """Return a shard for each path, with the format, the spelling and the kinds decided for all of them together."""
+    """Return a shard for each path. CSV or LibSVM, number format and column kinds are decided once for all files."""
     memory = host_budget(params)
     files, verdicts = zip(*(_find_text(path, params, memory) for path in paths), strict=True)
     shards = [TextShard(byte_range) for byte_range in files]
@@ -133,7 +133,7 @@ def open_text_shards(
 
 
 def _find_text(path: Location, params: Params, memory: int) -> tuple[ByteRange, bool | None]:
-    """Return the byte range of a file below its `skip_lines`, and whether the file is LibSVM (None if unclear)."""
+    """Return a file's byte range after `params.skip_lines` lines, and whether the file is LibSVM (None if unclear)."""
     file, start = TextFile.detect(path, params.encoding, SMALL_CHUNK_BYTES)
     if b"\0" in start[:256].partition(b"\n")[0] or start.startswith((b"PAR1\x15", b"\x1f\x8b")):
         kind = "holds" if file.compression else "is"
@@ -242,7 +242,7 @@ def _find_kinds(samples: list[tuple[Dialect, Sample]], first: Schema, styles: di
 
 
 def _above_totals(search: TotalsSearch, schema: Schema, params: Params) -> ByteRange:
-    """Return the byte range of the file's rows, less a last row of totals. Raise if the totals may not be skipped."""
+    """Return the byte range of the file's rows, less a last row of totals. Raise if such a row may not be skipped."""
     if (totals := search.find()) is None:
         return search.rows
     is_bad_row = bool(totals.mark) and schema.all_kinds()[totals.column] in (ColumnKind.NUMBER, ColumnKind.DATE)
@@ -260,7 +260,7 @@ def _places(schema: Schema, first: Schema) -> np.ndarray:
 
 
 def _proven_options(dialect: Dialect, spelling: Spelling, params: Params) -> dict[str, Any]:
-    """Return the date order, decimal mark and delimiter to record in the store, for later files that are unclear."""
+    """Return the known date order, decimal mark and delimiter, which the store records for ambiguous later files."""
     options = {} if spelling.date_order is None else {"date_order": spelling.date_order}
     if spelling.has_thousands and (params.decimal or spelling.decimal == "," or dialect.delimiter == ord(";")):
         options |= {"delimiter": chr(dialect.delimiter), "decimal": spelling.decimal or "."}

@@ -90,7 +90,7 @@ class TextFile:
                 raise InputError(f"{self.path} is a truncated or damaged {self.compression} file ({error})") from None
 
     def invalid_text(self, offset: int = 0, line: int = 1) -> InputError:
-        """Return an error naming the first line with invalid bytes. In UTF-8 it may search from `offset`, on `line`."""
+        """Return an error naming the first undecodable line. In UTF-8, start at byte `offset`, on line `line`."""
         encoding = self.encoding or "utf-8"
         with dataclasses.replace(self, encoding=None).open(offset) as (stream, _), contextlib.suppress(UnicodeError):
             text = io.TextIOWrapper(stream, encoding, _MARKING)

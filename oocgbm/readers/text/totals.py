@@ -1,7 +1,8 @@
 """Recognises a last row that sums up the rows above it, as reports and pivot tables have.
 
 Only the last row and the first few are read, unless the last looks like totals. Its numbers then decide, since a shop
-may be called Total. A row's *mark* is such a name, or an empty first field. A weaker mark needs more matching sums.
+may be called Total. A row's *mark* is a name like Total or, less surely, an empty first field. The less a row is
+marked, the more of its numbers must match the sums.
 """
 
 import contextlib
@@ -96,14 +97,14 @@ class _Sums:
         return (self.lowest >= 0) | (self.highest <= 0)
 
     def rule_out(self, row: np.ndarray) -> bool:
-        """Return whether `row` can hardly be the totals: most of it is below the sums so far, or like any other row."""
+        """Return whether `row` is unlike totals: most values are below the sums so far, or within other rows' range."""
         is_passed = self._has_one_sign & (np.abs(self.sums) > np.abs(row) * (1 + _TOLERANCE))
         is_ordinary = (self.lowest <= row) & (row <= self.highest)
         is_judged = ~np.isnan(row) & ((row != 0) | (self.addends > 0))
         return 2 * np.count_nonzero(is_judged & (is_passed | is_ordinary)) > is_judged.sum() or np.isnan(row).all()
 
     def add_up_to(self, row: np.ndarray, least_bits: int, *, is_named: bool) -> bool:
-        """Return whether `row` holds these sums, with odds against chance of about 2**least_bits or more.
+        """Return whether `row` matches the columns' sums, so well that chance would do so once in 2**least_bits.
 
         `is_named` says that the row has a name such as Total, which allows a looser match.
         """
@@ -123,7 +124,7 @@ class _Sums:
         return bool(is_sum.any() and has_enough_columns and bits.sum() >= least_bits)
 
     def average(self, row: np.ndarray) -> bool:
-        """Return whether `row` is roughly the columns' means. A pivot table's are weighted, so they are not exact."""
+        """Return whether `row` is near the columns' means. Only near, since a pivot table weights its means."""
         is_judged = ~np.isnan(row) & (self.highest > self.lowest)
         is_near = np.abs(row - self.sums / self.filled) <= (self.highest - self.lowest) / 3
         return bool(is_judged.any() and is_near[is_judged].all())
@@ -158,7 +159,7 @@ class TotalsSearch:
             window *= 2
 
     def watch(self, chunks: Iterator[Chunk]) -> Generator[Chunk, None, Totals | None]:
-        """Yield `chunks`, all of the file, unchanged. Then return its row of totals, or None, as `find` would."""
+        """Yield `chunks`, which cover the whole file, unchanged. Then return the file's row of totals, or None."""
         last = None
         for chunk in chunks:
             last = self._last_in(chunk) if chunk.rows else last
@@ -197,9 +198,9 @@ class TotalsSearch:
         return None
 
     def _compare(self, last: Chunk, start: int, columns: np.ndarray, column: int, mark: str | None) -> Totals | None:
-        """Return the totals, if `last` (at offset `start`) or an earlier marked row sums `columns` of the rows above.
+        """Return the row whose `columns` sum the rows above it: `last` (at offset `start`), an earlier one, or None.
 
-        `mark` is what the last row has in `column`: a name such as Total, "" for a blank, or None for neither.
+        `mark` is what `last` has in `column`: a name like Total, "" for a blank, or None. An earlier row needs a mark.
         """
         row, sums, rest = self._read(last, columns, column)[0][0], _Sums.of_no_rows(len(columns)), self.rows
         with contextlib.closing(self._chunks(self.rows._replace(stop=start))) as chunks:
@@ -227,7 +228,7 @@ class TotalsSearch:
         return Totals(rest, column, mark, is_last=True) if is_found else None
 
     def _read(self, chunk: Chunk, columns: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return, for each row, the numbers in `columns` (NaN if none), the offsets of field `column`, and the line."""
+        """Return each row's numbers in `columns` (NaN if none), start and stop of field `column`, and line number."""
         targets, slots = np.full((2, self.width), -1, np.int32)
         targets[columns], slots[column] = np.arange(len(columns)), 0
         point = point_of(self.spelling.decimal, self.syntax)
@@ -243,7 +244,7 @@ class TotalsSearch:
         return values, fields.bounds[:, 0], fields.lines
 
     def _first_marked(self, chunk: Chunk, bounds: np.ndarray, mark: str) -> int | None:
-        """Return the first row whose field at `bounds` is a name like Total, or is empty if `mark` is "". Else None."""
+        """Return the first row whose field at `bounds` is a name like Total (or is empty, if `mark` is ""), or None."""
         if mark:
             words: pa.Array = pc.utf8_lower(as_words(decode(gather(chunk.text, bounds), chunk.byte_range)))
             is_marked = np.asarray(pc.match_substring_regex(words, _NAME))

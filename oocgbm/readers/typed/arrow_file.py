@@ -47,7 +47,7 @@ class _Message(NamedTuple):
 
 
 class ArrowFile(StoredTable):
-    """An Arrow IPC file or stream. A stream's record batches load whole; a file's load only the fields asked for."""
+    """An Arrow IPC file or stream. From a file only the wanted fields are loaded, but from a stream all of them."""
 
     def __init__(self, path: Location, opening: Opening) -> None:
         self._path, self._opening = path, opening
@@ -99,7 +99,7 @@ class ArrowFile(StoredTable):
                 del batch
 
     def _load(self, first: int, last: int, fields: list[int], threads: int) -> Iterator[pa.RecordBatch]:
-        """Yield these fields of the record batches [first, last)."""
+        """Yield the record batches numbered [first, last), validated, with only the given `fields`."""
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=threads > 1)
         with open_for_arrow(self._path) as file:
             if self._is_stream:
@@ -130,7 +130,7 @@ class ArrowFile(StoredTable):
             yield from (batch.column(0) for batch in self._load(0, len(self._batches), [field], 1))
 
     def _require(self, needed: int) -> None:
-        """Refuse the file if `needed` bytes do not fit `host_memory`, and name its largest record batch."""
+        """Raise if `needed` bytes do not fit `host_memory`. The error names the file's largest record batch."""
         largest = max(self._batches, key=lambda batch: batch.rows, default=None)
         if largest is not None:
             subject = f"a batch of {largest.rows:,} rows ({format_bytes(largest.stop - largest.start)}) in {self._path}"
@@ -138,7 +138,7 @@ class ArrowFile(StoredTable):
 
 
 class _ChosenMessages(io.RawIOBase):
-    """Presents some of a file's messages to Arrow as one stream."""
+    """A file object that reads only the given IPC messages of a file, so that Arrow sees them as one stream."""
 
     def __init__(self, file: pa.NativeFile, messages: Sequence[_Message]) -> None:
         self._file = file
@@ -159,7 +159,7 @@ class _ChosenMessages(io.RawIOBase):
 
 
 class _FlatTable:
-    """A FlatBuffers table, whose members are found by their slot numbers."""
+    """A table (a record) in a FlatBuffers buffer. A member is read by its `slot`, its index in the .fbs schema."""
 
     def __init__(self, buffer: bytes, pointer: int = 0) -> None:
         self._buffer = buffer

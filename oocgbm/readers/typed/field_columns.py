@@ -46,14 +46,14 @@ class Opening:
 
     @classmethod
     def of(cls, params: Params, kept: Sequence[str]) -> "Opening":
-        """Return a new `Opening`. A list column in `kept`, or ignored, kept or an id in `params`, is not expanded."""
+        """Return a new `Opening`. Lists are not expanded in `kept`, or in the ignored, kept and id columns."""
         texts = (params.ignore_column, params.keep_columns, params.id_column)
         named = [text.removeprefix("name:") for text in texts if text.startswith("name:")]
         whole = [*kept, *named, *(name for text in named for name in text.split(","))]
         return cls(host_budget(params), dict.fromkeys(whole, 0))
 
     def require(self, needed: int, subject: str, advice: str = "") -> None:
-        """Raise if the `needed` bytes exceed `host_memory` plus `UNCOUNTED_BYTES`. The message names `subject`."""
+        """Raise if `needed` bytes exceed `host_memory` + `UNCOUNTED_BYTES`. The error has `subject` and `advice`."""
         if needed - UNCOUNTED_BYTES > self.memory:
             least = -(-(needed - UNCOUNTED_BYTES) // 10**6)
             raise ParameterError(
@@ -124,7 +124,7 @@ class Layout:
         return cls(schema.with_kinds(kinds[fields]), fields, elements, plain[fields], expanded)
 
     def most_columns(self, most_fields: int) -> int:
-        """Return how many columns to read at once if `most_fields` fields fit in memory: all, or else one per field."""
+        """Return how many columns to read at once: all if the fields number `most_fields` or fewer, else that many."""
         most_fields = max(most_fields, 1)
         return self.schema.width if np.count_nonzero(self.elements <= 0) <= most_fields else most_fields
 
@@ -137,7 +137,7 @@ class Layout:
 
     @functools.cached_property
     def text_fields(self) -> np.ndarray:
-        """The numbers of the TEXT and UNREADABLE fields, whose cells may have any size."""
+        """The indices of the TEXT and UNREADABLE fields, whose values may have any size."""
         return self.fields[np.isin(self.schema.all_kinds(), (ColumnKind.TEXT, ColumnKind.UNREADABLE))]
 
     @functools.cached_property
@@ -149,7 +149,7 @@ class Layout:
         return int(self.field_bytes[fields].sum())
 
     def flatten(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> tuple[pa.Array, np.ndarray]:
-        """Return the elements of `lists`, rows of `field`, as one array, and a mask of the rows that are not null."""
+        """Return the elements of `field`'s equally long `lists` as one array, and a mask of the non-null lists."""
         lists, (name, length) = storage_of(lists), self.lengths[field]
         if lists.null_count == len(lists):
             return pa.array([], pa.float64()), np.zeros(len(lists), bool)
@@ -179,7 +179,7 @@ class Layout:
         return matrix
 
     def element(self, column: int, lists: pa.Array, place: Callable[[int], str]) -> pa.Array:
-        """Return the element that `column` stands for from each of `lists`, in its own Arrow type."""
+        """Return the values of `column`, which is one element of each of `lists`. `place(row)` names a bad row."""
         field = int(self.fields[column])
         elements, has_list = self.flatten(field, lists, place)
         indices = (has_list.cumsum() - 1) * self.lengths[field][1] + self.elements[column]
@@ -201,7 +201,7 @@ def _lengths_of(lists: pa.Array) -> np.ndarray:
 
 
 def _first_length(arrow_type: pa.DataType, read_field: Callable[[int], Iterable[pa.Array]], field: int) -> int:
-    """Return the length of the field's first list that is not empty, or 0 if there is none."""
+    """Return the length of the first non-empty list in `field`, or 0. `read_field(field)` yields the field's rows."""
     if pa.types.is_null(arrow_type):
         return 0
     if pa.types.is_fixed_size_list(arrow_type):

@@ -103,9 +103,9 @@ class SparseMatrix(Table):
                 yield MatrixBatch((picked if len(fields) == picked.shape[1] else picked[:, fields]).toarray(), fields)
 
     def _windows(self, start: int, stop: int, limits: ReadLimits) -> Iterator[tuple[Any, int, int]]:
-        """Yield rows [start, stop) as windows: a CSR matrix that fits `limits`, and the range of its rows to read.
+        """Yield (CSR matrix, first row, end row) triples that together cover rows [start, stop), within `limits`.
 
-        Taking a window from a CSC or COO matrix reads all its entries, so windows are much larger than batches.
+        Taking rows from a CSC or COO matrix reads all its entries, so each of these holds many batches.
         """
         matrix = self._matrix
         if matrix.format == "csr":

@@ -76,7 +76,7 @@ class TypedPart(Part):
         return (MatrixBatch(np.empty((last - first, 0))) for first, last in ranges)
 
     def _measure_text(self, fields: np.ndarray) -> None:
-        """Correct `Layout.field_bytes` for the text among `fields` by reading a few rows, since no metadata tells."""
+        """Read a few rows to estimate `Layout.field_bytes` for the text among `fields`, as no metadata gives it."""
         layout = self.table.layout
         if not (unmeasured := sorted(layout.unmeasured.intersection(fields.tolist()))):
             return
@@ -148,7 +148,7 @@ class _Request:
     ) -> tuple[dict[int, pa.Array], dict[int, str]]:
         """Convert the columns that are neither plain numbers nor lists, such as text and dates, into `values`.
 
-        Return the category names of each text column, by its index in `values`, and a message for each bad row.
+        Return each text column's category names by its index in `values`, and an error message by bad row.
         """
         names, not_empty = {}, []
         bad_fields: dict[int, str] = {}
@@ -190,7 +190,7 @@ class _Request:
         return names, bad_fields
 
     def _apply_bad_rows(self, batch: Batch, bad_fields: dict[int, str]) -> Batch:
-        """Apply `bad_rows` to the rows with bad fields: raise, skip them, or leave the fields missing."""
+        """Raise, drop the rows or keep them, as the parameter `bad_rows` says. `bad_fields` has a message by row."""
         is_skipped = self._rules.bad_rows == "skip"
         bad_rows = [
             BadRow(f"{batch.place(row)}, {bad_fields[row]}", is_skipped, row - (number if is_skipped else 0))

@@ -39,7 +39,7 @@ class TypedShard(Shard):
         self._describe()
 
     def expand_lists_found_later(self) -> None:
-        """Redo the schema if a list column is empty in this file, but a later shard has shown its lists' length."""
+        """Read the schema again if a list column is empty in this file, and a later shard has shown its length."""
         if self.schema and self.schema.names and self.schema.kinds is not None:
             lengths = self._recipe.opening.list_lengths
             empty = np.flatnonzero(self.schema.kinds == ColumnKind.EMPTY).tolist()
@@ -134,7 +134,7 @@ class _PartRun:
 
 
 class _IdleTables:
-    """Keeps open tables of the latest file between pieces, if its metadata is slow to parse. Each serves one thread."""
+    """Keeps the last file open between pieces, if its metadata is slow to parse. Each open copy serves one thread."""
 
     def __init__(self) -> None:
         self._tables: list[tuple[_Recipe, StoredTable]] = []

@@ -44,14 +44,14 @@ class FrameBatch(NamedTuple):
 
 
 class Table(abc.ABC):
-    """A table whose fields have types. A subclass sets the attributes when it is made, and implements `batches`."""
+    """A table whose fields have types. A subclass sets `layout` and `rows`, and implements `batches`."""
 
     layout: Layout  # its fields and columns, from `matrix_layout`, `arrow_layout` or `Layout.of_fields`
     rows: int
 
     @abc.abstractmethod
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
-        """Yield rows [start, stop) in batches that fit `limits`, for which `rows_to_copy` gives a size.
+        """Yield rows [start, stop) in batches that fit `limits`. `rows_to_copy` says how many rows that is.
 
         `fields` is ascending and never empty. A batch must hold those fields, and may hold more.
         """
@@ -82,13 +82,12 @@ def rows_to_copy(limits: ReadLimits, row_bytes: int) -> int:
 
 
 def cut_rows(rows: int, row_bytes: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return `StoredTable.cuts` and `sizes` for `rows` rows of `row_bytes`. Parts start at multiples of `multiple`."""
+    """Cut `rows` rows into parts that start at multiples of `multiple`. Return the row boundaries, and parts' bytes."""
     wanted = max(PART_BYTES // max(row_bytes, 1), _LEAST_PART_ROWS, rows // _MOST_PARTS)
     cuts = np.append(np.arange(0, rows, max(1, wanted // multiple) * multiple), rows)
     return cuts, np.diff(cuts) * row_bytes
 
 
 def row_ranges(start: int, stop: int, most_rows: int) -> Iterator[tuple[int, int]]:
-    """Cut [start, stop) into consecutive ranges of at most `most_rows` rows."""
     for first in range(start, stop, most_rows := max(most_rows, 1)):
         yield first, min(first + most_rows, stop)

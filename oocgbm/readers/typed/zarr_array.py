@@ -59,7 +59,7 @@ def _remote_store(folder: RemotePath) -> Any:
 
 
 class ZarrArray(StoredTable):
-    """A zarr matrix, read in bands of rows that consist of whole chunks."""
+    """A matrix in zarr. Its chunks are read whole, as many at a time as fit the memory."""
 
     def __init__(self, array: Any, origin: str, opening: Opening) -> None:
         self.layout = matrix_layout(origin, array.shape, array.dtype)

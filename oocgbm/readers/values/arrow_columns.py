@@ -1,4 +1,4 @@
-"""Converts one Arrow column to numbers, or to names of categories in the spelling that all formats share."""
+"""Converts one Arrow column to numbers, or to category names that are written the same for every input format."""
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,7 @@ def as_one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def storage_of(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """Return a column as one array of its `storage_type`."""
+    """Return a column as one array, with its chunks joined and any extension type or run-end encoding undone."""
     column = as_one_array(column)
     if isinstance(column, pa.ExtensionArray):
         return storage_of(column.storage)
@@ -62,9 +62,9 @@ def kind_of(arrow_type: pa.DataType) -> ColumnKind:
 def as_numbers(
     column: pa.Array, missing: tuple[str, ...] = (), expected: ColumnKind | None = None
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return a column as numbers, with NaN for missing values, and a mask of bad cells (None unless it is text).
+    """Return a column as numbers (NaN if null or a word in `missing`), and a mask of bad values (None unless text).
 
-    A cell is bad if it cannot be parsed, or is a date where a number is `expected`, or the reverse.
+    A value is bad if it cannot be parsed, or is a date where a number is `expected`, or the reverse.
     """
     column = storage_of(column)
     if pa.types.is_dictionary(column.type):
@@ -88,7 +88,7 @@ def as_numbers(
 
 
 def as_names(column: pa.Array, missing: tuple[str, ...] = ()) -> tuple[np.ndarray, pa.Array]:
-    """Return a column as categories: each row's index among the names, or NaN if it is missing, and those names."""
+    """Return each row's index among the column's category names (NaN if null or in `missing`), and those names."""
     import pyarrow.compute as pc
 
     from oocgbm.readers.values.strings import Spelling, names_of

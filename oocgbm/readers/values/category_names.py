@@ -23,7 +23,7 @@ def is_caseless(names: pa.Array) -> bool:
 
 
 def find_names(given: pa.Array, known: pa.Array, ignores_case: bool) -> np.ndarray:
-    """Return the index in `known` of each of `given`, or -1. Equal names win; others may differ in Unicode form."""
+    """Return each `given` name's index in `known`, or -1. Failing an exact match, ignore Unicode form (or case too)."""
     given = given.cast(known.type)
     places = np.array(pc.index_in(given, known).fill_null(-1))
     if len(others := np.flatnonzero(places < 0)):

@@ -30,7 +30,7 @@ _FIRST_SHORT_YEAR = 69  # as in POSIX, 69 is 1969 and 68 is 2068
 
 
 class _Matches:
-    """The strings that match one form of date, and the numbers in them."""
+    """The strings that match one regular expression for dates, with access to its named groups."""
 
     def __init__(self, words: pa.Array, form: str) -> None:
         found = pc.extract_regex(words, form)
@@ -50,7 +50,7 @@ class _Matches:
         return np.asarray(pc.equal(self.text(name), text))
 
     def seconds(self, names: tuple[str, ...] = ("year", "month", "day")) -> np.ndarray:
-        """Return each match as seconds since 1970, or NaN if invalid. `names` are its year, month and day groups."""
+        """Return each match as seconds since 1970, or NaN if invalid. `names` name the year, month and day groups."""
         hour, minute, second = map(self.number, ("hour", "minute", "second"))
         is_morning, is_afternoon = self.equals("half", "am"), self.equals("half", "pm")
         is_real = (hour <= np.where(is_morning | is_afternoon, 12, 24)) & (minute < 60) & (second <= 60)
@@ -81,7 +81,7 @@ class _Matches:
 def read_dates(words: pa.Array, order: str | None) -> np.ndarray:
     """Parse `words`, which are lower-case strings, as seconds since 1970, with NaN for those that are not dates.
 
-    `order` is dmy, mdy or ymd. Without it, 01/02/2020 is left unread, as is any date with slashes and a short year.
+    `order` is dmy, mdy or ymd. Without it, the ambiguous 01/02/2020 gives NaN, as does any date like 31/01/20.
     """
     seconds = np.full(len(words), np.nan)
     left = np.flatnonzero(pc.match_substring_regex(words, _POSSIBLE))
@@ -101,7 +101,7 @@ def read_dates(words: pa.Array, order: str | None) -> np.ndarray:
 
 
 def only_reading(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Merge two parses of the same strings, which are NaN where they failed. Where they disagree, the result is NaN."""
+    """Merge two parses of the same strings: take whichever is not NaN, and NaN where both succeeded but disagree."""
     return np.where(np.isnan(one), other, np.where(np.isnan(other) | (one == other), one, np.nan))
 
 
@@ -111,7 +111,7 @@ def needs_order(words: pa.Array) -> np.ndarray:
 
 
 def find_date_order(words: pa.Array, usual: str | None = None) -> str | None:
-    """Return dmy or mdy if a date like 31/01/2020 proves that order, `usual` if none does, and None if both occur."""
+    """Return dmy or mdy if a date like 31/01/2020 proves it, None if both occur, and else the default `usual`."""
     matches = _Matches(words, _LONG_YEAR)
     is_day_first, is_month_first = (bool((matches.number(name) > 12).any()) for name in ("first", "middle"))
     if is_day_first == is_month_first:

@@ -44,7 +44,7 @@ PLAIN = Spelling()
 
 
 def numbers_of(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Return strings as float64, and a mask of the words: those that are not numbers, booleans, dates or missing."""
+    """Return strings as float64, and a mask of those that are text: not numbers, booleans, dates or missing."""
     numbers, kinds = read_values(strings, PLAIN)
     return numbers, kinds == ColumnKind.TEXT
 
@@ -115,7 +115,7 @@ def read_numbers(words: pa.Array, spelling: Spelling) -> np.ndarray:
 
 
 def with_points(strings: pa.Array, spelling: Spelling) -> pa.Array:
-    """Rewrite numbers from `spelling` to the form 1234.5. With decimal commas, 1.5 becomes 1,5, and so is no number."""
+    """Rewrite numbers from `spelling` to the form 1234.5. With decimal commas, 1.5 becomes 1,5, to fail to parse."""
     decimal, other = (",", ".") if spelling.decimal == "," else (".", ",")
     strings = pc.replace_substring(strings, _MINUS_SIGN, "-")
     marks = f"[{_THOUSANDS_MARKS}{other if spelling.has_thousands else ''}]"
