@@ -94,6 +94,7 @@ class Question(NamedTuple):
     parent_mask: int
     mask: int
     gain_line: int = 0
+    """The line of `gains` in which the search raises each feature's best gain."""
 
 
 def survey(

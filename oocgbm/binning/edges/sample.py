@@ -163,7 +163,10 @@ class Sample:
                 self._file.close()
 
     def _fetch(self, record: list[dict[str, Any]], path: RemotePath) -> None:
-        """Reads the chunks in `record` from object storage now, since reading on demand would take many requests."""
+        """Add another `Sample`'s rows from its file `path` in object storage, where `record` says that they lie.
+
+        They are all read now, since reading on demand would take many requests. `record` comes from `to_record`.
+        """
         with path.open() as file:
             for entry in record:
                 (first, stop), keys = entry["columns"], entry["keys"].copy()
