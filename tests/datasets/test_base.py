@@ -8,21 +8,14 @@ import pytest
 
 import oocgbm
 from oocgbm import Dataset, InputError
+from small_csv import QUIET, X, Y, trees, write_table
 
-QUIET = {"verbosity": -1, "min_data_in_leaf": 2, "num_iterations": 2}
-X = np.random.default_rng(0).integers(1, 9, (80, 3)).astype(float)
-Y = X @ [9, 3, 1] % 31
 CHOICES = [{"ignore_column": "a"}, {"weight": "a"}, {"init_score_column": "a"}, {"categorical_feature": "a"}]
 
 
 @pytest.fixture
 def table(tmp_path):
-    np.savetxt(tmp_path / "d.csv", np.c_[Y, X], "%g", ",", header="y,a,b,c", comments="")
-    return tmp_path / "d.csv"
-
-
-def trees(data, settings=()):
-    return oocgbm.train(QUIET | dict(settings), data).dump_model()["tree_info"]
+    return write_table(tmp_path)
 
 
 @pytest.mark.parametrize("choice", CHOICES)

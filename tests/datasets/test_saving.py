@@ -6,20 +6,12 @@ import pytest
 import oocgbm
 from command_line import contents
 from oocgbm import Dataset, InputError
-
-QUIET = {"verbosity": -1, "min_data_in_leaf": 2, "num_iterations": 2}
-X = np.random.default_rng(0).integers(1, 9, (80, 3)).astype(float)
-Y = X @ [9, 3, 1] % 31
+from small_csv import QUIET, X, Y, trees, write_table
 
 
 @pytest.fixture
 def table(tmp_path):
-    np.savetxt(tmp_path / "d.csv", np.c_[Y, X], "%g", ",", header="y,a,b,c", comments="")
-    return tmp_path / "d.csv"
-
-
-def trees(data, settings=()):
-    return oocgbm.train(QUIET | dict(settings), data).dump_model()["tree_info"]
+    return write_table(tmp_path)
 
 
 def test_saving_the_same_data_again_changes_nothing_and_other_data_is_refused(table):
