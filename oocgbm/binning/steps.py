@@ -281,7 +281,7 @@ def describe_binning(
     if role_features := (_role_features(roles) if reference is None else reference.binning.get("role_features")):
         binning["role_features"] = role_features
     if roles.column_names:
-        binning[COLUMN_NAMES] = roles.column_names
+        binning[COLUMN_NAMES] = list(roles.column_names)
     return binning | lists_record(roles.lists)
 
 

@@ -71,12 +71,12 @@ def find_id_column(source: Source, params: Params, features: int, layout: Traini
     return id_name, kept[id_name]
 
 
-def find_model_features(model: Model, origin: str, names: list[str], used: np.ndarray) -> np.ndarray:
+def find_model_features(model: Model, origin: str, names: Sequence[str], used: np.ndarray) -> np.ndarray:
     """Returns the index in a store's feature `names` of each `used` model feature, or an error that names `origin`."""
     return find_model_columns(_table_of_features(origin, names), Params(), model.feature_names, used, TrainingLayout())
 
 
-def present_features(model: Model, origin: str, names: list[str]) -> dict[int, int]:
+def present_features(model: Model, origin: str, names: Sequence[str]) -> dict[int, int]:
     """Maps the model's feature numbers to indices in a store's feature `names`, leaving out any that are absent."""
     return present_columns(_table_of_features(origin, names), Params(), model.feature_names, TrainingLayout())
 
@@ -121,7 +121,7 @@ def misfit_error(model: Model, store_name: str, feature: int, cause: str) -> Inp
     return InputError(f"the model does not fit {store_name}: on feature {name}, {cause}; {_REMEDY}")
 
 
-def _table_of_features(origin: str, names: list[str]) -> Source:
+def _table_of_features(origin: str, names: Sequence[str]) -> Source:
     """Returns an empty table whose columns are a store's feature `names`, so that `find_model_columns` can be used."""
     parts: list[Part] = []
     return Source(Schema(origin, len(names), names if has_own_names(names) else None), lambda: (part for part in parts))

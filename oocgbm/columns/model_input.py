@@ -25,11 +25,11 @@ from oocgbm.readers.source import (
     ReadLimits,
     ReadRules,
     TextInEmptyColumns,
-    default_name,
     has_own_names,
     host_columns,
 )
 from oocgbm.runtime.progress import log
+from oocgbm_storage import Names
 
 _MOST_BATCH_BYTES = 64 << 20
 _MOST_LISTED_BAD_ROWS = 10
@@ -99,7 +99,7 @@ class ModelInput:
         if width != self._features:
             # As in LightGBM, a file lacks its label only if that makes the numbers agree.
             has_label = bool(source.is_files or params.label_column) and params.label_column != NO_LABEL
-            self.names = [default_name(feature) for feature in range(width - has_label)]
+            self.names = Names.defaults(width - has_label)
 
     def columns(self) -> dict[int, int]:
         """Returns the column of each of the model's features that the table has."""

@@ -11,6 +11,7 @@ from oocgbm.readers.name_matching import ABSENT, match_names, plain_name
 from oocgbm.readers.source import Schema
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import quote
+from oocgbm_storage import Names, Store
 
 _LISTS = ("ignore_column", "categorical_feature", "init_score_column", "keep_columns")
 _MAY_BE_NONE = ("weight_column", "init_score_column")
@@ -83,14 +84,23 @@ def count_kept(schema: Schema, params: Params) -> int:
     return len(find_kept(schema, params, None)[0])
 
 
-def spread_names(schema: Schema, slots: np.ndarray, feature_names: Sequence[str] | None) -> list[str] | None:
+def spread_names(schema: Schema, slots: np.ndarray, feature_names: Sequence[str] | None) -> Names | None:
     """Returns a name for every column: `feature_names[i]` for column `slots[i]`, "" for the rest. None if not given."""
     if feature_names is None:
         return None
     if len(feature_names) != len(slots):
         raise InputError(f"feature_name has {len(feature_names)} names, but the data has {len(slots)} features")
-    by_column = dict(zip(slots.tolist(), Schema.named("feature_name", feature_names).names or (), strict=True))
-    return [by_column.get(column, "") for column in range(schema.width)]
+    places = np.full(schema.width, len(slots))
+    places[slots] = np.arange(len(slots))
+    return Names.join([Schema.named("feature_name", feature_names).names or (), [""]]).take(places)
+
+
+def first_in_store(store: Store, names: Sequence[str]) -> str | None:
+    """Returns the first of `names` that `store` has for a feature or a kept column, or None."""
+    is_taken = store.features.names.find(names) != ABSENT
+    if store.kept_names:
+        is_taken |= Names.of(store.kept_names).find(names) != ABSENT
+    return names[int(is_taken.argmax())] if is_taken.any() else None
 
 
 def match_by_name(origin: str, given: Sequence[str], names: Sequence[str], used: np.ndarray, owner: str) -> np.ndarray:

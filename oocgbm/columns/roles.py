@@ -13,7 +13,8 @@ from oocgbm.columns.row_numbers import find_row_numbers
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
-from oocgbm.readers.source import ColumnKind, Schema, Source, default_name
+from oocgbm.readers.source import ColumnKind, Schema, Source
+from oocgbm_storage import Names
 
 COLUMN_PARAMETERS = (
     "label_column",
@@ -35,7 +36,7 @@ class ColumnRoles:
     query ids (`group`) and ignored columns have one, and here so do initial scores. All those are features of one bin.
     """
 
-    names: list[str]  # of all features
+    names: Names  # of all features
     features: np.ndarray  # the features that are read, ascending
     columns: np.ndarray  # the source's column for each of those
     categorical: np.ndarray  # whether each of those is categorical
@@ -111,9 +112,9 @@ def assign_roles(
     row_numbers = counters if may_drop else []
     slots, unread = slots[~np.isin(slots, row_numbers)], unread + counters
     if aliases is not None or schema.names is not None:
-        names = [(aliases or schema.names or ())[column] for column in slots.tolist()]
+        names = Names.of(aliases or schema.names or ()).take(slots)
     else:
-        names = [default_name(feature) for feature in range(len(slots))]
+        names = Names.defaults(len(slots))
     features = np.flatnonzero(~np.isin(slots, unread))
     columns = slots[features]
     for column, conflict in source.conflicts.items():
@@ -123,7 +124,7 @@ def assign_roles(
             )
     is_text = kinds[columns] == ColumnKind.TEXT
     as_text = {*columns[is_text].tolist(), *group, *text_label(schema, label)}
-    column_names = [schema.names[column] for column in slots.tolist()] if aliases and schema.names else names
+    column_names = Names.of(schema.names).take(slots) if aliases and schema.names else names
     roles = ColumnRoles(
         names,
         features,

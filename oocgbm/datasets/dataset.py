@@ -162,7 +162,7 @@ class Dataset(DatasetBase):
             self.data = raw_data.side_by_side(self.data, other.get_data())
         except InputError:  # The other Dataset has no raw data.
             self.data = None
-        self._feature_names, self._renamed_columns, self._frame, self._is_joined = names, [], None, True
+        self._feature_names, self._renamed_columns, self._frame, self._is_joined = list(names), [], None, True
         by_feature = ("categorical_feature", "max_bin_by_feature")
         self.params = {name: value for name, value in canonical_names(self.params).items() if name not in by_feature}
         return self

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.binning.rows.input_rows import InputRows
+from oocgbm.columns.names import first_in_store
 from oocgbm.datasets.access import origins_of_datasets
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.store_columns import LEFT_OUT, ColumnChoice
@@ -18,11 +19,11 @@ from oocgbm.files.output import store_output
 from oocgbm.model.column_record import join_records
 from oocgbm.params import Params
 from oocgbm.params.recorded import COLUMN_NAMES, lists_record, recorded_binning, recorded_lists, side_by_side
-from oocgbm.readers.source import default_name, has_own_names
+from oocgbm.readers.source import has_own_names
 from oocgbm.runtime.progress import log, task
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
-from oocgbm_storage import FeatureTable, Store, StoreWriter
+from oocgbm_storage import FeatureTable, Names, Store, StoreWriter
 from oocgbm_storage.locations import Location
 from oocgbm_storage.scratch_stores import Lease, scratch_lease
 from oocgbm_storage.store import is_finished_store
@@ -83,20 +84,20 @@ def copy_to_scratch(parts: Sequence[DatasetBase], names: Sequence[str]) -> tuple
         raise
 
 
-def joined_names(store: Store, other: Store) -> list[str]:
+def joined_names(store: Store, other: Store) -> Names:
     """Return the feature names for two stores side by side. Default names in `other` get their new column numbers."""
     old, new = store.features.names, other.features.names
     if not has_own_names(new):
-        new = [default_name(len(old) + feature) for feature in range(len(new))]
-    for name in sorted({*old, *store.kept_names}.intersection(new))[:1]:
+        new = Names.defaults(len(new), first=len(old))
+    if (name := first_in_store(store, new)) is not None:
         raise InputError(f"both Datasets have a column {quote(name)}; rename one with set_feature_name")
-    return [*old, *new]
+    return Names.join([old, new])
 
 
 def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, params: Params) -> Store:
     stores, input_rows = [part._constructed() for part in parts], parts[0]._input_rows()
     rows = input_rows.stored
-    features = dataclasses.replace(FeatureTable.join([store.features for store in stores]), names=list(names))
+    features = dataclasses.replace(FeatureTable.join([store.features for store in stores]), names=Names.of(names))
     # A copy lists the store's input files in its `origin` only if it has all the store's rows.
     origin = {key: value for key, value in stores[0].origin.items() if rows == stores[0].rows or key == "has_reference"}
     with (
@@ -161,6 +162,6 @@ def _binning_record(parts: Sequence[DatasetBase], names: Sequence[str]) -> dict[
         binning.pop(COLUMN_NAMES, None)
         lists = zip(firsts, map(recorded_lists, stores), strict=False)
         binning |= lists_record({first + feature: some[feature] for first, some in lists for feature in some})
-    elif list(names) != (old_names := list(stores[0].features.names)) and has_own_names(old_names):
-        binning.setdefault(COLUMN_NAMES, old_names)
+    elif (old_names := stores[0].features.names) != names and has_own_names(old_names):
+        binning.setdefault(COLUMN_NAMES, list(old_names))
     return binning

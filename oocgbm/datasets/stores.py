@@ -139,7 +139,7 @@ def _same_features(store: Store, reference: Store) -> bool:
     if (lists := recorded_lists(store)) and recorded_lists(reference) not in ({}, lists):
         return False
     # Columns of one kind, such as genotypes, share their edges: only the names show that they were reordered.
-    return store.features.same_bins(reference.features) and list(store.features.names) == list(reference.features.names)
+    return store.features.same_bins(reference.features) and store.features.names == reference.features.names
 
 
 def cache_key(

@@ -1,12 +1,14 @@
 """Matches column names that people have typed or saved a little differently."""
 
+import itertools
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-ABSENT = -1
+from oocgbm_storage.names import ABSENT, Names
+
+__all__ = ["ABSENT", "match_names", "plain_name"]
 
 
 def plain_name(name: str) -> str:
@@ -19,17 +21,34 @@ def match_names(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray:
 
     Equal names match first. The rest match if they have the same `plain_name`, and no other unmatched name has it.
     """
-    positions = {name: position for position, name in enumerate(names)}
-    found = np.array([positions.get(name, ABSENT) for name in wanted], np.int64)
-    unmatched = {index: plain_name(wanted[index]) for index in np.flatnonzero(found == ABSENT).tolist()}
-    if unmatched:
-        exact, rivals = set(wanted), Counter(unmatched.values())
-        free: dict[str, int] = {}
-        for position, name in enumerate(names):
-            if name not in exact:
-                plain = plain_name(name)
-                free[plain] = ABSENT if plain in free else position
-        for index, plain in unmatched.items():
-            if rivals[plain] == 1:
-                found[index] = free.get(plain, ABSENT)
+    if wanted == (names := Names.of(names)) and not len(names.repeats()):
+        return np.arange(len(names))
+    found = names.find(wanted)
+    unmatched = np.flatnonzero(found == ABSENT)
+    if not len(unmatched):
+        return found
+    is_free = np.ones(len(names), bool)
+    is_free[found[found != ABSENT]] = False
+    repeats = names.repeats()
+    is_free[repeats] = is_free[names.find(names.take(repeats))]
+    if not is_free.any():
+        return found
+    plain_wanted = Names.of(map(plain_name, itertools.compress(wanted, found == ABSENT)))
+    plain_free = Names.of(map(plain_name, itertools.compress(names, is_free)))
+    # The longer list is walked through, so that only the shorter one needs an index.
+    if len(plain_wanted) < len(plain_free):
+        in_free, in_wanted = _only_pairs(plain_free, plain_wanted)
+    else:
+        in_wanted, in_free = _only_pairs(plain_wanted, plain_free)
+    found[unmatched[in_wanted]] = np.flatnonzero(is_free)[in_free]
     return found
+
+
+def _only_pairs(first: Names, second: Names) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices in `first` and in `second` of the names that each of them has exactly once."""
+    places = second.find(first)
+    in_first = np.flatnonzero(places != ABSENT)
+    is_once = np.bincount(places[in_first], minlength=len(second)) == 1
+    is_once[second.find(second.take(second.repeats()))] = False
+    in_first = in_first[is_once[places[in_first]]]
+    return in_first, places[in_first]

@@ -20,6 +20,7 @@ from oocgbm.errors import InputError
 from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
+from oocgbm_storage.names import Names, default_name
 
 MOST_COLUMNS = 10_000_000
 
@@ -158,7 +159,7 @@ class Schema:
 
     origin: str  # names the file or table in error messages
     width: int
-    names: list[str] | None
+    names: Sequence[str] | None
     kinds: np.ndarray | None = dataclasses.field(default=None, compare=False)  # uint8 `ColumnKind`; None if all NUMBER
     starts_with_label: bool = False  # as LibSVM does, whatever a model or a parameter says
     blank_names: int = 0  # how many of the first columns had no name, and were given one
@@ -235,10 +236,6 @@ class Source:
         return self.is_bare_matrix or self.schema.starts_with_label
 
 
-def default_name(index: int) -> str:
-    return f"Column_{index}"
-
-
 def check_width(origin: str, columns: int) -> None:
     if columns > MOST_COLUMNS:
         raise InputError(f"{origin} has {columns:,} columns; the limit is {MOST_COLUMNS:,}")
@@ -267,4 +264,6 @@ def host_columns(values: Any, positions: np.ndarray | int) -> np.ndarray:
 
 def has_own_names(names: Sequence[str]) -> bool:
     """Return whether any name differs from the default, Column_0, Column_1 and so on."""
+    if isinstance(names, Names):
+        return not names.are_defaults
     return any(name != default_name(index) for index, name in enumerate(names))

@@ -14,12 +14,12 @@ from oocgbm.datasets.access import is_binned_on_the_way, open_dataset
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import TEXT_OPTIONS, Params
-from oocgbm.readers.source import default_name
 from oocgbm.sklearn._classes import ClassWeight
 from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._inputs import ARRAY_RULES, count_columns, is_out_of_core, is_plain_array
 from oocgbm.sklearn._settings import prediction_settings, training_settings
 from oocgbm.sklearn._store_rows import StoreRows, as_dataset, in_chosen_order, whole_labels
+from oocgbm_storage.names import default_name
 from oocgbm_storage.remote.credentials import StorageOptions
 
 # To read the labels of a store or a file, `score` reuses these parameters from training, and the `TEXT_OPTIONS`.

@@ -8,6 +8,7 @@ from oocgbm_storage.appending import Appender
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.features import GROUP_BYTES, MISSING_NAN, MISSING_NONE, MISSING_ZERO, FeatureTable
 from oocgbm_storage.manifest import FORMAT_VERSION
+from oocgbm_storage.names import Names
 from oocgbm_storage.store import Store, is_store
 from oocgbm_storage.transaction import check_destination
 from oocgbm_storage.writer import StoreWriter
@@ -20,6 +21,7 @@ __all__ = [
     "MISSING_ZERO",
     "Appender",
     "FeatureTable",
+    "Names",
     "Store",
     "StoreError",
     "StoreWriter",

@@ -15,6 +15,7 @@ from oocgbm_storage.checksums import file_checksum, read_checked
 from oocgbm_storage.features import NUMBER_FIELDS, FeatureTable
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.manifest import ArrowEntry
+from oocgbm_storage.names import Names
 from oocgbm_storage.retries import retried
 
 # A validation store has the table of its training store, and one copy of the edges is enough.
@@ -56,11 +57,14 @@ def encode_features(segment: FeatureTable) -> list[Any]:
         lists = pa.large_list(kind)
         return pa.array(map(chosen.get, range(len(segment))), lists) if chosen else pa.nulls(len(segment), lists)
 
-    names = [name.encode() for name in segment.names]
-    name_offsets = np.cumsum([0, *map(len, names)], dtype=np.int64)
+    if segment.names.are_defaults:
+        names = pa.nulls(len(segment))
+    else:
+        names = column(pa.large_string(), segment.names.utf8()[::-1])
+        names.validate(full=True)
     batch = pa.record_batch(
         {
-            "name": column(pa.large_string(), [name_offsets, b"".join(names)]),
+            "name": names,
             **{field: numbers(getattr(segment, field).astype(dtype)) for field, dtype in NUMBER_FIELDS.items()},
             "edges": column(pa.large_list(pa.float64()), [segment.edge_offsets], [numbers(segment.edges)]),
             "category_names": categories(pa.large_string(), text=True),
@@ -97,6 +101,18 @@ def read_features(folder: StoreFolder, entries: Sequence[ArrowEntry]) -> Feature
     return table
 
 
+def _names_in(column: Any) -> Names:
+    """Return the names in an Arrow array of large strings, or default names for an array of nulls."""
+    import pyarrow as pa
+
+    if column.type == pa.null():
+        return Names.defaults(len(column))
+    if column.type != pa.large_string() or column.null_count:
+        raise ValueError("its names are not all text")
+    _, offsets, text = column.buffers()
+    return Names.from_utf8(text or b"", np.frombuffer(offsets, np.int64, len(column) + 1))
+
+
 def _read_segment(folder: StoreFolder, entry: ArrowEntry) -> FeatureTable:
     import pyarrow as pa
 
@@ -115,7 +131,7 @@ def _read_segment(folder: StoreFolder, entry: ArrowEntry) -> FeatureTable:
             if values is not None
         }
         return FeatureTable(
-            batch["name"].to_pylist(),
+            _names_in(batch["name"]),
             numbers(batch["edges"].values, np.float64),
             numbers(batch["edges"].offsets, np.int64),
             categories,

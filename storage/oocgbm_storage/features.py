@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oocgbm_storage.names import Names
+
 GROUP_BYTES = 32
 MISSING_NONE, MISSING_ZERO, MISSING_NAN = 0, 1, 2
 
@@ -41,7 +43,7 @@ class FeatureTable:
     Group g is bytes `[32 * g, 32 * g + group_widths[g])` of that row.
     """
 
-    names: list[str]
+    names: Names
     edges: np.ndarray  # float64, flat: inclusive upper bounds of the non-NaN bins; a feature's last is +inf
     edge_offsets: np.ndarray  # int64 [F + 1]
     categories: Categories  # by categorical feature: the values of bins 1, 2, ...; bin 0 takes all others
@@ -91,7 +93,7 @@ class FeatureTable:
         byte_offset, bit_shift = place_features(bits)
         numbers |= {"num_bins": num_bins, "bits": bits, "byte_offset": byte_offset, "bit_shift": bit_shift}
         edges = _as_vector("edges", edges, np.float64, int(offsets[-1]))
-        return cls(list(names), edges, offsets, categories, np.array([0, len(names)], np.int64), **numbers)
+        return cls(Names.of(names), edges, offsets, categories, np.array([0, len(names)], np.int64), **numbers)
 
     @classmethod
     def join(cls, tables: Sequence[Self]) -> Self:
@@ -111,7 +113,7 @@ class FeatureTable:
         numbers = {field: chain(field) for field in NUMBER_FIELDS}
         numbers["byte_offset"] += np.repeat(first_groups * GROUP_BYTES, sizes)
         return cls(
-            names=[name for table in tables for name in table.names],
+            names=Names.join([table.names for table in tables]),
             edges=chain("edges"),
             edge_offsets=chain_offsets("edge_offsets"),
             categories={

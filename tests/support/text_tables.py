@@ -9,7 +9,8 @@ import numpy as np
 from oocgbm.params import Params
 from oocgbm.readers.inputs import open_source
 from oocgbm.readers.precedent import Precedent
-from oocgbm.readers.source import ColumnKind, ReadLimits, ReadRules, default_name
+from oocgbm.readers.source import ColumnKind, ReadLimits, ReadRules
+from oocgbm_storage import Names
 
 
 @dataclasses.dataclass
@@ -34,7 +35,7 @@ def read_table(
 ):
     """Columns of the kind TEXT are read as text, unless `as_text` says which."""
     params = Params.parse(settings, strict=True)
-    precedent = Precedent([default_name(index) for index in range(features or 0)])
+    precedent = Precedent(Names.defaults(features or 0))
     source = open_source(paths, params, header=params.header, precedent=precedent, spread=as_by_other_processes)
     kinds = source.schema.all_kinds()
     table = Table(source.schema.names, [ColumnKind(kind).name for kind in kinds], source.notes)

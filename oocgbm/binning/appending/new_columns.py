@@ -15,6 +15,7 @@ from oocgbm.binning.rows.row_log import RowLog
 from oocgbm.binning.rows.row_table import RowTable
 from oocgbm.binning.steps import describe_binning
 from oocgbm.columns.inherited_columns import InheritedColumns
+from oocgbm.columns.names import first_in_store
 from oocgbm.columns.reference_roles import match_roles
 from oocgbm.columns.roles import ColumnRoles, assign_roles
 from oocgbm.errors import InputError, ParameterError
@@ -23,12 +24,12 @@ from oocgbm.model.column_record import join_records
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
 from oocgbm.params.recorded import recorded_binning, side_by_side
-from oocgbm.readers.source import ReadRules, Source, default_name, has_own_names
+from oocgbm.readers.source import ReadRules, Source, has_own_names
 from oocgbm.runtime.progress import log, task
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowSelection
-from oocgbm_storage import Appender, FeatureTable, Store
+from oocgbm_storage import Appender, FeatureTable, Names, Store
 from oocgbm_storage.scratch_stores import scratch_lease
 
 _COPY_ROWS = 1 << 18
@@ -133,14 +134,13 @@ def _joined_max_bins(store: Store, staged: Store, params: Params) -> dict[str, A
     return side_by_side([(recorded, old), (recorded | {"max_bin_by_feature": given}, new)])
 
 
-def _new_names(source: Source, roles: ColumnRoles, store: Store, repeats: Repeats) -> list[str]:
+def _new_names(source: Source, roles: ColumnRoles, store: Store, repeats: Repeats) -> Names:
     """Returns the names of the new features. A name that the store has already is an error."""
     names = roles.names
     if not has_own_names(names):
-        names = [default_name(len(store.features) + feature) for feature in range(len(names))]
-    existing = {*store.features.names, *store.kept_names}
+        names = Names.defaults(len(names), first=len(store.features))
     new_kept = [name for name in roles.kept if name not in store.kept_names and name not in repeats.dropped]
-    for name in [name for name in [*(names if len(roles.features) else ()), *new_kept] if name in existing][:1]:
+    if (name := first_in_store(store, Names.join([names if len(roles.features) else (), new_kept]))) is not None:
         raise InputError(
             f"{store.path} already has a column {quote(name)}; rename that of {source.schema.origin}, "
             "or name it in ignore_column"

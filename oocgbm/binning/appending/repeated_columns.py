@@ -53,8 +53,8 @@ def find_repeats(schema: Schema, params: Params, store: Store, different: Collec
         text = getattr(params, parameter)
         return [] if text == NO_LABEL else [names[column] for column in find_columns(schema, parameter, text, label)]
 
-    existing = {*store.features.names, *store.kept_names}
-    dropped = {name for parameter in _UNREAD for name in named_in(parameter) if name in existing and name not in stored}
+    unread = {name for parameter in _UNREAD for name in named_in(parameter)} - stored.keys()
+    dropped = {name for name in unread if name in store.kept_names or name in store.features.names}
     dropped |= stored.keys() & named_in("ignore_column")
     if label is not None and not params.label_column and names[label] not in dropped:
         settings["label_column"] = BY_NAME + names[label]
