@@ -29,7 +29,11 @@ def run(arguments: Arguments) -> None:
     as_json, show_all = "json" in arguments.switches, "all" in arguments.switches
     if _is_model(path):
         facts = _model_facts(path)
-        print(json.dumps(facts, indent=2) if as_json else _model_summary(arguments.inputs[0], facts, show_all))
+        print(
+            json.dumps(facts, indent=2, default=list)
+            if as_json
+            else _model_summary(arguments.inputs[0], facts, show_all)
+        )
         return
     store = Store.open(path)
     if as_json:
@@ -140,7 +144,7 @@ def _model_facts(path: Location) -> dict[str, Any]:
         "objective": model.objective or "custom",
         "rounds": model.rounds,
         "trees": len(model.trees),
-        "feature_names": list(model.feature_names),
+        "feature_names": model.feature_names,
         "label_classes": list(model.label_classes),
         "category_codes": {
             model.feature_names[feature]: {name: code for code, name in enumerate(names)}

@@ -73,7 +73,7 @@ def _starts_with(source: Source, labels: np.ndarray, params: Params) -> bool:
 
 
 def _likelier_label(roles: ColumnRoles) -> str | None:
-    names = [roles.names[feature] for feature in roles.features]
+    names = roles.names.take(roles.features)
     last = [name.lower() for name in names[-2:]]
     # The last two features may be coordinates.
     if last[-1] in _LAST_LABEL_NAMES and last != ["x", "y"]:

@@ -16,6 +16,7 @@ from oocgbm.columns.roles import ColumnRoles
 from oocgbm.model import Model
 from oocgbm.model.pandas_categories import frame_lists, has_pandas_lists, lists_by_feature
 from oocgbm.readers.source import Source
+from oocgbm_storage import Names
 
 Lists = Mapping[int, list[Any]]
 """For each feature that is binned as codes, the value that each code stands for."""
@@ -28,7 +29,7 @@ def with_frame_labels(source: Source, roles: ColumnRoles) -> ColumnRoles:
     labels = source.frame.columns.tolist()
     if labels == list(range(len(labels))) or len(set(labels)) < len(labels):
         return roles
-    return dataclasses.replace(roles, names=[str(labels[column]) for column in _feature_columns(source, roles)])
+    return dataclasses.replace(roles, names=Names.of(str(labels[c]) for c in _feature_columns(source, roles)))
 
 
 def lists_of_frame(source: Source, roles: ColumnRoles, missing: tuple[str, ...]) -> Lists:
@@ -49,14 +50,15 @@ def continued_lists(source: Source, roles: ColumnRoles, found: Lists, model: Mod
     known = frame_lists(model)
     if found and has_pandas_lists(model):
         text = {*found, *roles.features[roles.is_text].tolist()}
-        of_pandas = lists_by_feature(model, [feature for feature, place in places.items() if place in text])
+        of_pandas = lists_by_feature(model, places.features_in(text))
         known = {feature: values for feature, values in of_pandas.items() if places.get(feature) in found}
     lists = dict(found)
-    for feature, place in places.items():
+    for feature in sorted(feature for feature in {*model.categories, *known} if feature in places):
+        place = places[feature]
         if feature in model.categories:
             lists.pop(place, None)
         # Categories that come by name are binned as text, which can take in new ones.
-        elif feature in known and (place in found or source.holds_codes or model.feature_infos[feature][:1] == "["):
+        elif place in found or source.holds_codes or model.feature_infos[feature][:1] == "[":
             lists[place] = list(dict.fromkeys([*known[feature], *found.get(place, ())]))
     return lists
 

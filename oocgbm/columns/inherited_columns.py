@@ -55,7 +55,7 @@ class InheritedColumns:
     @classmethod
     def of_model(cls, model: Model, origin: str, roles: ColumnRoles, params: Params) -> Self:
         places = present_features(model, origin, roles.names)
-        old, new = np.array(list(places), np.int64), np.array(list(places.values()), np.int64)
+        old, new = places.features, places.columns
         record = Precedent.of_model(model).record_under(params).renumbered(old, new)
         settled = new[model.numerical_features()[old] & record.has_kinds]
         known = {**model.categories, **names_of_text(frame_lists(model))}

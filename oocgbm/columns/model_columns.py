@@ -1,7 +1,7 @@
 """Finds a model's features among the columns of a table or a store, by name or else by position."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +41,30 @@ class TrainingLayout(NamedTuple):
         return any(number - before != self.label_beside(0) for before, number in enumerate(self.left_out))
 
 
+class PresentColumns(Mapping[int, int]):
+    """Maps the numbers of a model's features to the columns of a table, leaving out the features that it lacks."""
+
+    def __init__(self, found: np.ndarray) -> None:
+        """`found` has each feature's column, or ABSENT."""
+        self._found, self.features = found, np.flatnonzero(found != ABSENT)
+        self.columns = found[self.features]
+
+    def __getitem__(self, feature: int) -> int:
+        if not 0 <= feature < len(self._found) or self._found[feature] == ABSENT:
+            raise KeyError(feature)
+        return int(self._found[feature])
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self.features)
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def features_in(self, columns: Collection[int]) -> list[int]:
+        """Returns the features that are in any of `columns`, ascending."""
+        return self.features[np.isin(self.columns, list(columns))].tolist()
+
+
 def find_model_columns(
     source: Source, params: Params, names: Sequence[str], used: np.ndarray, layout: TrainingLayout
 ) -> np.ndarray:
@@ -76,17 +100,16 @@ def find_model_features(model: Model, origin: str, names: Sequence[str], used: n
     return find_model_columns(_table_of_features(origin, names), Params(), model.feature_names, used, TrainingLayout())
 
 
-def present_features(model: Model, origin: str, names: Sequence[str]) -> dict[int, int]:
+def present_features(model: Model, origin: str, names: Sequence[str]) -> PresentColumns:
     """Maps the model's feature numbers to indices in a store's feature `names`, leaving out any that are absent."""
     return present_columns(_table_of_features(origin, names), Params(), model.feature_names, TrainingLayout())
 
 
-def present_columns(source: Source, params: Params, names: Sequence[str], layout: TrainingLayout) -> dict[int, int]:
+def present_columns(source: Source, params: Params, names: Sequence[str], layout: TrainingLayout) -> PresentColumns:
     """Maps the numbers of a model's features, called `names`, to the source's columns, leaving out absent ones."""
     with contextlib.suppress(InputError):
-        return dict(enumerate(find_model_columns(source, params, names, np.arange(len(names)), layout).tolist()))
-    found = match_names(names, source.schema.names or ()).tolist()
-    return {feature: column for feature, column in enumerate(found) if column != ABSENT}
+        return PresentColumns(find_model_columns(source, params, names, np.arange(len(names)), layout))
+    return PresentColumns(match_names(names, source.schema.names or ()))
 
 
 def check_same_meaning(model: Model, store: Store, store_name: str) -> None:

@@ -23,7 +23,7 @@ from oocgbm.params import Params
 from oocgbm.params.kinds import NO_LABEL
 from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.source import Schema, Source, has_own_names
-from oocgbm_storage import Store
+from oocgbm_storage import Names, Store
 
 
 def match_roles(
@@ -116,7 +116,7 @@ def _row_numbers(schema: Schema, reference: Store, by_name: bool) -> list[int]:
         has_place = reference.features.num_bins[0] == 1
         return unnamed_columns(schema) if schema.width > len(reference.features) + has_place else []
     found = sorted([*unnamed_columns(schema), *possible_row_numbers(schema)])
-    known = [*reference.features.names, *reference.kept_names, reference.binning.get("label_name", "")]
+    known = Names.join([reference.features.names, reference.kept_names, [reference.binning.get("label_name", "")]])
     return np.setdiff1d(found, match_names(known, schema.names)).tolist() if found else []
 
 
@@ -124,11 +124,12 @@ def _label_by_name(source: Source, params: Params, reference: Store, counters: l
     """Returns the column named like the reference's label, or None. `counters` are the columns of row numbers."""
     schema, label_name = source.schema, reference.binning.get("label_name")
     assert schema.names is not None
-    known = [*reference.features.names, *(name for name in reference.kept_names if name != label_name)]
-    found = match_names([*known, *([label_name] if label_name else [])], schema.names)
+    kept = [name for name in reference.kept_names if name != label_name]
+    found = match_names(Names.join([reference.features.names, kept, [label_name] if label_name else []]), schema.names)
     if label_name and found[-1] != ABSENT:
         return int(found[-1])
-    others = np.setdiff1d(np.arange(schema.width), [*found, *counters, *find_kept(schema, params, None)[0].values()])
+    others = columns_without(schema.width, *counters, *find_kept(schema, params, None)[0].values())
+    others = others[~np.isin(others, found)]
     if len(others) and source.is_files:
         raise InputError(
             f"{schema.origin} has a {schema.describe(int(others[0]))} that the reference lacks; "
@@ -159,8 +160,9 @@ def _label_by_width(source: Source, params: Params, reference: Store, counters: 
 
 def _inherit_kept(schema: Schema, label: int | None, reference: Store, counters: list[int]) -> dict[str, int]:
     if schema.names is not None:
-        found = match_names([*reference.kept_names, *reference.features.names], schema.names).tolist()
-        return {name: column for name, column in zip(reference.kept_names, found, strict=False) if column != ABSENT}
+        kept = reference.kept_names
+        found = match_names(Names.join([kept, reference.features.names]), schema.names) if kept else ()
+        return {name: int(column) for name, column in zip(kept, found, strict=False) if column != ABSENT}
     numbers: Mapping[str, int] = reference.binning.get("kept_numbers", {})
     columns = columns_without(schema.width, label)
     if len(columns) != len(reference.features) + len(numbers) + len(counters):

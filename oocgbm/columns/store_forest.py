@@ -38,7 +38,9 @@ def forest_on_bins(
 
     def text_features() -> list[int]:
         places = present_features(model, store_name, features.names)
-        return [feature for feature, place in places.items() if has_names(features, place) or place in store_lists]
+        return places.features_in(
+            [*(place for place in features.categories if has_names(features, place)), *store_lists]
+        )
 
     has_lists = CATEGORY_RULE in splits["rule"] or model.pandas_features or store_lists
     lists = value_lists(model, text_features) if has_lists else {}

@@ -66,7 +66,8 @@ def top_features(model: Model, most: int) -> list[Bar]:
     gains = np.nan_to_num(model.feature_importance("gain"), posinf=1e300)
     splits = np.bincount(model.join_trees("split_feature", np.int64), minlength=len(gains))
     shares = gains / (gains.sum() or 1)
-    ranked = np.lexsort((-splits, -gains))[: min(most, np.count_nonzero(splits))]
+    used = np.flatnonzero(splits)
+    ranked = used[np.lexsort((-splits[used], -gains[used]))[:most]]
     return [Bar(model.feature_names[at], shares[at], [format_value(gains[at]), f"{splits[at]:,}"]) for at in ranked]
 
 

@@ -15,7 +15,7 @@ from oocgbm.files.output import write_report
 from oocgbm.model import Model
 from oocgbm.params import Params
 from oocgbm.runtime.progress import log
-from oocgbm_storage import StoreError
+from oocgbm_storage import Names, StoreError
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
 
@@ -76,7 +76,11 @@ class Report:
 
 def model_digest(model: Model) -> str:
     """Return a hash of the model's feature names, splits and leaf values. Saving and loading does not change it."""
-    digest = xxhash.xxh3_128(json.dumps(model.feature_names).encode())
+    # The names are hashed as one JSON list, a part at a time.
+    digest = xxhash.xxh3_128(b"[")
+    for index, run in enumerate(Names.of(model.feature_names).runs()):
+        digest.update(b", " * (index > 0) + json.dumps(run)[1:-1].encode())
+    digest.update(b"]")
     for field in ("split_feature", "threshold", "left_child", "right_child", "leaf_value"):
         digest.update(model.join_trees(field, np.float64).astype("<f8").tobytes())
     return digest.hexdigest()

@@ -1,6 +1,6 @@
 """Converts a model to LightGBM's nested dictionaries, or its table of nodes. Nothing recurses: trees can be deep."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -116,7 +116,7 @@ def _tree_info(index: int, tree: Tree, hook: Hook) -> dict[str, Any]:
     }
 
 
-def _node_rows(index: int, tree: Tree, names: list[str]) -> Iterator[tuple[Any, ...]]:
+def _node_rows(index: int, tree: Tree, names: Sequence[str]) -> Iterator[tuple[Any, ...]]:
     def label(node: int) -> str:
         return f"{index}-S{node}" if node >= 0 else f"{index}-L{~node}"
 

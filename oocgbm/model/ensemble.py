@@ -1,5 +1,6 @@
 """A model: its trees, and what is needed to apply them."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -11,6 +12,7 @@ import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.model.column_record import NOT_RECORDED, ColumnRecord
+from oocgbm.model.feature_infos import FeatureInfos
 from oocgbm.model.tree import Tree
 from oocgbm.params.lightgbm_random import short_draws
 from oocgbm_storage import FeatureTable
@@ -29,8 +31,8 @@ class Model:
     objective: str = ""  # as in the model text, such as "binary sigmoid:1"; empty for a custom objective
     trees_per_round: int = 1  # the model text's `num_class`
     label_index: int = 0
-    feature_names: list[str] = dataclasses.field(default_factory=list)
-    feature_infos: list[str] = dataclasses.field(default_factory=list)  # each feature's range or codes, or "none"
+    feature_names: Sequence[str] = ()
+    feature_infos: Sequence[str] = ()  # each feature's range or codes, or "none"
     parameters: dict[str, str] = dataclasses.field(default_factory=dict)
     # For each feature whose categories are text, their names by code. A category that is a number is its own code.
     categories: dict[int, list[str]] = dataclasses.field(default_factory=dict)
@@ -61,17 +63,16 @@ class Model:
         """
         is_used = features.num_bins > 1
         is_used[np.asarray(ignored, np.int64)] = False
-        ranges = zip(features.minimum.tolist(), features.maximum.tolist(), is_used.tolist(), strict=True)
-        infos = [f"[{low:.17g}:{high:.17g}]" if used and low <= high else "none" for low, high, used in ranges]
-        categories = {}
+        codes, categories = {}, {}
         categorical = np.flatnonzero(features.categorical & is_used).tolist()
         for feature in categorical:
-            infos[feature] = ":".join(map(str, [-1, *category_codes(features, feature).tolist()]))
+            codes[feature] = ":".join(map(str, [-1, *category_codes(features, feature).tolist()]))
             if has_names(features, feature):
                 categories[feature] = list(map(str, features.categories[feature]))
         return cls(
-            feature_names=list(features.names),
-            feature_infos=infos,
+            # These are copies, or the model would keep the store's whole feature table in memory.
+            feature_names=copy.deepcopy(features.names),
+            feature_infos=FeatureInfos(np.where(is_used, features.minimum, np.nan), features.maximum.copy(), codes),
             categories=categories,
             pandas_features=sorted(frame_lists or ()),
             column_record=column_record.only_for(is_used),
@@ -97,7 +98,7 @@ class Model:
 
     def numerical_features(self) -> np.ndarray:
         """Return a mask of the features that were numeric in training, and neither constant nor ignored."""
-        return np.array([info.startswith("[") for info in self.feature_infos], bool)
+        return np.fromiter((info.startswith("[") for info in self.feature_infos), bool, len(self.feature_infos))
 
     def feature_importance(self, importance_type: str) -> np.ndarray:
         """Return each feature's number of splits ("split") or their total gain ("gain"). Only gains above 0 count."""
@@ -108,7 +109,7 @@ class Model:
         features, gains = features[gains > 0], gains[gains > 0]
         if importance_type == "split":
             return np.bincount(features, minlength=len(self.feature_names)).astype(np.int32)
-        return np.bincount(features, gains, len(self.feature_names)).astype(np.float64)
+        return np.bincount(features, gains, len(self.feature_names)).astype(np.float64, copy=False)
 
     def join_trees(self, field: str, dtype: type) -> np.ndarray:
         """Concatenate the array attribute `field`, such as "threshold", of every `Tree`, as `dtype`."""

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,14 @@ from oocgbm.model.column_record import ColumnRecord, checked_texts
 from oocgbm.model.ensemble import Model
 from oocgbm.model.outputs import output_transform
 from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
+from oocgbm.model.written_names import with_originals
 from oocgbm.params import Params, parse_text_options
+from oocgbm_storage import Names
 from oocgbm_storage.locations import Location
 
 _INT32_MAX = 2**31 - 1
 _MOST_CLASSES = 1 << 20
+_PIECE_LETTERS = 1 << 18
 _BYTE_ORDER_MARK = "\ufeff"
 
 
@@ -30,17 +35,28 @@ def read_model(path: Location) -> Model:
 
 
 def parse_model(text: str) -> Model:
-    return _parse(io.StringIO(text, newline=None), "model_str")
+    # A StringIO would take four bytes for each letter.
+    encoded = io.BytesIO(text.encode("utf-8", "surrogatepass"))
+    return _parse(io.TextIOWrapper(encoded, encoding="utf-8", errors="surrogatepass"), "model_str")
+
+
+@contextlib.contextmanager
+def _expecting(key: str, expected: str) -> Iterator[None]:
+    """Turn a failure to make sense of the JSON in the line `key` into the error that it is not `expected`."""
+    try:
+        yield
+    except (InputError, ValueError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"{key} is not {expected}") from None
 
 
 class _Fields(dict[str, str]):
     """The `key=value` lines of the header or of one tree."""
 
-    def words(self, key: str, count: int) -> list[str]:
+    def words(self, key: str, count: int, collect: Callable[[Iterable[str]], Sequence[str]] = list) -> Sequence[str]:
+        """Return the `count` words of the line `key`, in the sequence that `collect` makes of them."""
         if key not in self:
             raise InputError(f"{key} is missing")
-        # Only the plain space separates: LightGBM leaves other white space in feature names.
-        words = list(filter(None, self[key].split(" ")))
+        words = collect(filter(None, itertools.chain.from_iterable(_split_in_pieces(self[key]))))
         if len(words) != count:
             raise InputError(f"{key} has {len(words)} values, not {count}")
         return words
@@ -69,10 +85,8 @@ class _Fields(dict[str, str]):
     @contextlib.contextmanager
     def json_value(self, key: str, default: str, expected: str) -> Iterator[Any]:
         """Yield line `key` (or `default`) as parsed JSON. A failure in the `with` says that it is not `expected`."""
-        try:
+        with _expecting(key, expected):
             yield json.loads(self.get(key) or default)
-        except (InputError, ValueError, TypeError, AttributeError, RecursionError):
-            raise InputError(f"{key} is not {expected}") from None
 
     def _numbers(self, key: str, count: int, dtype: type, kind: str) -> np.ndarray:
         words = self.words(key, count)
@@ -82,11 +96,20 @@ class _Fields(dict[str, str]):
             raise InputError(f"{key} holds a value that is not {kind}") from None
 
 
+def _split_in_pieces(line: str) -> Iterator[list[str]]:
+    """Split a line at its spaces, a piece at a time. LightGBM leaves other white space in feature names."""
+    start = 0
+    while (stop := line.find(" ", start + _PIECE_LETTERS)) >= 0:
+        yield line[start:stop].split(" ")
+        start = stop
+    yield line[start:].split(" ")
+
+
 def _parse(file: io.TextIOBase, source: str) -> Model:
     # The limit keeps a large file of another kind from being read whole.
     if file.readline(100).lstrip(_BYTE_ORDER_MARK).strip() != "tree":
         raise InputError(f"{source} is not a LightGBM text model: its first line is not 'tree'")
-    lines = enumerate((line.rstrip("\n") for line in file), start=2)
+    lines = enumerate(map(operator.methodcaller("rstrip", "\n"), file), start=2)
     sections = _sections(lines, source)
     _, _, header = next(sections)
     try:
@@ -139,8 +162,8 @@ def _parse_header(header: _Fields) -> Model:
         objective=objective,
         trees_per_round=num_class,
         label_index=header.integer("label_index", -1),
-        feature_names=header.words("feature_names", features),
-        feature_infos=header.words("feature_infos", features),
+        feature_names=header.words("feature_names", features, Names.of),
+        feature_infos=header.words("feature_infos", features, Names.of),
         average_output="average_output" in header,
         monotone_constraints=header.get("monotone_constraints", ""),
     )
@@ -150,11 +173,9 @@ def _parse_header(header: _Fields) -> Model:
 
 def _parse_our_lines(header: _Fields, model: Model, features: int) -> None:
     """Read the header lines that oocgbm adds to LightGBM's format into `model`."""
-    with header.json_value("original_feature_names", "{}", "a JSON object of names by feature index") as originals:
-        for index, name in originals.items():
-            if not isinstance(name, str) or not 0 <= int(index) < features:
-                raise ValueError
-            model.feature_names[int(index)] = name
+    with _expecting("original_feature_names", "a JSON object of names by feature index"):
+        originals = header.get("original_feature_names") or "{}"
+        model.feature_names = with_originals(Names.of(model.feature_names), originals)
     with header.json_value(
         "category_names", "{}", "a JSON object of lists of distinct names by feature index"
     ) as lists:

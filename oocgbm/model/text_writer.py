@@ -1,19 +1,21 @@
 """Writes a model as LightGBM's text."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from oocgbm.model.ensemble import Model
 from oocgbm.model.tree import Tree
+from oocgbm.model.written_names import written_names
+from oocgbm_storage.names import RUN_LENGTH, Names
 
 _LARGEST_COUNT = 2**31 - 1
-# White space and controls split the list, LightGBM's JSON dump breaks on or refuses the punctuation, lone
-# surrogates have no UTF-8, and LightGBM's header parser drops an outer "=".
-_UNSAFE_IN_NAME = re.compile(r'[\s\x00-\x1f\x7f-\x9f\ud800-\udfff",:\[\]{}\\]|^=|=$')
+# LightGBM allows only one "=" in a header line.
+_ESCAPED_EQUALS = r"\u003d"
 # LightGBM turns parameter values into JSON without escaping them.
 _UNSAFE_IN_PARAMETER = re.compile(r'[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"\\]')
 
@@ -30,7 +32,8 @@ def write_model(model: Model, path: Path, importance_type: str = "split") -> Non
 
 def _sections(model: Model, importance_type: str) -> Iterator[str]:
     importance = model.feature_importance(importance_type)
-    names, original_names = _encode_names(model.feature_names)
+    original_names = Names.of(model.feature_names)
+    names, changed = written_names(original_names)
     trees = [f"Tree={index}\n{_tree_text(tree)}\n\n" for index, tree in enumerate(model.trees)]
 
     yield "tree\nversion=v4\n"
@@ -43,9 +46,10 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
         yield f"objective={model.objective}\n"
     if model.average_output:
         yield "average_output\n"
-    yield f"feature_names={' '.join(names)}\n"
+    yield from _long_line("feature_names=", names)
+    if len(changed):
+        yield from _long_line("original_feature_names={", _original_names(original_names, changed), ",", "}")
     optional = {
-        "original_feature_names": _header_json(original_names),
         "column_names": _header_json(model.column_names),
         "pandas_features": " ".join(map(str, model.pandas_features)),
         "category_names": _header_json(model.categories),
@@ -54,13 +58,14 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
         "monotone_constraints": model.monotone_constraints,
     }
     yield from (f"{key}={value}\n" for key, value in optional.items() if value)
-    yield f"feature_infos={' '.join(model.feature_infos)}\n"
+    yield from _long_line("feature_infos=", model.feature_infos)
     yield f"tree_sizes={' '.join(str(len(tree)) for tree in trees)}\n\n"
     yield from trees
     yield "end of trees\n\nfeature_importances:\n"
-    whole = np.floor(importance)
-    for feature in np.argsort(-whole, kind="stable")[: np.count_nonzero(whole)].tolist():
-        yield f"{names[feature]}={whole[feature]:.0f}\n"
+    listed = np.flatnonzero(importance >= 1)
+    whole = np.floor(importance[listed])
+    order = np.argsort(-whole, kind="stable")
+    yield from (f"{name}={value:.0f}\n" for name, value in zip(names.take(listed[order]), whole[order], strict=True))
     if model.parameters:
         yield "\nparameters:\n"
         for name, value in model.parameters.items():
@@ -69,28 +74,25 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
     yield f"\npandas_categorical:{model.pandas_categorical}\n"
 
 
-def _encode_names(names: Sequence[str]) -> tuple[list[str], dict[int, str]]:
-    """Return plain, distinct names that LightGBM can load, and the original of each changed name by its index."""
-    written = list(names)
-    used = set()
-    changed = {}
-    for index, name in enumerate(names):
-        if name and name not in used and not _UNSAFE_IN_NAME.search(name):
-            used.add(name)
-        else:
-            changed[index] = name
-    for index, name in changed.items():
-        plain = _UNSAFE_IN_NAME.sub("_", name) or f"Column_{index}"
-        while plain in used:
-            plain = f"{plain}_{index}"
-        used.add(plain)
-        written[index] = plain
-    return written, changed
+def _long_line(key: str, parts: Iterable[str], separator: str = " ", end: str = "") -> Iterator[str]:
+    """Yield `key`, then `parts` with `separator` between them, then `end` and a line end. Few parts are in memory."""
+    yield key
+    remaining, before = iter(parts), ""
+    while run := list(itertools.islice(remaining, RUN_LENGTH)):
+        yield before + separator.join(run)
+        before = separator
+    yield f"{end}\n"
+
+
+def _original_names(names: Names, changed: np.ndarray) -> Iterator[str]:
+    """Yield the members of a JSON object that has the `names` with the indices `changed`."""
+    for index, name in zip(changed, names.take(changed), strict=True):
+        yield f'"{index}":{json.dumps(name)}'.replace("=", _ESCAPED_EQUALS)
 
 
 def _header_json(value: object) -> str:
-    """Return `value` as JSON, or "" if empty. "=" is escaped, since LightGBM allows only one in a header line."""
-    return json.dumps(value, separators=(",", ":")).replace("=", r"\u003d") if value else ""
+    """Return `value` as JSON, with "=" escaped, or "" if it is empty."""
+    return json.dumps(value, separators=(",", ":")).replace("=", _ESCAPED_EQUALS) if value else ""
 
 
 def _tree_text(tree: Tree) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.booster import Booster
+from oocgbm.booster import Booster, state_of
 from oocgbm.plotting.canvas import Pair, chart_axes, check_canvas, literal, optional_module, pyplot, set_titles
 from oocgbm.plotting.tree_nodes import INK, LINE, PATH, describe_tree, format_number
 from oocgbm.runtime.progress import log
@@ -51,7 +51,7 @@ def plot_importance(
     model = _booster_of(booster)
     if importance_type == "auto":
         importance_type = getattr(booster, "importance_type", "split")
-    importance, names = model.feature_importance(importance_type), model.feature_name()
+    importance, names = model.feature_importance(importance_type), state_of(model).model.feature_names
     features = _ranked(importance, ignore_zero, max_num_features)
     values, labels = importance[features].tolist(), [as_label(names[feature]) for feature in features]
     numbers = [format_number(value, precision) if importance_type == "gain" else str(value) for value in values]

@@ -21,8 +21,9 @@ def match_names(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray:
 
     Equal names match first. The rest match if they have the same `plain_name`, and no other unmatched name has it.
     """
-    if wanted == (names := Names.of(names)) and not len(names.repeats()):
+    if wanted == names:
         return np.arange(len(names))
+    names = Names.of(names)
     found = names.find(wanted)
     unmatched = np.flatnonzero(found == ABSENT)
     if not len(unmatched):

@@ -19,7 +19,7 @@ from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.planning.forecast import log_expectations
 from oocgbm.runs.checkpoint import Checkpoints, Record, Results, Saved
 from oocgbm.runs.model_state import ModelState
-from oocgbm.runs.setup import empty_model
+from oocgbm.runs.setup import empty_models
 from oocgbm.runs.user_functions import UserFunction, call_metrics, call_objective
 from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.faults import DamagedCache
@@ -88,10 +88,7 @@ class Session:
             progress.log.info("Resuming from round %d of the checkpoint in %s", len(saved.records), checkpoints.folder)
         with trainer.activate():
             self.sizes = trainer.plan(saved.sizes)
-        self.models = [
-            ModelState(empty_model(params, spec, index, self.sizes), params, origins)
-            for index in range(len(spec.models))
-        ]
+        self.models = [ModelState(model, params, origins) for model in empty_models(params, spec, self.sizes)]
         self._verified_at, self._last_cost = time.monotonic(), 0.0
         self.is_check_due = False
         """Whether to verify and save after the next round, even if `checkpoint_interval` has not passed."""

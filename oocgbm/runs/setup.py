@@ -1,5 +1,6 @@
 """Turns a run's parameters and Datasets into its `RunSpec`, and refuses those that do not fit together."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -119,22 +120,18 @@ def _check_continuable(model: Model, params: Params, objective: Objective, strat
         log.info("input_model has objective=%s, but this run has %s", model.objective, objective.text)
 
 
-def empty_model(params: Params, spec: RunSpec, index: int, sizes: WorkingSizes) -> Model:
-    """Return model `index` (its fold, or 0) with no trees yet. Its parameters record the working sets' `sizes`."""
-    data, store, model_spec = spec.data, spec.data.store, spec.models[index]
-    decided = {"working_set_features": sizes.features, "working_set_rows": sizes.rows and sizes.rows[index]}
-    settings: dict[str, Any] = {name: size for name, size in decided.items() if size}
+def empty_models(params: Params, spec: RunSpec, sizes: WorkingSizes) -> list[Model]:
+    """Return the run's models with no trees yet. Their parameters record the working sets' `sizes`."""
+    data, store = spec.data, spec.data.store
+    settings: dict[str, Any] = {}
     if lists := recorded_lists(store):
         # Loading matches category lists to features by this parameter, and a frame's dtypes may have overruled it.
         settings["categorical_feature"] = np.flatnonzero(store.features.categorical).tolist()
     has_kept_label = params.label_column not in ("", NO_LABEL, store.binning.get("label_column"))
     # The trees of input_model may still need the categories of a feature that new trees leave out.
     used_by_input_model = [feature for tree in spec.input_trees for feature in tree.split_feature]
-    return Model.for_features(
+    shared = Model.for_features(
         store.features,
-        objective=model_spec.objective.text,
-        trees_per_round=model_spec.objective.classes,
-        parameters=params.updated(recorded_binning(store) | settings).for_model(),
         label_index=data.label_index,
         label_classes=list(data.label_classes),
         text_options=dict(store.binning.get("text") or {}),
@@ -143,5 +140,18 @@ def empty_model(params: Params, spec: RunSpec, index: int, sizes: WorkingSizes) 
         column_names=list(store.binning.get(COLUMN_NAMES, ())),
         ignored=np.setdiff1d(data.ignored_features, used_by_input_model),
         monotone_constraints=" ".join(map(str, params.monotone_constraints)) if spec.constraints.is_monotone else "",
-        average_output=model_spec.strategy.averages_trees,
     )
+    models = []
+    for index, model_spec in enumerate(spec.models):
+        decided = {"working_set_features": sizes.features, "working_set_rows": sizes.rows and sizes.rows[index]}
+        own_settings = {name: size for name, size in decided.items() if size} | settings
+        model = dataclasses.replace(
+            shared,
+            trees=[],
+            objective=model_spec.objective.text,
+            trees_per_round=model_spec.objective.classes,
+            parameters=params.updated(recorded_binning(store) | own_settings).for_model(),
+            average_output=model_spec.strategy.averages_trees,
+        )
+        models.append(model)
+    return models

@@ -14,6 +14,7 @@ from oocgbm.datasets.access import is_binned_on_the_way, open_dataset
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import TEXT_OPTIONS, Params
+from oocgbm.readers.source import has_own_names
 from oocgbm.sklearn._classes import ClassWeight
 from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._inputs import ARRAY_RULES, count_columns, is_out_of_core, is_plain_array
@@ -197,9 +198,9 @@ class OOCGBMModel(BaseEstimator):
             self._classes = fitting.classes
         self._columns_in = count_columns(fitting.training.X)
         self._rounds = booster.best_iteration or booster.current_iteration()
-        self.fitted_, self.n_features_in_, names = True, booster.num_feature(), booster.feature_name()
-        if not all(name in (default_name(index), str(index)) for index, name in enumerate(names)):
-            self.feature_names_in_ = np.array(names, object)
+        self.fitted_, self.n_features_in_, names = True, booster.num_feature(), state_of(booster).model.feature_names
+        if has_own_names(names) and not all(name in (default_name(at), str(at)) for at, name in enumerate(names)):
+            self.feature_names_in_ = np.array(list(names), object)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
         return self

@@ -32,15 +32,7 @@ class Names(Sequence[str]):
 
     @staticmethod
     def of(names: Iterable[str]) -> "Names":
-        if isinstance(names, Names):
-            return names
-        texts, lengths, remaining = [], [np.zeros(1, np.int64)], iter(names)
-        while run := list(itertools.islice(remaining, RUN_LENGTH)):
-            text = "".join(run)
-            sized = run if text.isascii() else [name.encode("utf-8", _ERRORS) for name in run]
-            texts.append(text.encode("utf-8", _ERRORS))
-            lengths.append(np.fromiter(map(len, sized), np.int64, len(run)))
-        return Names.from_utf8(b"".join(texts), np.cumsum(np.concatenate(lengths)))
+        return names if isinstance(names, Names) else Names.from_utf8(*_encoded(names))
 
     @staticmethod
     def defaults(count: int, first: int = 0) -> "Names":
@@ -59,7 +51,12 @@ class Names(Sequence[str]):
     @staticmethod
     def join(parts: Sequence[Sequence[str]]) -> "Names":
         """Return the names of all `parts`, one after another."""
-        return Names.of(parts[0] if len(parts) == 1 else itertools.chain.from_iterable(parts))
+        if len(parts) == 1:
+            return Names.of(parts[0])
+        texts, offsets = zip(*(Names.of(part).utf8() for part in parts), strict=True)
+        firsts = itertools.accumulate(map(len, texts), initial=0)
+        ends = [some[1:] + first for some, first in zip(offsets, firsts, strict=False)]
+        return Names.from_utf8(np.concatenate(texts), np.concatenate([[0], *ends]))
 
     @property
     def are_defaults(self) -> bool:
@@ -68,6 +65,7 @@ class Names(Sequence[str]):
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the text and its offsets, without the 12 a name that the first look-up adds."""
         return 0
 
     @abc.abstractmethod
@@ -94,6 +92,14 @@ class Names(Sequence[str]):
             return self._between(int(indices[0]), int(indices[-1]) + 1)
         runs = (self._at(indices[start : start + RUN_LENGTH]) for start in range(0, len(indices), RUN_LENGTH))
         return Names.of(itertools.chain.from_iterable(runs))
+
+    def replaced(self, indices: ArrayLike, others: Sequence[str]) -> "Names":
+        """Return a copy that has `others` at `indices`."""
+        if not len(others):
+            return self
+        places = np.arange(len(self))
+        places[np.asarray(indices)] = np.arange(len(self), len(self) + len(others))
+        return Names.join([self, others]).take(places)
 
     def runs(self) -> Iterator[list[str]]:
         """Yield all the names, as lists of `RUN_LENGTH` strings. The last list may be shorter."""
@@ -149,6 +155,17 @@ class Names(Sequence[str]):
     def _find_run(self, wanted: list[str]) -> Sequence[int]: ...
 
 
+def _encoded(names: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the UTF-8 bytes of `names` back to back, and the offsets at which they start and end."""
+    texts, offsets, remaining = bytearray(), bytearray(8), iter(names)
+    while run := list(itertools.islice(remaining, RUN_LENGTH)):
+        text = "".join(run)
+        sized = run if text.isascii() else [name.encode("utf-8", _ERRORS) for name in run]
+        offsets += (len(texts) + np.fromiter(map(len, sized), np.int64, len(run)).cumsum()).data
+        texts += text.encode("utf-8", _ERRORS)
+    return np.frombuffer(texts, np.uint8), np.frombuffer(offsets, np.int64)
+
+
 class _Defaults(Names):
     """Default names with consecutive `numbers`."""
 
@@ -166,8 +183,7 @@ class _Defaults(Names):
         return not self or self._numbers.start == 0
 
     def utf8(self) -> tuple[np.ndarray, np.ndarray]:
-        text = b"".join("".join(run).encode() for run in self.runs())
-        return np.frombuffer(text, np.uint8), np.cumsum(np.fromiter(itertools.chain([0], map(len, self)), np.int64))
+        return _encoded(self)
 
     def find(self, wanted: Sequence[str]) -> np.ndarray:
         return np.arange(len(self)) if isinstance(wanted, _Defaults) and self == wanted else super().find(wanted)

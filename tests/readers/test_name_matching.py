@@ -18,4 +18,5 @@ def test_a_name_matches_its_equal_or_else_its_only_near_namesake():
     draw = random.Random(0)
     for _ in range(1000):
         wanted, names = (draw.choices(words, k=draw.randrange(6)) for _ in range(2))
-        assert match_names(wanted, names).tolist() == [match_one(name, wanted, names) for name in wanted]
+        expected = range(len(names)) if wanted == names else [match_one(name, wanted, names) for name in wanted]
+        assert match_names(wanted, names).tolist() == list(expected)

@@ -41,8 +41,8 @@ class ModelNeeds:
         places = present_features(model, origin, roles.names)  # the store's number for each of the model's features
         text = set(roles.features[roles.is_text].tolist())
         coded = roles.lists  # features binned as pandas codes, which are the model's codes already
-        lists = value_lists(model, lambda: [old for old, new in places.items() if new in text or new in coded])
-        names = category_names(model, lists, [old for old, new in places.items() if new not in coded])
+        lists = value_lists(model, lambda: places.features_in([*text, *coded]))
+        names = category_names(model, lists, [old for old in lists if old in places and places[old] not in coded])
         codes = {old: some for old, some in _category_codes(model, forest).items() if old in places}
         self._named = {places[old] for old in codes if old in names}
         # Names stay in the model's order, so that its codes are also those of a model that is trained on this store.
@@ -69,12 +69,12 @@ class ModelNeeds:
         missing, fullest = table.missing.copy(), table.most_frequent_bin.copy()
         minimum, maximum = table.minimum.copy(), table.maximum.copy()
         missing[self._with_nan_bin] = MISSING_NAN
-        edges = [table.edges_of(feature) for feature in range(len(table))]
+        edges = {}
         for feature, needed in self._edges.items():
             name = quote(table.names[feature])
             if table.categorical[feature]:
                 raise InputError(f"the column {name} holds text, but the model takes numbers")
-            data_edges, nan_bins = edges[feature], int(missing[feature] == MISSING_NAN)
+            data_edges, nan_bins = table.edges_of(feature), int(missing[feature] == MISSING_NAN)
             edges[feature] = merged = _merge_edges(data_edges, np.unique(needed), int(max_bins[feature]) - nan_bins)
             if len(merged) + nan_bins > MOST_BINS:
                 raise InputError(f"the model's thresholds on {name} need more than the {MOST_BINS:,} bins of a feature")
@@ -90,9 +90,8 @@ class ModelNeeds:
                 commonest = found[fullest[feature] - 1]
                 fullest[feature] = kept.index(commonest) + 1 if commonest in kept else 0
             categories[feature] = kept
-        offsets = np.cumsum([0, *map(len, edges)])
         facts = (missing, minimum, maximum, fullest, table.split_support)
-        return FeatureTable.create(table.names, np.concatenate(edges), offsets, *facts, categories=categories)
+        return FeatureTable.create(table.names, *_with_edges(table, edges), *facts, categories=categories)
 
     def _merge_categories(self, table: FeatureTable, feature: int) -> list[Any]:
         found, needed = table.categories[feature], self._categories[feature]
@@ -103,6 +102,15 @@ class ModelNeeds:
             return kept
         admitted = set(kept)  # codes stay in the order of their counts
         return [code for code in dict.fromkeys([*found, *needed]) if code in admitted]
+
+
+def _with_edges(table: FeatureTable, changed: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the `edges` and `edge_offsets` of `table`, once the features in `changed` have the edges given there."""
+    counts, pieces, start = np.diff(table.edge_offsets), [], 0
+    for feature in sorted(changed):
+        pieces += [table.edges[start : table.edge_offsets[feature]], changed[feature]]
+        counts[feature], start = len(changed[feature]), table.edge_offsets[feature + 1]
+    return np.concatenate([*pieces, table.edges[start:]]), np.concatenate([[0], np.cumsum(counts)])
 
 
 def _category_codes(model: Model, forest: Forest) -> dict[int, list[int]]:
