@@ -7,6 +7,7 @@ It exits with 1 if a check fails, and names it.
 """
 
 import argparse
+import importlib.util
 import json
 import sys
 import tempfile
@@ -14,7 +15,9 @@ from pathlib import Path
 
 from benchmarks import (
     awkward_input,
+    baseline,
     clusters,
+    columns,
     cpu,
     ingest,
     limits,
@@ -24,6 +27,7 @@ from benchmarks import (
     prediction,
     ranking,
     sizes,
+    sparse,
 )
 from benchmarks.harness import Bench
 
@@ -34,6 +38,9 @@ SUITES = {
     "links": limits.links,
     "scaling": limits.scaling,
     "sizes": sizes.proofs,
+    "columns": columns.reads,
+    "sparse": sparse.against_peers,
+    "baseline": baseline.against_other_version,
     "cpu": cpu.against_lightgbm,
     "ranking": ranking.against_lightgbm,
     "cpu-scans": cpu.out_of_core,
@@ -57,6 +64,16 @@ def main() -> int:
     )
     parser.add_argument("--scale", type=float, default=1, help="shrink rows and budgets, to try the script out")
     parser.add_argument("--timeout", type=float, help="ingest: end a measurement after so many seconds")
+    parser.add_argument(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cuda" if importlib.util.find_spec("cupy") else "cpu",
+        help="columns, sparse, baseline: where to train; by default the GPU, if CuPy is installed",
+    )
+    parser.add_argument(
+        "--corpus", type=Path, help="sparse: a folder that has a folder of texts for each of two classes"
+    )
+    parser.add_argument("--baseline", type=Path, help="baseline: a checkout of the version to compare with")
     parser.add_argument("--json", type=Path, help="add the results to this file, one object a line")
     arguments = parser.parse_args()
 
@@ -66,7 +83,8 @@ def main() -> int:
                 print(json.dumps(result), file=file)
 
     with tempfile.TemporaryDirectory() as temporary:
-        bench = Bench(arguments.folder or Path(temporary), arguments.disk, arguments.scale, record, arguments.timeout)
+        options = {name: getattr(arguments, name) for name in ("timeout", "device", "corpus", "baseline")}
+        bench = Bench(arguments.folder or Path(temporary), arguments.disk, arguments.scale, record, **options)
         bench.folder.mkdir(parents=True, exist_ok=True)
         SUITES[arguments.suite](bench, arguments.workloads)
     for failure in bench.failures:

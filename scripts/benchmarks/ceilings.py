@@ -32,7 +32,7 @@ def files_to_gpu(store: Path, direct: bool, repeats: int) -> float:
     import cupy
     import cupyx
 
-    files = [file for file in store.glob("bins-*/c/*/*/0") if file.stat().st_size >= _LEAST_CHUNK_BYTES]
+    files = [file for file in store.glob("*/c/*/**/*") if file.stat().st_size >= _LEAST_CHUNK_BYTES]
     size, threads = max(file.stat().st_size for file in files), len(os.sched_getaffinity(0))
     lanes = [
         (cupyx.zeros_pinned(size, "u1"), cupy.empty(size, "u1"), cupy.cuda.Stream(non_blocking=True))

@@ -1,7 +1,6 @@
 """The CPU: beside LightGBM in memory, and out of core."""
 
 import statistics
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,16 @@ from typing import Any
 import numpy as np
 
 import oocgbm
-from benchmarks.harness import AUC_TOLERANCE, Bench, isolated, measured_run, test_auc
+from benchmarks.harness import (
+    AUC_TOLERANCE,
+    GB,
+    Bench,
+    isolated,
+    measured_run,
+    peak_resident_bytes,
+    seconds_of,
+    test_auc,
+)
 from benchmarks.workloads import BASE_PARAMS, TREE_SHAPES, Workload
 
 _SHAPES = {"cpu-tall": "63 leaves", "cpu-wide": "31 leaves"}
@@ -32,15 +40,12 @@ def _both(workload: Workload, params: dict[str, Any]) -> dict[str, float]:
     params = params | {"max_bin": workload.max_bin}
     run = measured_run(oocgbm.Dataset(X, y), params, _ROUNDS)
     params = BASE_PARAMS | params | {"verbosity": -1}
-    peer, seconds = lightgbm.Booster(params, lightgbm.Dataset(X, y, params=params)), []
-    for _ in range(_ROUNDS):
-        started = time.perf_counter()
-        peer.update()
-        seconds.append(time.perf_counter() - started)
+    peer = lightgbm.Booster(params, lightgbm.Dataset(X, y, params=params))
+    peer_seconds = statistics.median([seconds_of(peer.update) for _ in range(_ROUNDS)][1:])
     return {
         "seconds": run.median_seconds,
-        "lightgbm_seconds": statistics.median(seconds[1:]),
-        "times_faster": statistics.median(seconds[1:]) / run.median_seconds,
+        "lightgbm_seconds": peer_seconds,
+        "times_faster": peer_seconds / run.median_seconds,
         "auc": float(roc_auc_score(test_y, run.booster.predict(test_X))),
         "lightgbm_auc": float(roc_auc_score(test_y, peer.predict(test_X))),
     }
@@ -67,13 +72,11 @@ def _build(workloads: list[Workload], folder: Path) -> list[Path]:
 
 
 def _small_budget(store: Path) -> dict[str, float]:
-    import resource
-
     run = measured_run(oocgbm.Dataset(store), _CPU | {"host_memory": "200MB"}, 4)
     return {
         "seconds": run.median_seconds,
         "scans": run.scans(),
-        "peak_host_GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+        "peak_host_GB": peak_resident_bytes() / GB,
     }
 
 

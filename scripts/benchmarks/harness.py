@@ -1,17 +1,19 @@
 """What every suite needs: processes of their own, stores, measured training runs, and a record of the results."""
 
 import contextlib
+import importlib
 import multiprocessing
 import statistics
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 
 import oocgbm
@@ -37,6 +39,9 @@ class Bench:
     scale: float
     record: Callable[[dict[str, Any]], None]
     timeout: float | None = None
+    device: str = "cpu"
+    corpus: Path | None = None
+    baseline: Path | None = None
     failures: list[str] = field(default_factory=list)
 
     def workload(self, name: str) -> Workload:
@@ -56,10 +61,50 @@ class Bench:
         if not holds:
             self.failures.append(claim)
 
+    def target(self, title: str, figure: float, *, most: float | None = None, least: float | None = None) -> None:
+        """Prints a figure beside its target, and counts a miss as a failure."""
+        is_met = (most is None or figure <= most) and (least is None or figure >= least)
+        bound = f"at least {least:.4g}" if most is None else f"at most {most:.4g}"
+        print(f"{title}: {figure:.4g}, for a target of {bound}: {'met' if is_met else 'MISSED'}", flush=True)
+        self.record({"title": title, "figure": figure, "most": most, "least": least})
+        self.check(is_met, f"{title} is {figure:.4g}, and should be {bound}")
+
+    def run_jobs(self, jobs: dict[str, Callable[["Bench"], None]], names: Iterable[str]) -> None:
+        if unknown := [name for name in names if name not in jobs]:
+            raise SystemExit(f"this suite has no job {unknown[0]}; it has {', '.join(jobs)}")
+        for name in names:
+            jobs[name](self)
+
     def check_against_exact(self, title: str, figures: dict[str, Any]) -> None:
         """For a way to scan less, whose figures have `same_trees`, or `auc` and `exact_auc`."""
         self.check(figures.get("same_trees", True), f"{title}: the trees are the exact ones")
         self.check(figures.get("exact_auc", 0) - figures.get("auc", 1) <= AUC_TOLERANCE, f"{title}: the AUC holds")
+
+
+def seconds_of(function: Callable[..., Any], *arguments: Any) -> float:
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started
+
+
+def peak_resident_bytes() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def bytes_read() -> int:
+    """All that this process has read from any file, as Linux counts it. Bytes from the page cache count too."""
+    return psutil.Process().io_counters().read_chars if psutil.LINUX else 0
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def array_library(device: str) -> Any:
+    """The library in which to generate tables for that `device_type`."""
+    return importlib.import_module("cupy" if device == "cuda" else "numpy")
 
 
 def gpu_name() -> str:
@@ -127,6 +172,8 @@ class Run:
     scanned: list[int]
     passes: list[int]
     """Like `scanned`, for each round."""
+    read: list[int]
+    """What `bytes_read` grew by in each round."""
 
     @property
     def seconds(self) -> list[float]:
@@ -150,16 +197,15 @@ def measured_run(data: oocgbm.Dataset, params: dict[str, Any], rounds: int) -> R
     marks = []
 
     def note(env: Any) -> None:
-        marks.append((env.model.report["bytes_scanned"], env.model.report["passes"]))
+        marks.append((env.model.report["bytes_scanned"], env.model.report["passes"], bytes_read()))
 
     note.before_iteration = True  # type: ignore[attr-defined]
     with peak_memory(params["device_type"] == "cuda") as peaks:
         started = time.perf_counter()
         booster = oocgbm.train(BASE_PARAMS | params, data, rounds, callbacks=[note])
         setup_seconds = time.perf_counter() - started - sum(booster.report["round_seconds"])
-    marks.append((booster.report["bytes_scanned"], booster.report["passes"]))
-    scanned, passes = ([later - earlier for earlier, later in zip(counts, counts[1:])] for counts in zip(*marks))  # noqa: B905, RUF007
-    return Run(booster, setup_seconds, peaks, scanned, passes)
+        marks.append((booster.report["bytes_scanned"], booster.report["passes"], bytes_read()))
+    return Run(booster, setup_seconds, peaks, *np.diff(marks, axis=0).T.tolist())
 
 
 def planned_seconds(path: Path, params: dict[str, Any], rounds: int) -> float:

@@ -14,10 +14,10 @@ from benchmarks import ceilings
 from benchmarks.harness import GB, Bench, build_on_gpu, cuda_context_gb, gpu_name, isolated, measured_run
 from benchmarks.kernel_timer import timed_kernels
 from benchmarks.workloads import TREE_SHAPES
-from oocgbm.streaming.plan import Tier
 
 _EXACT = {"device_type": "cuda", "look_ahead": False}
-_LEAST_KERNEL_RATE, _LEAST_LINK_SHARE, _MOST_GROWTH = 1000, 0.8, 11
+_LEAST_KERNEL_RATE, _MOST_GROWTH = 1000, 11
+LEAST_LINK_SHARE = 0.8
 
 
 def _store(bench: Bench, name: str) -> Path:
@@ -57,13 +57,13 @@ def links(bench: Bench, names: list[str]) -> None:
         source = _store(bench, name)
         with tempfile.TemporaryDirectory(dir=bench.disk) as folder:
             store = Path(folder) / source.name
-            _copy_folder(source, store)
-            for link, figures in isolated(_links, store, bench.budget("4GB"), bench.budget("3GB")).items():
+            copy_folder(source, store)
+            for link, figures in isolated(scan_rates, store, bench.budget("4GB"), bench.budget("3GB")).items():
                 bench.show(f"{name}, from {link}", card=gpu_name(), **figures)
-                bench.check(figures["share"] >= _LEAST_LINK_SHARE, f"{name}: a scan from {link} keeps the link busy")
+                bench.check(figures["share"] >= LEAST_LINK_SHARE, f"{name}: a scan from {link} keeps the link busy")
 
 
-def _copy_folder(source: Path, target: Path) -> None:
+def copy_folder(source: Path, target: Path) -> None:
     files: list[tuple[str, str]] = []
     shutil.copytree(source, target, copy_function=lambda *pair: files.append(pair))
     with ThreadPoolExecutor(8) as pool:
@@ -71,7 +71,7 @@ def _copy_folder(source: Path, target: Path) -> None:
     os.sync()
 
 
-def _links(store: Path, gpu_memory: int, small_host_memory: int) -> dict[str, dict[str, float]]:
+def scan_rates(store: Path, gpu_memory: int, small_host_memory: int) -> dict[str, dict[str, float]]:
     paths = {
         "pinned RAM": ({}, 4, ceilings.pinned_to_gpu),
         "the page cache": (
@@ -90,11 +90,8 @@ def _links(store: Path, gpu_memory: int, small_host_memory: int) -> dict[str, di
         data = oocgbm.Dataset(store)
         run = measured_run(data, _EXACT | {"num_leaves": 2, "gpu_memory": gpu_memory} | settings, rounds)
         # What was cached in RAM did not come over the link in question.
-        table = data._cache.plan
-        share = (
-            table.bin_bytes(Tier.DISK) / (table.bin_bytes(Tier.HOST) + table.bin_bytes(Tier.DISK)) if settings else 1
-        )
-        rate = share * statistics.mean(run.scanned[1:]) / statistics.mean(run.seconds[1:]) / GB
+        moved = run.read if settings else run.scanned
+        rate = statistics.mean(moved[1:]) / statistics.mean(run.seconds[1:]) / GB
         del data
         bare = measure_bare()
         results[link] = {"scan_GB/s": rate, "bare_GB/s": bare, "share": rate / bare}

@@ -22,7 +22,10 @@ BASE_PARAMS = {"objective": "binary", "learning_rate": 0.1, "verbosity": 0}
 
 @dataclass(frozen=True)
 class Workload:
-    """Standard normal features. `useful` of them, with an interaction and a sine, decide a noisy binary label."""
+    """Standard normal features. `useful` of them, with an interaction and a sine, decide a noisy binary label.
+
+    With `levels`, the features are uniform integers below that number instead.
+    """
 
     name: str
     rows: int
@@ -32,6 +35,7 @@ class Workload:
     useful: int = 200
     signed_labels: bool = False
     seed: int = 0
+    levels: int | None = None
 
     def test_set(self) -> "Workload":
         return replace(
@@ -48,11 +52,20 @@ class Workload:
         for index, start in enumerate(range(0, self.rows, step)):
             random = xp.random.RandomState(1_000_003 * self.seed + index)
             shape = (min(step, self.rows - start), self.features)
-            X = random.standard_normal(shape).astype(np.float32) if xp is np else random.standard_normal(shape, "f")
+            X = self._features(xp, random, shape)
             z = X[:, columns]
+            if self.levels:
+                z = (z - (self.levels - 1) / 2) * (12 / (self.levels**2 - 1)) ** 0.5
             signal = (z * weights).sum(axis=1) + z[:, 0] * z[:, 1] + xp.sin(2 * z[:, 2])
             y = (signal + random.logistic(size=len(X)) > 0).astype(xp.float32)
             yield X, 2 * y - 1 if self.signed_labels else y
+
+    def _features(self, xp: Any, random: Any, shape: tuple[int, int]) -> Any:
+        if xp is np and self.levels:
+            return random.randint(0, self.levels, shape, np.uint8)
+        if self.levels:
+            return xp.ceil(random.random_sample(shape, "f") * self.levels).clip(1) - 1
+        return random.standard_normal(shape).astype(np.float32) if xp is np else random.standard_normal(shape, "f")
 
     def store(self, folder: Path, xp: Any, reference: Path | None = None) -> Path:
         """Bins the table into `folder`, unless it is there already."""
@@ -73,6 +86,8 @@ WORKLOADS = {
         Workload("wide-20GB", 400_000, 100_000, 15, "8GB"),
         Workload("wide-10GB", 200_000, 100_000, 15),
         Workload("narrow", 22_000_000, 8, 255),
+        Workload("columns", 200_000, 10_000, 255, levels=255),
+        Workload("tournament", 5_000_000, 2_376, 255, "1GB", levels=5),
         Workload("cluster-wide", 100_000, 40_960, 15),
         Workload("cluster-tall", 20_000_000, 100, 255),
         Workload("cpu-1.6GB", 80_000, 20_000, 255),

@@ -4,6 +4,8 @@ import statistics
 import time
 from typing import Any
 
+import numpy as np
+
 from benchmarks.harness import peak_memory
 from benchmarks.workloads import Workload
 
@@ -15,10 +17,26 @@ _SHAPES = {
 _PARAMS = {"objective": "binary:logistic", "device": "cuda", "eta": 0.1, "lambda": 0, "min_child_weight": 5}
 
 
+def timed_xgboost(matrix: Any, shape: str, max_bin: int, rounds: int) -> tuple[Any, float]:
+    """Returns the model, and the median seconds of the rounds after the first."""
+    import cupy
+    import xgboost
+
+    times: list[float] = []
+
+    class Clock(xgboost.callback.TrainingCallback):
+        def after_iteration(self, *_: Any) -> bool:
+            cupy.cuda.Device().synchronize()
+            times.append(time.perf_counter())
+            return False
+
+    model = xgboost.train(_PARAMS | _SHAPES[shape] | {"max_bin": max_bin}, matrix, rounds, callbacks=[Clock()])
+    return model, statistics.median(np.diff(times).tolist())
+
+
 def run_xgboost(workload: Workload, rounds: int) -> dict[str, Any]:
     """The seconds to build its matrix, and for each shape of tree its median seconds, test AUC and peak memory."""
     import cupy
-    import numpy as np
     import xgboost
     from sklearn.metrics import roc_auc_score
 
@@ -36,15 +54,6 @@ def run_xgboost(workload: Workload, rounds: int) -> dict[str, Any]:
                 return True
             return False
 
-    class Clock(xgboost.callback.TrainingCallback):
-        def __init__(self) -> None:
-            self.times: list[float] = []
-
-        def after_iteration(self, *_: Any) -> bool:
-            cupy.cuda.Device().synchronize()
-            self.times.append(time.perf_counter())
-            return False
-
     xgboost.set_config(use_cuda_async_pool=True)
     next(workload.batches(cupy))
     started = time.perf_counter()
@@ -53,12 +62,11 @@ def run_xgboost(workload: Workload, rounds: int) -> dict[str, Any]:
     else:
         matrix = xgboost.QuantileDMatrix(Batches(), max_bin=workload.max_bin)
     results: dict[str, Any] = {"build_seconds": time.perf_counter() - started}
-    for shape, limits in _SHAPES.items():
+    for shape in _SHAPES:
         cupy.get_default_memory_pool().free_all_blocks()
-        clock = Clock()
         with peak_memory(on_gpu=True) as peaks:
-            model = xgboost.train(_PARAMS | limits | {"max_bin": workload.max_bin}, matrix, rounds, callbacks=[clock])
+            model, seconds = timed_xgboost(matrix, shape, workload.max_bin, rounds)
         pairs = [(y.get(), model.inplace_predict(X).get()) for X, y in workload.test_set().batches(cupy)]
         auc = roc_auc_score(*map(np.concatenate, zip(*pairs, strict=True)))
-        results[shape] = {"seconds": statistics.median(np.diff(clock.times).tolist()), "auc": float(auc), **peaks}
+        results[shape] = {"seconds": seconds, "auc": float(auc), **peaks}
     return results
