@@ -61,6 +61,12 @@ class _Fields(dict[str, str]):
             raise InputError(f"{key} has {len(words)} values, not {count}")
         return words
 
+    def take_names(self, key: str, count: int) -> Sequence[str]:
+        """Return the words of a line that has one for each feature, and drop the line, which may be very long."""
+        names = self.words(key, count, Names.of)
+        del self[key]
+        return names
+
     def floats(self, key: str, count: int) -> np.ndarray:
         return self._numbers(key, count, np.float64, "a number")
 
@@ -162,8 +168,8 @@ def _parse_header(header: _Fields) -> Model:
         objective=objective,
         trees_per_round=num_class,
         label_index=header.integer("label_index", -1),
-        feature_names=header.words("feature_names", features, Names.of),
-        feature_infos=header.words("feature_infos", features, Names.of),
+        feature_names=header.take_names("feature_names", features),
+        feature_infos=header.take_names("feature_infos", features),
         average_output="average_output" in header,
         monotone_constraints=header.get("monotone_constraints", ""),
     )
@@ -174,7 +180,7 @@ def _parse_header(header: _Fields) -> Model:
 def _parse_our_lines(header: _Fields, model: Model, features: int) -> None:
     """Read the header lines that oocgbm adds to LightGBM's format into `model`."""
     with _expecting("original_feature_names", "a JSON object of names by feature index"):
-        originals = header.get("original_feature_names") or "{}"
+        originals = header.pop("original_feature_names", "") or "{}"
         model.feature_names = with_originals(Names.of(model.feature_names), originals)
     with header.json_value(
         "category_names", "{}", "a JSON object of lists of distinct names by feature index"

@@ -14,8 +14,6 @@ from oocgbm.model.written_names import written_names
 from oocgbm_storage.names import RUN_LENGTH, Names
 
 _LARGEST_COUNT = 2**31 - 1
-# LightGBM allows only one "=" in a header line.
-_ESCAPED_EQUALS = r"\u003d"
 # LightGBM turns parameter values into JSON without escaping them.
 _UNSAFE_IN_PARAMETER = re.compile(r'[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"\\]')
 
@@ -46,9 +44,8 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
         yield f"objective={model.objective}\n"
     if model.average_output:
         yield "average_output\n"
-    yield from _long_line("feature_names=", names)
-    if len(changed):
-        yield from _long_line("original_feature_names={", _original_names(original_names, changed), ",", "}")
+    yield from _long_line("feature_names", names)
+    yield from _original_names(original_names, changed)
     optional = {
         "column_names": _header_json(model.column_names),
         "pandas_features": " ".join(map(str, model.pandas_features)),
@@ -58,7 +55,7 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
         "monotone_constraints": model.monotone_constraints,
     }
     yield from (f"{key}={value}\n" for key, value in optional.items() if value)
-    yield from _long_line("feature_infos=", model.feature_infos)
+    yield from _long_line("feature_infos", model.feature_infos)
     yield f"tree_sizes={' '.join(str(len(tree)) for tree in trees)}\n\n"
     yield from trees
     yield "end of trees\n\nfeature_importances:\n"
@@ -74,25 +71,29 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
     yield f"\npandas_categorical:{model.pandas_categorical}\n"
 
 
-def _long_line(key: str, parts: Iterable[str], separator: str = " ", end: str = "") -> Iterator[str]:
-    """Yield `key`, then `parts` with `separator` between them, then `end` and a line end. Few parts are in memory."""
-    yield key
-    remaining, before = iter(parts), ""
+def _long_line(key: str, words: Iterable[str]) -> Iterator[str]:
+    """Yield the line `key=words` in parts, so that few of the words are in memory at once."""
+    yield f"{key}="
+    remaining, space = iter(words), ""
     while run := list(itertools.islice(remaining, RUN_LENGTH)):
-        yield before + separator.join(run)
-        before = separator
-    yield f"{end}\n"
+        yield space + " ".join(run)
+        space = " "
+    yield "\n"
 
 
 def _original_names(names: Names, changed: np.ndarray) -> Iterator[str]:
-    """Yield the members of a JSON object that has the `names` with the indices `changed`."""
-    for index, name in zip(changed, names.take(changed), strict=True):
-        yield f'"{index}":{json.dumps(name)}'.replace("=", _ESCAPED_EQUALS)
+    """Yield the line `original_feature_names`, which has the `names` with the indices `changed`, in parts."""
+    for start in range(0, len(changed), RUN_LENGTH):
+        indices = changed[start : start + RUN_LENGTH]
+        members = _header_json(dict(zip(indices.tolist(), names.take(indices), strict=True)))[1:-1]
+        yield ("," if start else "original_feature_names={") + members
+    if len(changed):
+        yield "}\n"
 
 
 def _header_json(value: object) -> str:
-    """Return `value` as JSON, with "=" escaped, or "" if it is empty."""
-    return json.dumps(value, separators=(",", ":")).replace("=", _ESCAPED_EQUALS) if value else ""
+    """Return `value` as JSON, or "" if empty. "=" is escaped, since LightGBM allows only one in a header line."""
+    return json.dumps(value, separators=(",", ":")).replace("=", r"\u003d") if value else ""
 
 
 def _tree_text(tree: Tree) -> str:

@@ -1,6 +1,7 @@
 """Feature names in the model text: plain ones that LightGBM can load, and the originals of the changed ones."""
 
 import heapq
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ def written_names(names: Names) -> tuple[Names, np.ndarray]:
     changed = np.flatnonzero(is_changed)
     if not len(changed):
         return names, changed
-    originals = zip(changed, names.take(changed), strict=True)
+    originals = itertools.compress(enumerate(names), is_changed)
     plain = Names.of(_UNSAFE.sub("_", name) or default_name(index) for index, name in originals)
     return names.replaced(changed, _distinct(plain, changed, names)), changed
 

@@ -97,9 +97,16 @@ class Names(Sequence[str]):
         """Return a copy that has `others` at `indices`."""
         if not len(others):
             return self
-        places = np.arange(len(self))
-        places[np.asarray(indices)] = np.arange(len(self), len(self) + len(others))
-        return Names.join([self, others]).take(places)
+        order, replacements = np.argsort(indices, kind="stable"), Names.of(others)
+        places = np.asarray(indices)[order]
+
+        def patched(start: int, run: list[str]) -> list[str]:
+            low, high = np.searchsorted(places, [start, start + len(run)])
+            for place, name in zip((places[low:high] - start).tolist(), replacements._at(order[low:high]), strict=True):
+                run[place] = name
+            return run
+
+        return Names.of(itertools.chain.from_iterable(map(patched, itertools.count(0, RUN_LENGTH), self.runs())))
 
     def runs(self) -> Iterator[list[str]]:
         """Yield all the names, as lists of `RUN_LENGTH` strings. The last list may be shorter."""

@@ -39,6 +39,8 @@ def test_names_act_like_their_list(listed):
     chosen = random.Random(0).choices(range(len(listed)), k=2 * len(listed))
     assert list(names.take(chosen)) == [listed[index] for index in chosen]
     assert list(Names.join([names, ["z"], names[1:]])) == [*listed, "z", *listed[1:]]
+    new = {index: f"new {index}" for index in chosen[:4]}
+    assert list(names.replaced(list(new), list(new.values()))) == [new.get(*pair) for pair in enumerate(listed)]
     for beyond in (lambda: names[len(listed)], lambda: names.take([len(listed)]), lambda: names.take([-1])):
         with pytest.raises(IndexError):
             beyond()
