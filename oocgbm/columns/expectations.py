@@ -12,6 +12,7 @@ from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.readers.precedent import missing_numbers, shared_missing_values
 from oocgbm.readers.source import Batch, ColumnKind, Part, ReadLimits, ReadRules, Source, host_columns, is_on_gpu
+from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.readers.values.category_names import respell
 
 _NUMBER_KINDS = (ColumnKind.NUMBER, ColumnKind.BOOLEAN)
@@ -74,9 +75,15 @@ class Expectations:
         is_number = ~np.isin(columns, list(rules.as_text))
         masks = [(numbers, np.flatnonzero(applies[columns] & is_number)) for numbers, applies in self.missing_numbers]
         misfits = np.flatnonzero(np.isin(columns, list(self.misfits)) & is_number)
+        marks: list[np.ndarray] = []  # for sparse batches: the columns of the values that each of `masks` applies to
         for batch in part.batches(columns, limits, rules):
-            for numbers, indices in masks:
-                batch = _without_numbers(batch, numbers, batch.positions[indices])
+            for number, (numbers, indices) in enumerate(masks):
+                if not isinstance(batch.values, SparseRows):
+                    batch = _without_numbers(batch, numbers, batch.positions[indices])
+                    continue
+                if number == len(marks):
+                    marks.append(np.bincount(batch.positions[indices], minlength=batch.values.width) > 0)
+                batch = dataclasses.replace(batch, values=_without_entries(batch.values, numbers, marks[number]))
             if len(misfits):
                 rows, indices = np.nonzero(~np.isnan(host_columns(batch.values, batch.positions[misfits])))
                 if len(rows):
@@ -136,14 +143,27 @@ def _expect_missing(
     return [(some[~np.isnan(some)], applies) for some, applies in found if not np.isnan(some).all()]
 
 
+def _as_stored(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Returns the values that stand for `numbers` in an array. Float32 holds -999.9 rounded, even once widened."""
+    with np.errstate(over="ignore"):
+        return np.union1d(numbers, numbers[numbers != np.floor(numbers)].astype(np.float32)).astype(dtype)
+
+
+def _without_entries(rows: SparseRows, numbers: np.ndarray, applies: np.ndarray) -> SparseRows:
+    """Returns sparse `rows` with NaN for `numbers`, in the columns that `applies` marks. An absent cell counts as 0."""
+    stored, nan_fill = _as_stored(numbers, rows.values.dtype), rows.nan_fill
+    if 0 in stored:
+        nan_fill = applies if nan_fill is None else applies | nan_fill
+    values = np.where(np.isin(rows.values, stored) & applies[rows.columns], np.nan, rows.values)
+    return dataclasses.replace(rows, values=values, nan_fill=nan_fill)
+
+
 def _without_numbers(batch: Batch, numbers: np.ndarray, positions: np.ndarray) -> Batch:
     """Returns the batch with NaN for `numbers` in the columns `positions`. The user's array is copied, not changed."""
     values = batch.values
-    with np.errstate(over="ignore"), values.device if is_on_gpu(values) else contextlib.nullcontext():
-        # A column of float32 holds -999.9 rounded, even once it has been widened.
-        rounded = numbers[numbers != np.floor(numbers)].astype(np.float32)
+    with values.device if is_on_gpu(values) else contextlib.nullcontext():
         chosen, is_changed = values[:, positions], False
-        for number in np.union1d(numbers, rounded).astype(values.dtype):
+        for number in _as_stored(numbers, values.dtype):
             if (is_missing := chosen == number).any():
                 chosen[is_missing], is_changed = np.nan, True
         if not is_changed:

@@ -88,6 +88,7 @@ def open_files(
         rows=sum(rows) if len(rows) == len(shards) else None,
         text_bytes=None if rows else sum(sizes),
         is_files=True,
+        is_sparse=schema.starts_with_label,
         held_bytes=max(shard.held_bytes for shard in shards),
         pieces=pieces,
         paths=paths,

@@ -65,6 +65,7 @@ def open_source(
         parts,
         rows=part.rows,
         held_bytes=getattr(part.table, "held_bytes", 0),
+        is_sparse=part.table.sparse_fields is not None,
         may_change=False,
         frame=table if is_frame else None,
         reopen=reopen if is_frame else None,

@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.readers.name_matching import ABSENT, match_names
+from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 from oocgbm_storage.names import Names, default_name
@@ -63,6 +64,7 @@ class ReadRules:
     expected: Mapping[int, ColumnKind] = dataclasses.field(default_factory=dict)
     will_be_copied: bool = False  # the caller copies each batch, so even a view must fit the limits
     is_a_look: bool = False  # the first rows may be enough, so a reader should hand them over as soon as it can
+    allows_sparse: bool = False  # a sparse table may give its values as `SparseRows`
 
 
 class BadRow(NamedTuple):
@@ -89,8 +91,10 @@ class TextInEmptyColumns(Exception):
 class Batch:
     """Some consecutive rows of a part, in memory."""
 
-    values: Any  # NumPy or CuPy, float32 or float64, [rows, any columns], no negative stride; NaN is missing
-    positions: np.ndarray  # int64: where in `values` each of the columns asked for is
+    # NumPy or CuPy without negative strides, or `SparseRows`. Float32 or float64 [rows, any columns]; NaN is missing.
+    values: Any
+    # int64: where in `values` each of the columns asked for is. Sparse batches of one call share one array.
+    positions: np.ndarray
     place: Callable[[int], str]  # names a row of the batch for an error message
     label: Any = None  # the labels of these rows, if the user gave them as a vector beside the table
     weight: Any = None  # their weights, likewise
@@ -209,6 +213,7 @@ class Source:
     rows: int | None = None
     text_bytes: int | None = None  # the size of the files, if all of them are text
     is_files: bool = False  # in files, the first column is the label unless the user says otherwise
+    is_sparse: bool = False  # whether its batches are `SparseRows`, as far as the first part shows
     may_change: bool = True  # whether a second pass must be checked against the first
     held_bytes: int = 0  # memory that its open files need, whatever the limits
     # Cuts the table, in order, into pieces of about so many bytes. None if only this process can read it.
@@ -255,7 +260,9 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def host_columns(values: Any, positions: np.ndarray | int) -> np.ndarray:
-    """Return `values[:, positions]` as a NumPy array, copying it from the GPU if `values` is there."""
+    """Return `values[:, positions]` as a NumPy array, wherever `values` is, and even if it is sparse."""
+    if isinstance(values, SparseRows):
+        return values.dense(np.atleast_1d(positions)).reshape(len(values), *np.shape(positions))
     if not is_on_gpu(values):
         return values[:, positions]
     with values.device:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from oocgbm.errors import InputError
+from oocgbm.readers.objects.sparse_batches import join_sparse_batches
 from oocgbm.readers.objects.tables import (
     as_part,
     as_vector,
@@ -34,7 +35,7 @@ def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) ->
             raise InputError(f"the batch function must return an iterator, not a {type(batches).__name__}")
         number = first_row = 0
         # Nothing here may hold a batch while the next is made (`enumerate` would): two may not fit the GPU.
-        for batch in _in_memory(batches):
+        for batch, count in join_sparse_batches(_in_memory(batches)):
             part = as_part(batch, f"batch {number}", opening)
             del batch
             part.first_row = first_row
@@ -44,11 +45,12 @@ def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) ->
             else:
                 empty_schemas[:] = [part.table.layout.schema]
             part.release()
-            number, first_row = number + 1, first_row + part.rows
+            number, first_row = number + count, first_row + part.rows
 
     # The first batch gives the columns. The first pass carries on from it, so that no batch is made for nothing.
     started = read_batches()
     first = next(started, None)
+    is_sparse = first is not None and first.table.sparse_fields is not None
     if first is not None:
         schema, unread = first_batch_schema(first), [first]
         first.kinds = schema.kinds
@@ -66,7 +68,7 @@ def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) ->
             for part in rest:
                 yield in_order_of(schema, part)
 
-    return Source(schema, parts)
+    return Source(schema, parts, is_sparse=is_sparse)
 
 
 def is_dask(table: Any) -> bool:

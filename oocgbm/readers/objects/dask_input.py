@@ -9,7 +9,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.readers.objects.dask_order import check_row_order
-from oocgbm.readers.objects.tables import as_part, as_vector, first_batch_schema, in_order_of
+from oocgbm.readers.objects.tables import as_part, as_vector, first_batch_schema, holds_sparse, in_order_of
 from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Source
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.matrix import matrix_layout
@@ -33,7 +33,8 @@ def open_dask(table: Any, label: Any, weight: Any, opening: Opening) -> Source:
         for piece in pieces:
             yield from piece.parts(piece.needs.compute())
 
-    return Source(schema, parts, None if lengths is None else sum(lengths), pieces=lambda piece_bytes, spread: pieces)
+    rows, is_sparse = None if lengths is None else sum(lengths), holds_sparse(table._meta)
+    return Source(schema, parts, rows, is_sparse=is_sparse, pieces=lambda piece_bytes, spread: pieces)
 
 
 def compute_in_turn(table: Any, label: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:

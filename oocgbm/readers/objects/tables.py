@@ -12,8 +12,9 @@ from oocgbm.readers.shard import ColumnMap
 from oocgbm.readers.source import LOOKING_LIMITS, ColumnKind, Part, ReadRules, Schema, is_on_gpu
 from oocgbm.readers.typed.arrow_table import ArrowTable
 from oocgbm.readers.typed.field_columns import Opening
-from oocgbm.readers.typed.matrix import NUMERIC_KINDS, TEXT_KINDS, Matrix, SparseMatrix
+from oocgbm.readers.typed.matrix import NUMERIC_KINDS, TEXT_KINDS, Matrix
 from oocgbm.readers.typed.part import TypedPart
+from oocgbm.readers.typed.sparse_matrix import SparseMatrix
 from oocgbm.readers.typed.structured import StructuredArray
 from oocgbm.readers.typed.table import Table, row_ranges
 from oocgbm.readers.typed.zarr_array import ZarrArray
@@ -58,10 +59,12 @@ def first_batch_schema(part: TypedPart) -> Schema:
     if layout.schema.names is None:
         return layout.schema
     kinds = layout.schema.all_kinds().copy()
-    empty = np.flatnonzero(layout.is_plain)
+    is_sparse = part.table.sparse_fields
+    is_dense = True if is_sparse is None else ~is_sparse[layout.fields]
+    empty = asked = np.flatnonzero(layout.is_plain & is_dense)
     for batch in part.batches(empty, LOOKING_LIMITS, ReadRules()) if len(empty) else ():
         is_empty = np.isnan(batch.values).all(axis=0)[batch.positions]
-        if not (empty := np.intersect1d(empty, np.flatnonzero(layout.is_plain)[is_empty])).size:
+        if not (empty := np.intersect1d(empty, asked[is_empty])).size:
             break
     kinds[empty] = ColumnKind.EMPTY
     return layout.schema.with_kinds(kinds)
@@ -74,6 +77,15 @@ def is_instance(value: Any, module: str, *classes: str) -> bool:
 
 def is_sparse(data: Any) -> bool:
     return is_instance(data, "scipy.sparse", "sparray", "spmatrix")
+
+
+def holds_sparse(data: Any) -> bool:
+    """Return whether `data` is read as a sparse table: a sparse matrix, or a frame of mostly sparse columns."""
+    if not is_instance(data, "pandas", "DataFrame"):
+        return is_sparse(data)
+    from oocgbm.readers.typed.sparse_frame import find_sparse_fields
+
+    return find_sparse_fields(data) is not None
 
 
 def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool = False) -> Any:
@@ -133,9 +145,9 @@ def _is_table(value: Any) -> bool:
 def _as_table(data: Any, origin: str, opening: Opening) -> Table:
     """Wrap `data`, an array or frame in memory, in its subclass of `Table`. A new type needs one more branch here."""
     if is_instance(data, "pandas", "DataFrame"):
-        from oocgbm.readers.typed.pandas_frame import PandasFrame
+        from oocgbm.readers.typed.sparse_frame import open_frame
 
-        return PandasFrame(data, origin, opening)
+        return open_frame(data, origin, opening)
     if is_instance(data, "pyarrow", "Table", "RecordBatch"):
         return ArrowTable(data, origin, opening)
     if is_instance(data, "polars", "DataFrame"):

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +38,7 @@ class Delimited:
     kinds: np.ndarray | None = None  # in the file's order; None if all are NUMBER
     finds_late_text: bool = True  # whether words in an EMPTY column make it text, or are bad fields
     totals: TotalsSearch | None = None  # set if the file's last row can be checked for totals only by reading it all
+    is_sparse: ClassVar[bool] = False
 
     @property
     def syntax(self) -> Syntax:

@@ -8,12 +8,14 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import BadRow, ColumnKind, Spread, check_width
+from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.readers.text.chunks import ByteRange, Chunk, cut_evenly, from_next_line, read_chunks, read_first_rows
 from oocgbm.readers.text.decimals import read_decimal, read_digits
 from oocgbm.readers.text.fields import decode, gather
@@ -52,7 +54,9 @@ _ENTRY = re.compile(rb"(?:\d+|qid):[^:,;|]*")
 _LABEL = re.compile(rb"[-+]?[\d.][-+\d.,e]*|nan?", re.IGNORECASE)
 _VALUES_AND_TIMES = re.compile(rb"[^\s:]+(?:\t\d\d?:[0-5]\d)+")  # as likely to be TSV
 _JUDGED_ENTRIES = 20
+_LEAST_ENTRY_BYTES = len("1:1 ")
 _CUT_BYTES, _CHUNK_BYTES, _CHUNK_ROWS = 256 << 20, 1 << 20, 1 << 15
+_LEAST_CUT_BYTES, _USUAL_CUTS = 16 << 20, 64
 
 
 @text_step
@@ -67,24 +71,27 @@ def _read_lines(
     text: np.ndarray,
     syntax: Syntax,
     targets: np.ndarray,
-    values: np.ndarray,
+    entries: tuple[np.ndarray, np.ndarray, np.ndarray],
     loose: np.ndarray,
     last_rows: np.ndarray,
     notes: np.ndarray,
 ) -> int:
     """Parse `len(notes)` LibSVM rows. `notes` gets each row's line number, qid, highest index and first bad entry.
 
-    Column i goes to `values[:, targets[i]]`, unless that is -1. Fields that are not plain numbers go to `loose`, as in
-    `Fields`, and their count is returned. `values` must start as 0. `last_rows` must start as -1: it holds the last
-    row that set each column of `values`, to catch a repeated index.
+    `entries` are the arrays of a `SparseRows`, in which column i becomes `targets[i]`, unless that is -1. Fields that
+    are not plain numbers go to `loose` as (entry, start, stop), and their count is returned. `last_rows` catches a
+    repeated index: it starts as -1, and holds the last row that set each target. If it is empty, the indices of each
+    row must ascend, or else -1 is returned.
     """
-    at = line = count = signed(0)
+    starts, columns, values = entries
+    at = line = count = used = signed(0)
     for row in range(len(notes)):
         at, line = skip_blank_lines(text, at, line, syntax)
         query, sign, highest, fault_start, fault_stop = 0, _NO_QUERY, -1, 0, 0
         at = first = skip_padding(text, at, SPACE)
         if len(targets) and targets[0] >= 0:
-            values[row, targets[0]] = np.nan
+            columns[used], values[used] = targets[0], np.nan
+            used += 1
         while not is_line_end(byte_at(text, at)) and byte_at(text, at) != HASH:
             entry, is_query = at, word_at(text, at) & _FOUR_BYTES == _QID
             is_negative = is_query and byte_at(text, at + 4) == _MINUS
@@ -101,6 +108,8 @@ def _read_lines(
                 query, sign = (-signed(number), -1) if is_negative and number else (signed(number), 0)
             elif is_number and byte_at(text, at) == _COLON:
                 column, at = signed(number) + 1, at + 1
+                if column - 1 <= highest and len(targets) and not len(last_rows):
+                    return signed(-1)
                 highest = max(highest, column - 1)
             elif entry == first:
                 column, at = 0, entry
@@ -113,17 +122,20 @@ def _read_lines(
             else:
                 value, stop = read_decimal(text, at, _POINT)
                 at = _entry_end(text, stop)
-                if last_rows[target] == row or at == start:
+                if at == start or (len(last_rows) and last_rows[target] == row):
                     is_fault = True
-                elif value == value and stop == at:
-                    values[row, target] = value
                 else:
-                    loose[count, 0], loose[count, 1], loose[count, 2] = row * values.shape[1] + target, start, at
-                    count += 1
-                last_rows[target] = row
+                    used += column > 0  # The label has its entry already.
+                    columns[used - 1], values[used - 1] = target, value
+                    if value != value or stop != at:
+                        loose[count, 0], loose[count, 1], loose[count, 2] = used - 1, start, at
+                        count += 1
+                if len(last_rows):
+                    last_rows[target] = row
             if is_fault and not fault_stop:
                 fault_start, fault_stop = entry, at
             at = skip_padding(text, at, SPACE)
+        starts[row + 1] = used
         notes[row, _LINE], notes[row, _HIGHEST_INDEX] = line, highest
         notes[row, _QUERY], notes[row, _QUERY_SIGN] = query, sign
         notes[row, _FAULT_START], notes[row, _FAULT_STOP] = fault_start, fault_stop
@@ -160,7 +172,8 @@ def has_query_ids(files: Sequence[ByteRange]) -> bool:
 
 def find_width(files: Sequence[ByteRange], memory: int, spread: Spread) -> int:
     """Return the number of columns, by reading all the text for the highest index. Raise if they exceed `memory`."""
-    cuts = [(byte_range, cut) for byte_range in files for cut in cut_evenly(byte_range, _CUT_BYTES)]
+    cut_bytes = min(max(sum(byte_range.file.size for byte_range in files) // _USUAL_CUTS, _LEAST_CUT_BYTES), _CUT_BYTES)
+    cuts = [(byte_range, cut) for byte_range in files for cut in cut_evenly(byte_range, cut_bytes)]
     widths = spread("finding the columns", _try_width, cuts)
     failed = dict.fromkeys(byte_range for (byte_range, _), width in zip(cuts, widths, strict=True) if width is None)
     # Only reading a file from its start can say on which line a fault is.
@@ -196,11 +209,14 @@ def _read_notes(chunk: Chunk) -> np.ndarray:
     return _read(chunk, np.zeros(0, np.int32), 0)[2]
 
 
-def _read(chunk: Chunk, targets: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    values, loose = np.zeros((chunk.rows, columns)), np.empty((min(chunk.rows * columns, chunk.size), 3), np.int32)
-    notes = np.empty((chunk.rows, _NOTES), np.int64)
-    count = _read_lines(chunk.text, _LIBSVM, targets, values, loose, np.full(columns, -1), notes)
-    return values, loose[:count], notes
+def _read(chunk: Chunk, targets: np.ndarray, columns: int) -> tuple[SparseRows, np.ndarray, np.ndarray]:
+    most = min(chunk.rows * columns, chunk.size // _LEAST_ENTRY_BYTES + chunk.rows)
+    entries = starts, targeted, values = np.zeros(chunk.rows + 1, np.int64), np.empty(most, np.int32), np.empty(most)
+    loose, notes = np.empty((most, 3), np.int32), np.empty((chunk.rows, _NOTES), np.int64)
+    count = _read_lines(chunk.text, _LIBSVM, targets, entries, loose, np.empty(0, np.int32), notes)
+    if count < 0:
+        count = _read_lines(chunk.text, _LIBSVM, targets, entries, loose, np.full(columns, -1, np.int32), notes)
+    return SparseRows(starts, targeted[: starts[-1]], values[: starts[-1]], columns), loose[:count], notes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,6 +227,7 @@ class LibSvm:
     has_query_ids: bool
     spelling: Spelling
     syntax: Syntax = _LIBSVM
+    is_sparse: ClassVar[bool] = True
 
     def parser(self, request: Request) -> Parse:
         return _Parser(self, request).parse
@@ -226,25 +243,28 @@ class _Parser:
         self._columns = np.concatenate([asked, np.setdiff1d(np.array(request.rules.verbatim, np.int64), asked)])
         self._targets = np.full(int(self._columns.max(initial=0)) + 1, -1, np.int32)
         self._targets[self._columns] = np.arange(len(self._columns))
+        self._nan_fill = np.ones(len(self._columns), bool) if 0 in form.spelling.missing_numbers else None
 
     def parse(self, chunk: Chunk) -> TextBatch:
         request, spelling = self._request, self._form.spelling
-        values, loose, notes = _read(chunk, self._targets, len(self._columns))
+        entries, loose, notes = _read(chunk, self._targets, len(self._columns))
+        entries, values = dataclasses.replace(entries, nan_fill=self._nan_fill), entries.values
         if len(loose):
             strings = decode(gather(chunk.text, loose[:, 1:]), chunk.byte_range)
-            values.reshape(-1)[loose[:, 0]], kinds = read_values(strings, spelling)
+            values[loose[:, 0]], kinds = read_values(strings, spelling)
             loose = loose[(kinds == ColumnKind.TEXT) | (kinds == ColumnKind.DATE)]
-            values.reshape(-1)[loose[:, 0]] = np.nan
+            values[loose[:, 0]] = np.nan
         if spelling.missing:
             values[np.isin(values, spelling.missing_numbers)] = np.nan
-        verbatim = [
-            pa.array(values[:, self._targets[column]].copy(), from_pandas=True) for column in request.rules.verbatim
-        ]
-        lines = notes[:, _LINE] + chunk.byte_range.line
-        rows = TextBatch(np.ascontiguousarray(values[:, : request.width]), lines, chunk.file_bytes)
-        rows.verbatim, rows.bad_rows = verbatim, list(self._report(chunk, loose, notes))
+        lines, listed = notes[:, _LINE] + chunk.byte_range.line, len(request.numbers) - request.dense_numbers
+        rows = TextBatch(entries.dense(np.arange(listed, request.width)), lines, chunk.file_bytes)
+        verbatim = entries.dense(self._targets[list(request.rules.verbatim)]).T
+        rows.verbatim = [pa.array(column.copy(), from_pandas=True) for column in verbatim]
+        rows.bad_rows = list(self._report(chunk, entries, loose, notes))
+        if request.is_sparse:
+            rows.entries = entries.first_columns(listed)
         if len(request.texts):
-            texts = rows.values[:, len(request.numbers) :]
+            texts = rows.values[:, request.dense_numbers :]
             codes, rows.names = as_names(pa.array(texts.ravel(), from_pandas=True))
             texts[:] = codes.reshape(texts.shape)
         if self._form.has_query_ids:
@@ -252,7 +272,9 @@ class _Parser:
             rows.query_ids = pa.Array.from_buffers(pa.decimal128(_QUERY_DIGITS), chunk.rows, [None, words])
         return rows.without_skipped()
 
-    def _report(self, chunk: Chunk, unread: np.ndarray, notes: np.ndarray) -> Iterator[tuple[int, BadRow]]:
+    def _report(
+        self, chunk: Chunk, entries: SparseRows, unread: np.ndarray, notes: np.ndarray
+    ) -> Iterator[tuple[int, BadRow]]:
         """Yield (line, `BadRow`) for each malformed row or row with an `unread` field, or raise as `bad_rows` says."""
 
         def text_at(start: int, stop: int) -> str:
@@ -260,7 +282,7 @@ class _Parser:
 
         policy, has_ids = self._request.rules.bad_rows, self._form.has_query_ids
         is_malformed = (notes[:, _FAULT_STOP] > 0) | ((notes[:, _QUERY_SIGN] != _NO_QUERY) != has_ids)
-        rows, targets = np.divmod(unread[:, 0], max(len(self._columns), 1))
+        rows, targets = entries.starts.searchsorted(unread[:, 0], "right") - 1, entries.columns[unread[:, 0]]
         for row in np.union1d(rows, np.flatnonzero(is_malformed)).tolist():
             line = int(notes[row, _LINE]) + chunk.byte_range.line
             message, can_mend = chunk.byte_range.place(line), not is_malformed[row]

@@ -6,7 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import BadRow, Batch, Part, ReadLimits, ReadRules
+from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.readers.text.chunks import ByteRange, Chunk, read_chunks
 from oocgbm.readers.text.limits import most_record_bytes
 from oocgbm.readers.text.records import Syntax
@@ -21,6 +22,7 @@ from oocgbm_kernels.cpu.threads import compiled
 
 # The most memory that parsing takes, which is when no field is a plain number.
 _MEMORY_PER_TEXT_BYTE, _MEMORY_PER_CELL, _MEMORY_PER_ROW, _MEMORY_PER_BAD_ROW = 4, 48, 64, 500
+_MEMORY_PER_SPARSE_TEXT_BYTE = 12
 _USUAL_CHUNK_BYTES, _MOST_CHUNK_CELLS = 4 << 20, 1 << 20
 # With less memory for each, more threads would mostly wait for Python's lock.
 _LEAST_THREAD_MEMORY = 4 << 20
@@ -37,18 +39,33 @@ class Request(NamedTuple):
     texts: np.ndarray  # the columns to read as text, ascending; they come last
     positions: np.ndarray  # where in the values each column is, in the order asked for
     rules: ReadRules
+    is_sparse: bool = False  # whether the numbers are parsed into entries
 
     @classmethod
-    def of(cls, columns: np.ndarray, rules: ReadRules) -> "Request":
+    def of(cls, columns: np.ndarray, rules: ReadRules, is_sparse: bool = False) -> "Request":
         columns, is_text = np.asarray(columns, np.int64), np.isin(columns, list(rules.as_text))
         numbers, texts = (np.flatnonzero(np.bincount(columns[chosen])) for chosen in (~is_text, is_text))
         places = np.empty(int(columns.max(initial=0)) + 1, np.int64)
         places[np.concatenate([numbers, texts])] = np.arange(len(numbers) + len(texts))
-        return cls(numbers, texts, places[columns], rules)
+        return cls(numbers, texts, places[columns], rules, is_sparse)
 
     @property
     def width(self) -> int:
         return len(self.numbers) + len(self.texts)
+
+    @property
+    def dense_numbers(self) -> int:
+        """How many columns of `TextBatch.values` come before those of text."""
+        return 0 if self.is_sparse else len(self.numbers)
+
+    @property
+    def dense_cells(self) -> int:
+        """How many cells a parsed row has beside its entries."""
+        return self.dense_numbers + len(self.texts) + len(self.rules.verbatim)
+
+    @property
+    def memory_per_text_byte(self) -> int:
+        return _MEMORY_PER_SPARSE_TEXT_BYTE if self.is_sparse else _MEMORY_PER_TEXT_BYTE
 
 
 @dataclasses.dataclass
@@ -62,10 +79,11 @@ class TextBatch:
     verbatim: Sequence[pa.Array] = ()
     query_ids: pa.Array | None = None
     bad_rows: Sequence[tuple[int, BadRow]] = ()  # each with its line
+    entries: SparseRows | None = None  # the numbers of a sparse request, whose `values` hold only the text columns
 
     @property
     def size(self) -> int:
-        arrays = [self.values, self.lines, self.names, self.query_ids, *self.verbatim]
+        arrays = [self.values, self.lines, self.names, self.query_ids, self.entries, *self.verbatim]
         return sum(array.nbytes for array in arrays if array is not None)
 
     def without_skipped(self) -> "TextBatch":
@@ -76,6 +94,7 @@ class TextBatch:
         return dataclasses.replace(
             self,
             values=self.values[kept],
+            entries=None if self.entries is None else self.entries[kept],
             lines=self.lines[kept],
             verbatim=[column.take(kept) for column in self.verbatim],
             query_ids=None if self.query_ids is None else self.query_ids.take(kept),
@@ -88,14 +107,16 @@ Parse = Callable[[Chunk], TextBatch]  # several threads call it at once
 def join_batches(parsed: list[TextBatch], request: Request, byte_range: ByteRange) -> Batch:
     """Join the `parsed` chunks into one `Batch`, and empty that list, so that the values are not held twice."""
     lines = np.concatenate([rows.lines for rows in parsed])
-    names = _share_names(parsed, len(request.numbers)) if len(request.texts) else None
+    names = _share_names(parsed, request.dense_numbers) if len(request.texts) else None
     values = parsed[0].values if len(parsed) == 1 else np.concatenate([rows.values for rows in parsed])
+    dictionaries = {} if names is None else _split_names(values, names, request)
+    entries = [rows.entries for rows in parsed if rows.entries is not None]
     batch = Batch(
-        values,
+        SparseRows.join(entries).beside(values) if entries else values,
         request.positions,
         lambda row: byte_range.place(lines[row]),
         text_bytes=sum(rows.file_bytes for rows in parsed),
-        dictionaries={} if names is None else _split_names(values, names, request),
+        dictionaries=dictionaries,
         verbatim=[pa.concat_arrays(pieces) for pieces in zip(*(rows.verbatim for rows in parsed), strict=True)],
         query_ids=None if parsed[0].query_ids is None else pa.concat_arrays([rows.query_ids for rows in parsed]),
         bad_rows=[
@@ -124,7 +145,7 @@ def _split_names(values: np.ndarray, names: pa.DictionaryArray, request: Request
     first = len(request.numbers)
     picked, starts = np.empty(len(values) * len(request.texts), np.int32), np.zeros(len(request.texts) + 1, np.int64)
     codes = np.array(names.indices, np.int32)
-    _renumber(values, first, codes, np.full(len(names.dictionary), -1), picked, starts)
+    _renumber(values, request.dense_numbers, codes, np.full(len(names.dictionary), -1), picked, starts)
     ordered = names.dictionary.take(picked[: starts[-1]])
     asked = np.flatnonzero(request.positions >= first)
     begins, ends = (starts[request.positions[asked] - first + step].tolist() for step in (0, 1))
@@ -159,6 +180,8 @@ class Form(Protocol):
     @property
     def syntax(self) -> Syntax: ...
 
+    is_sparse: ClassVar[bool]  # whether its parser can serve a sparse `Request`
+
     def parser(self, request: Request) -> Parse: ...
 
     def checked(self, chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
@@ -173,7 +196,7 @@ class TextPart(Part):
     form: Form
 
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
-        request = Request.of(columns, rules)
+        request = Request.of(columns, rules, rules.allows_sparse and self.form.is_sparse)
         wanted_rows = 1 if rules.is_a_look else max(_LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS // max(request.width, 1))
         parsed: list[TextBatch] = []
         rows = size = 0
@@ -195,12 +218,11 @@ class TextPart(Part):
     def _parse(self, request: Request, limits: ReadLimits) -> Generator[TextBatch, None, None]:
         memory = limits.memory // 2
         threads = max(1, min(limits.threads, memory // _LEAST_THREAD_MEMORY))
-        cells = request.width + len(request.rules.verbatim)
         row_memory = memory_to_parse(request, 0, rows=1)
         # Half of a chunk's share is for its text, and half for its rows.
         half_share = memory // (threads + 1) // 2
-        chunk_bytes = max(1, min(_USUAL_CHUNK_BYTES, half_share // _MEMORY_PER_TEXT_BYTE))
-        most_rows = max(1, min(half_share // row_memory, _MOST_CHUNK_CELLS // max(cells, 1)))
+        chunk_bytes = max(1, min(_USUAL_CHUNK_BYTES, half_share // request.memory_per_text_byte))
+        most_rows = max(1, min(half_share // row_memory, _MOST_CHUNK_CELLS // max(request.dense_cells, 1)))
         byte_range = self.byte_range._replace(longest=most_record_bytes(limits.memory))
         chunks = read_chunks(byte_range, self.form.syntax, chunk_bytes, most_rows)
         parse = self.form.parser(request)
@@ -210,21 +232,21 @@ class TextPart(Part):
                 if threads > 1 and chunk.size >= _LEAST_THREAD_BYTES:
                     ahead = itertools.chain(iter([chunk]), checked)
                     del chunk
-                    yield from _parse_ahead(parse, ahead, threads, memory, row_memory)
+                    yield from _parse_ahead(parse, ahead, threads, memory, request)
                 else:
                     yield parse(chunk)
 
 
 def memory_to_parse(request: Request, text_bytes: int, rows: int) -> int:
-    row_memory = (request.width + len(request.rules.verbatim)) * _MEMORY_PER_CELL + _MEMORY_PER_ROW
+    row_memory = request.dense_cells * _MEMORY_PER_CELL + _MEMORY_PER_ROW
     row_memory += (request.rules.bad_rows != "error") * _MEMORY_PER_BAD_ROW
-    return text_bytes * _MEMORY_PER_TEXT_BYTE + rows * row_memory
+    return text_bytes * request.memory_per_text_byte + rows * row_memory
 
 
 def _parse_ahead(
-    parse: Parse, chunks: Iterator[Chunk], threads: int, memory: int, row_memory: int
+    parse: Parse, chunks: Iterator[Chunk], threads: int, memory: int, request: Request
 ) -> Iterator[TextBatch]:
-    """Parse `chunks` in threads, within `memory` bytes at `row_memory` for each row. Yield the results in order."""
+    """Parse `chunks` in threads, within `memory` bytes. Yield the results in order."""
     parsing: deque[tuple[Future[TextBatch], int]] = deque()
     with ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-parse") as pool:
         while True:
@@ -237,8 +259,7 @@ def _parse_ahead(
                 raise
             if chunk is None:
                 break
-            needed = chunk.size * _MEMORY_PER_TEXT_BYTE + chunk.rows * row_memory
-            parsing.append((pool.submit(parse, chunk), needed))
+            parsing.append((pool.submit(parse, chunk), memory_to_parse(request, chunk.size, chunk.rows)))
             while len(parsing) > threads or sum(size for _, size in parsing) > memory:
                 yield parsing.popleft()[0].result()
         while parsing:

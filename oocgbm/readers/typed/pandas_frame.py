@@ -41,8 +41,11 @@ class PandasFrame(Table):
 
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         for first, last in row_ranges(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
-            rows = self._frame.iloc[first:last]
-            yield FrameBatch(len(rows), functools.partial(self._numbers, rows), functools.partial(self._field, rows))
+            yield self.rows_of(slice(first, last))
+
+    def rows_of(self, chosen: slice) -> FrameBatch:
+        rows = self._frame.iloc[chosen]
+        return FrameBatch(len(rows), functools.partial(self._numbers, rows), functools.partial(self._field, rows))
 
     def _numbers(self, rows: pd.DataFrame, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         picked = rows if len(fields) == rows.shape[1] else rows.iloc[:, fields]
@@ -51,11 +54,14 @@ class PandasFrame(Table):
         return values if min(values.strides) >= 0 else values.copy(), np.arange(len(fields))
 
     def _field(self, rows: pd.DataFrame, field: int) -> pa.Array:
-        array = rows.iloc[:, field].array
+        return self._converted(field, rows.iloc[:, field].array)
+
+    def _converted(self, field: int, array: Any) -> pa.Array:
         return (self._converters.get(field) or _conversion(array)[1])(array)
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
-        return (self._field(self._frame.iloc[start:stop], field) for start, stop in row_ranges(0, self.rows, 256))
+        array = self._frame.iloc[:, field].array
+        return (self._converted(field, array[start:stop]) for start, stop in row_ranges(0, self.rows, 256))
 
 
 def _conversion(array: Any) -> tuple[pa.DataType, _Convert]:

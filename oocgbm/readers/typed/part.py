@@ -20,7 +20,7 @@ from oocgbm.readers.source import (
     is_on_gpu,
 )
 from oocgbm.readers.typed.matrix import MatrixBatch
-from oocgbm.readers.typed.table import Table, TypedBatch, row_ranges, rows_to_copy
+from oocgbm.readers.typed.table import SparseBatch, Table, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.readers.values.arrow_columns import as_names, as_numbers, kind_of
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
@@ -58,20 +58,25 @@ class TypedPart(Part):
         return None if self.may_drop_rows else self.table.most_columns(self.start, self.stop, limits)
 
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
-        request = _Request(self, np.asarray(columns, np.int64), rules)
+        request: _Request | _SparseRequest
+        columns, is_sparse = np.asarray(columns, np.int64), self.table.sparse_fields
+        if rules.allows_sparse and is_sparse is not None and is_sparse[self.table.layout.fields[columns]].any():
+            request = _SparseRequest(self, columns, rules, is_sparse)
+        else:
+            request = _Request(self, columns, rules)
         if self.rows and self.table.rows > _ROWS_WORTH_MEASURING:
             self._measure_text(request.fields)
         row = self.start
         limits = dataclasses.replace(limits, allows_views=not request.is_copied)
-        for typed in self._typed_batches(request.fields, limits):
+        is_read = len(request.fields) or isinstance(request, _SparseRequest)
+        batches = self.table.batches(self.start, self.stop, request.fields, limits) if is_read else self._bare(limits)
+        for typed in batches:
             label, weight = (None if v is None else v[row : row + typed.rows] for v in (self.label, self.weight))
             yield request.batch(typed, _place_rows(self.origin, self.first_row + row), label, weight)
             row += typed.rows
 
-    def _typed_batches(self, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
-        if len(fields):
-            return self.table.batches(self.start, self.stop, fields, limits)
-        # Only the rows, or the vectors beside them, are wanted, so the table need not be read.
+    def _bare(self, limits: ReadLimits) -> Iterator[TypedBatch]:
+        """Return batches without fields, for a caller that wants only the rows, or the vectors beside them."""
         ranges = row_ranges(self.start, self.stop, rows_to_copy(limits, 0))
         return (MatrixBatch(np.empty((last - first, 0))) for first, last in ranges)
 
@@ -214,6 +219,30 @@ class _Request:
             weight=weight,
             verbatim=[_take_rows(column, kept) for column in batch.verbatim],
             bad_rows=bad_rows,
+        )
+
+
+class _SparseRequest:
+    """The columns wanted from a sparse table. Those that are dense, or are read as text, join the entries."""
+
+    def __init__(self, part: TypedPart, columns: np.ndarray, rules: ReadRules, is_sparse: np.ndarray) -> None:
+        self._positions = part.table.layout.fields[columns]
+        self._dense = np.flatnonzero(~is_sparse[self._positions] | np.isin(columns, list(rules.as_text)))
+        self._positions[self._dense] = len(is_sparse) + np.arange(len(self._dense))
+        self._request = _Request(part, columns[self._dense], rules)
+        self.fields, self.is_copied = self._request.fields, self._request.is_copied
+
+    def batch(self, rows: TypedBatch, place: Callable[[int], str], label: Any, weight: Any) -> Batch:
+        assert isinstance(rows, SparseBatch)
+        batch, entries = self._request.batch(rows, place, label, weight), rows.entries
+        if batch.rows < rows.rows:
+            skipped = np.array([bad.rows_before for bad in batch.bad_rows]) + np.arange(len(batch.bad_rows))
+            entries = entries[np.delete(np.arange(rows.rows), skipped)]
+        return dataclasses.replace(
+            batch,
+            values=entries.beside(batch.values[:, batch.positions]),
+            positions=self._positions,
+            dictionaries={int(self._dense[index]): names for index, names in batch.dictionaries.items()},
         )
 
 

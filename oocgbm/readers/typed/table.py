@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.readers.source import ReadLimits
+from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.readers.typed.field_columns import Layout
 
 # A file without row groups is cut into parts of about this size.
@@ -43,11 +44,26 @@ class FrameBatch(NamedTuple):
     field: Callable[[int], pa.Array]
 
 
+class SparseBatch(NamedTuple):
+    """The `TypedBatch` of a table with `sparse_fields`. Its two functions make only the fields asked for dense."""
+
+    entries: SparseRows  # of all the sparse fields, as floats; its columns are field numbers
+    numbers: Callable[[np.ndarray], tuple[Any, np.ndarray]]
+    field: Callable[[int], pa.Array]
+
+    @property
+    def rows(self) -> int:
+        return len(self.entries)
+
+
 class Table(abc.ABC):
     """A table whose fields have types. A subclass sets `layout` and `rows`, and implements `batches`."""
 
     layout: Layout  # its fields and columns, from `matrix_layout`, `arrow_layout` or `Layout.of_fields`
     rows: int
+    # A sparse table marks the fields that its batches, which are `SparseBatch`es, have as entries. It need not be
+    # asked for those, so its `batches` may be given no `fields`.
+    sparse_fields: np.ndarray | None = None
 
     @abc.abstractmethod
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
