@@ -20,6 +20,8 @@ from oocgbm.model.pandas_categories import known_lists, pandas_categorical
 from oocgbm.model.text_reader import parse_model, read_model, typed_parameters
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
+from oocgbm.params.column_lists import paths_in
+from oocgbm.params.table import LISTS_OF_COLUMNS
 from oocgbm.prediction.predictor import Predictor
 from oocgbm.readers.objects.batched import is_dask
 from oocgbm.runs.model_state import ModelState
@@ -199,7 +201,10 @@ class Booster:
             num_iteration = self.best_iteration if int(start_iteration) <= 0 else -1
         kinds = {"predict_raw_score": raw_score, "predict_leaf_index": pred_leaf, "predict_contrib": pred_contrib}
         settings = {"num_iteration_predict": num_iteration} | kinds | settings
-        inherited = {name: value for name, value in self._state.params.settings.items() if name not in _NOT_INHERITED}
+        trained = self._state.params
+        # A file of names may have changed or gone since training, and the model knows its own columns.
+        left_out = {*_NOT_INHERITED, *(name for name in LISTS_OF_COLUMNS if paths_in(getattr(trained, name)))}
+        inherited = {name: value for name, value in trained.settings.items() if name not in left_out}
         run = Params(settings=inherited).updated(settings)
         if not is_dask(data):
             return self._predict_now(data, run, client)

@@ -10,6 +10,7 @@ import xxhash
 
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
+from oocgbm.files.name_files import recorded_value
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.readers.source import reading_file
 from oocgbm.runtime.progress import log
@@ -55,7 +56,7 @@ def describe_dependencies(
     """
     return {
         "the input": inputs.digest,
-        **{name: json.dumps(getattr(params, name)) for name in _DECIDING},
+        **{name: json.dumps(recorded_value(params, name)) for name in _DECIDING},
         "input_model": InputFiles([locate(params.input_model, params)] if params.input_model else []).digest,
         "the reference": "" if reference is None else reference.fingerprint,
         "the arguments": xxhash.xxh3_128_hexdigest(json.dumps(arguments).encode()),

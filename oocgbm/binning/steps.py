@@ -29,7 +29,7 @@ from oocgbm.columns.default_label import check_default_label, check_replaced_lab
 from oocgbm.columns.inherited_columns import InheritedColumns
 from oocgbm.columns.names import number_of
 from oocgbm.columns.reference_roles import match_roles
-from oocgbm.columns.roles import COLUMN_PARAMETERS, ColumnRoles, assign_roles
+from oocgbm.columns.roles import ColumnRoles, assign_roles, recorded_columns
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.model.text_reader import read_model
@@ -261,7 +261,7 @@ def describe_binning(
 ) -> dict[str, Any]:
     """Returns `Store.binning`: the parameters and column roles, for reading later data alike. See docs/formats.md."""
     binning = to_record(params.for_binning() if reference is None else recorded_binning(reference))
-    binning |= {name: getattr(params, name) for name in COLUMN_PARAMETERS if name != "id_column"}
+    binning |= {name: text for name, text in recorded_columns(params).items() if name != "id_column"}
     binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}
     if reference is not None:
         found = {"label_column": roles.label, "weight_column": roles.weight, "group_column": roles.group}

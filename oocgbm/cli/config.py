@@ -13,7 +13,14 @@ from oocgbm.params import PARAMETERS, Params, canonical_name, canonical_names
 from oocgbm.runtime.progress import log
 from oocgbm_storage.remote.credentials import HIDDEN, conceal
 
-_ROLES_OF_COLUMNS = ("label_column", "weight_column", "group_column", "ignore_column", "categorical_feature")
+_ROLES_OF_COLUMNS = (
+    "label_column",
+    "weight_column",
+    "group_column",
+    "ignore_column",
+    "use_columns",
+    "categorical_feature",
+)
 # What each task takes beside its command's parameters. Some are not implemented, and are listed so as to be refused.
 _EXTRA_PARAMETERS = {
     "train": ("output_model",),

@@ -1,19 +1,22 @@
 """Finds the columns that a parameter, a model or a store gives by name or number."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from oocgbm.columns.finder import ColumnFinder, ListedColumns, Naming
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.files.name_files import numbers_in_file
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
-from oocgbm.readers.name_matching import ABSENT, match_names, plain_name
+from oocgbm.params.table import LISTS_OF_COLUMNS
+from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.source import Schema
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import Names, Store
 
-_LISTS = ("ignore_column", "categorical_feature", "init_score_column", "keep_columns")
 _MAY_BE_NONE = ("weight_column", "init_score_column")
 
 
@@ -22,30 +25,63 @@ def columns_without(width: int, *left_out: int | None) -> np.ndarray:
 
 
 def find_columns(
-    schema: Schema, parameter: str, text: str, label: int | None, *, aliases: Sequence[str] | None = None
+    schema: Schema, params: Params, parameter: str, label: int | None, *, aliases: Sequence[str] | None = None
 ) -> list[int]:
-    """Returns the columns in a parameter's `text`, such as `0,2` or `name:a,b`. Numbers do not count the label.
+    """Returns the distinct columns that `parameter` gives in `params`, in its order. See `match_columns`."""
+    return match_columns(schema, params, parameter, label, aliases=aliases).distinct.tolist()
 
-    `aliases` has a second name for each column, which is tried first.
+
+def match_columns(
+    schema: Schema,
+    params: Params,
+    parameter: str,
+    label: int | None,
+    *,
+    aliases: Sequence[str] | None = None,
+    slots: np.ndarray | None = None,
+) -> ListedColumns:
+    """Returns the columns in the value of `parameter`, such as `0,2` or `name:a,b*`. Numbers do not count the label.
+
+    `aliases` has a second name for each column, which is tried first. In a table without names, the columns `slots`
+    go by the features' default names.
     """
+    text = getattr(params, parameter)
+    namings = [Naming(Names.of(names)) for names in (aliases, schema.names) if text and names is not None]
+    if text and not namings and parameter in LISTS_OF_COLUMNS:
+        text = numbers_in_file(text, params) or text
+    if text == NO_LABEL and parameter in _MAY_BE_NONE and not any("none" in names for names, _ in namings):
+        text = ""
     if not text.startswith(BY_NAME):
-        return _find_numbers(schema, parameter, [int(word) for word in text.split(",") if word], label)
-    namings = [names for names in (aliases, schema.names) if names is not None]
-    if text == NO_LABEL and parameter in _MAY_BE_NONE and not any("none" in names for names in namings):
-        return []
-    text = text.removeprefix(BY_NAME)
+        return _find_numbers(schema, parameter, text, label)
+    origin, name = schema.origin, text.removeprefix(BY_NAME)
+    if not namings and slots is not None:
+        origin += " has no column names; under the default ones it"
+        namings = [Naming(Names.defaults(len(slots)), slots)]
     if not namings:
-        raise ParameterError(f"{parameter} names {quote(text)}, but {schema.origin} has no column names")
-    is_list = parameter in _LISTS and not any(text in names for names in namings)
-    wanted = list(dict.fromkeys(_split_names(text, namings))) if is_list else [text]
-    found = np.full(len(wanted), ABSENT)
-    for names in namings:
-        found = np.where(found == ABSENT, match_names(wanted, names), found)
-    for index in np.flatnonzero(found == ABSENT)[:1]:
-        raise ParameterError(
-            f"{parameter}: {schema.origin} has no column {quote(wanted[index])}{_hint(wanted[index], namings[0])}"
-        )
-    return [int(column) for column in found]
+        raise ParameterError(f"{parameter} names {quote(name)}, but {origin} has no column names")
+    finder = ColumnFinder(origin, namings)
+    try:
+        if parameter not in LISTS_OF_COLUMNS:
+            return ListedColumns(np.array([finder.find_name(name)]), np.zeros(1, np.int64), lambda _: quote(name))
+        # A label may be kept too, but it takes no other role.
+        return finder.find_list(text, params, label=None if parameter == "keep_columns" else label)
+    except ParameterError as error:
+        raise ParameterError(f"{parameter}: {error}") from None
+
+
+def numbered_constraints(params: Params, features: Names) -> dict[str, Any]:
+    """Returns the setting `interaction_constraints` with the numbers of the `features` that it names, or else {}."""
+    if not any(isinstance(members[0], str) for members in params.interaction_constraints):
+        return {}
+    finder = ColumnFinder("the data", [Naming(features)])
+    try:
+        sets = [
+            finder.find_list(",".join(members), params).distinct.tolist() if isinstance(members[0], str) else members
+            for members in params.interaction_constraints
+        ]
+    except ParameterError as error:
+        raise ParameterError(f"interaction_constraints: {error}") from None
+    return {"interaction_constraints": sets}
 
 
 def find_label(schema: Schema, params: Params, default: int | None) -> int | None:
@@ -58,15 +94,13 @@ def find_label(schema: Schema, params: Params, default: int | None) -> int | Non
         if "none" in (schema.names or ()):
             raise ParameterError(f"label=none is ambiguous: {schema.origin} has a column of that name; give its number")
         return None
-    return find_columns(schema, "label_column", params.label_column, None)[0] if params.label_column else default
+    return find_columns(schema, params, "label_column", None)[0] if params.label_column else default
 
 
 def find_kept(schema: Schema, params: Params, label: int | None) -> tuple[dict[str, int], str | None]:
     """Returns the kept columns by name, and the id's name. Without a header, the names are `id` and `kept_NUMBER`."""
-    ids = find_columns(schema, "id_column", params.id_column, label)
-    others = [
-        column for column in find_columns(schema, "keep_columns", params.keep_columns, label) if column not in ids
-    ]
+    ids = find_columns(schema, params, "id_column", label)
+    others = [column for column in find_columns(schema, params, "keep_columns", label) if column not in ids]
     if schema.names is not None:
         kept = {schema.names[column]: column for column in ids + others}
     else:
@@ -113,38 +147,17 @@ def match_by_name(origin: str, given: Sequence[str], names: Sequence[str], used:
     return found
 
 
-def _split_names(text: str, namings: Sequence[Sequence[str]]) -> list[str]:
-    """Splits `text` at its commas, except those within a column's name. `namings` are lists of the columns' names."""
-    with_commas = {name for names in namings for name in names if "," in name}
-    most_words = max((name.count(",") + 1 for name in with_commas), default=1)
-    words, found, start = text.split(","), [], 0
-    while start < len(words):
-        runs = (",".join(words[start : start + count]) for count in range(most_words, 1, -1))
-        found.append(next((run for run in runs if run in with_commas), words[start]))
-        start += found[-1].count(",") + 1
-    return found
-
-
-def _find_numbers(schema: Schema, parameter: str, numbers: list[int], label: int | None) -> list[int]:
-    if not numbers:
-        return []
-    columns = columns_without(schema.width, label)
-    if max(numbers) >= len(columns):
+def _find_numbers(schema: Schema, parameter: str, text: str, label: int | None) -> ListedColumns:
+    numbers, count = [int(word) for word in text.split(",") if word], schema.width - (label is not None)
+    if numbers and max(numbers) >= count:
         beside = "" if label is None else " beside the label"
-        problem = (
-            f"{parameter}={max(numbers)} counts from 0, but {schema.origin} has only {len(columns)} columns{beside}"
-        )
+        problem = f"{parameter}={max(numbers)} counts from 0, but {schema.origin} has only {count} columns{beside}"
         # One too many suggests that all the numbers count the label, or from 1. LibSVM hides its last features if
         # they are all zeros.
-        is_off_by_one = max(numbers) == len(columns) and not schema.starts_with_label
+        is_off_by_one = max(numbers) == count and not schema.starts_with_label
         if parameter != "categorical_feature" or is_off_by_one:
             raise ParameterError(problem)
         log.warning("%s; it has no effect", problem)
-    return [int(columns[number]) for number in dict.fromkeys(numbers) if number < len(columns)]
-
-
-def _hint(wanted: str, names: Sequence[str]) -> str:
-    near = [name for name in names if plain_name(name) == plain_name(wanted)]
-    if near:
-        return f"; did you mean {' or '.join(map(quote, near[:2]))}?"
-    return f"; its first is {quote(next(filter(None, names), ''))}"
+    found = np.array([number for number in numbers if number < count], np.int64)
+    columns = found if label is None else found + (found >= label)
+    return ListedColumns(columns, np.arange(len(found)), lambda item: f"number {found[item]}")

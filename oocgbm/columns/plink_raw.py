@@ -1,6 +1,6 @@
 """Handles PLINK's .raw export: a plain table whose first columns are ids and a phenotype, and not features."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _IDS, _PHENOTYPE = (0, 1, 2, 3), 5
 _MISSING_PHENOTYPE = -9
 
 
-def plink_non_features(schema: Schema, is_label_implied: bool, categorical: Collection[int]) -> list[int]:
+def plink_non_features(schema: Schema, is_label_implied: bool, categorical: np.ndarray) -> list[int]:
     """Returns a PLINK .raw file's id and phenotype columns that are not in `categorical`, or [] for other tables."""
     if not _is_raw(schema):
         return []

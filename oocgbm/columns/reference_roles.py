@@ -73,13 +73,13 @@ def match_roles(
         features = np.union1d(features, also_read[slots[also_read] != ABSENT])
 
     def find(parameter: str) -> list[int]:
-        if text := getattr(params, parameter):
-            return find_columns(schema, parameter, text, label, aliases=aliases)
+        if getattr(params, parameter):
+            return find_columns(schema, params, parameter, label, aliases=aliases)
         columns = slots[recorded.get("role_features", {}).get(parameter, [])].tolist()
         if not columns and kept and recorded.get(parameter):
             # A column that is kept as well has no place among the features.
             with contextlib.suppress(ParameterError):
-                columns = find_columns(schema, parameter, recorded[parameter], label)
+                columns = find_columns(schema, Params.parse({parameter: recorded[parameter]}), parameter, label)
             columns = columns if set(columns) <= set(kept.values()) else []
         return [] if ABSENT in columns or params.label_column == NO_LABEL else columns
 

@@ -7,10 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from oocgbm.columns.expectations import Expectations
-from oocgbm.columns.names import columns_without, find_columns, find_kept, find_label, spread_names
+from oocgbm.columns.names import columns_without, find_columns, find_kept, find_label, match_columns, spread_names
 from oocgbm.columns.plink_raw import plink_non_features
 from oocgbm.columns.row_numbers import find_row_numbers
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.files.name_files import numbers_in_file, recorded_value
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
 from oocgbm.readers.source import ColumnKind, Schema, Source
@@ -25,6 +26,7 @@ COLUMN_PARAMETERS = (
     "categorical_feature",
     "id_column",
     "keep_columns",
+    "use_columns",
 )
 
 
@@ -33,7 +35,8 @@ class ColumnRoles:
     """The role of each column of a source. Columns go by their numbers in the source.
 
     Every column but the label, the kept ones and a file's row numbers has a feature number. As in LightGBM, weights,
-    query ids (`group`) and ignored columns have one, and here so do initial scores. All those are features of one bin.
+    query ids (`group`) and ignored columns have one, and here so do initial scores and the columns that
+    `use_columns` leaves out. All those are features of one bin.
     """
 
     names: Names  # of all features
@@ -75,9 +78,16 @@ class ColumnRoles:
 def expect_header(params: Params) -> bool | None:
     """Returns the parameter `header`, or True if it is unset and a parameter gives a column by name."""
     texts = [getattr(params, name) for name in COLUMN_PARAMETERS]
-    if params.header is None and any(text.startswith(BY_NAME) and text != NO_LABEL for text in texts):
+    names = (text for text in texts if text.startswith(BY_NAME) and text != NO_LABEL)
+    if params.header is None and any(numbers_in_file(text, params) is None for text in names):
         return True
     return params.header
+
+
+def recorded_columns(params: Params) -> dict[str, Any]:
+    """Returns the parameters that give columns their roles, for a record. `use_columns` is left out if it is unset."""
+    names = (name for name in COLUMN_PARAMETERS if name != "use_columns" or params.use_columns)
+    return {name: recorded_value(params, name) for name in names}
 
 
 def assign_roles(
@@ -95,27 +105,35 @@ def assign_roles(
     # A table in memory keeps its shape, and so does a file whose row numbers were given a feature name.
     may_drop = source.is_files and (feature_names is None or len(feature_names) == len(slots) - len(counters))
     aliases = spread_names(schema, np.setdiff1d(slots, counters) if may_drop and counters else slots, feature_names)
-    weight, group, scores, ignored, declared = (
-        find_columns(schema, name, getattr(params, name), label, aliases=aliases) for name in COLUMN_PARAMETERS[1:6]
+    weight, group, scores = (
+        find_columns(schema, params, name, label, aliases=aliases) for name in COLUMN_PARAMETERS[1:4]
     )
-    unread = weight + group + scores + ignored
-    unread += plink_non_features(schema, label is not None and not params.label_column, declared)
-    if label is not None and not params.label_column and label in [*unread, kept.get(id_name or "")]:
+    ignored, declared, used = (
+        match_columns(schema, params, name, label, aliases=aliases, slots=slots).columns
+        for name in ("ignore_column", "categorical_feature", "use_columns")
+    )
+    is_unread = np.zeros(schema.width, bool)
+    is_unread[ignored] = True
+    is_unread[weight + group + scores] = True
+    is_unread[plink_non_features(schema, label is not None and not params.label_column, declared)] = True
+    if label is not None and not params.label_column and (is_unread[label] or label == kept.get(id_name or "")):
         raise ParameterError(
             f"{schema.describe(0)} of {schema.origin} has another role, but as the first column it is also the label; "
             "name the label with label=NAME, or give label=none"
         )
     if feature_names is None:
-        counters = [column for column in counters if column not in (*unread, *declared)]
-    if counters and params.append != "columns" and np.isin(slots, unread + counters).all():
+        counters = [column for column in counters if not (is_unread[column] or column in declared)]
+    if counters and params.append != "columns" and (is_unread[slots] | np.isin(slots, counters)).all():
         counters = []
     row_numbers = counters if may_drop else []
-    slots, unread = slots[~np.isin(slots, row_numbers)], unread + counters
+    slots, is_unread[counters] = slots[~np.isin(slots, row_numbers)], True
+    if params.use_columns:
+        is_unread[np.delete(np.arange(schema.width), used)] = True
     if aliases is not None or schema.names is not None:
         names = Names.of(aliases or schema.names or ()).take(slots)
     else:
         names = Names.defaults(len(slots))
-    features = np.flatnonzero(~np.isin(slots, unread))
+    features = np.flatnonzero(~is_unread[slots])
     columns = slots[features]
     for column, conflict in source.conflicts.items():
         if column == label or (column in columns and column not in declared):
@@ -137,7 +155,7 @@ def assign_roles(
         tuple(scores),
         kept,
         id_name,
-        frozenset(declared),
+        frozenset(declared.tolist()),
         () if column_names == names else column_names,
         row_numbers=tuple(row_numbers),
     )

@@ -1,5 +1,6 @@
 """Checks the arrays and the lists of columns that a Dataset is given."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.binning.rows.row_columns import checked_row_column
+from oocgbm.columns.finder import is_pattern_or_file
 from oocgbm.columns.labels import LabelTally, class_numbers, encode_text_label, read_text_labels
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.readers.objects.tables import as_vector
@@ -81,10 +83,12 @@ def declared_columns(columns: Sequence[str | int], feature_names: list[str] | No
     if isinstance(columns, str) or not any(isinstance(column, str) for column in columns):
         return columns if isinstance(columns, str) else list(columns)
     if feature_names is not None:
-        for name in (column for column in columns if isinstance(column, str) and column not in feature_names):
+        unknown = [column for column in columns if isinstance(column, str) and column not in feature_names]
+        for name in itertools.filterfalse(is_pattern_or_file, unknown):
             raise ParameterError(f"categorical_feature names {quote(name)}, which is not in feature_name")
-        return [feature_names.index(column) if isinstance(column, str) else column for column in columns]
-    names = column_names(data)
+        if not unknown:
+            return [feature_names.index(column) if isinstance(column, str) else column for column in columns]
+    names = feature_names or column_names(data)
     if not all(isinstance(column, str) or column in range(len(names)) for column in columns):
         raise ParameterError(f"categorical_feature={list(columns)} must be all names or all numbers")
     return "name:" + ",".join(column if isinstance(column, str) else names[column] for column in columns)

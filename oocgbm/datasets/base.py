@@ -17,7 +17,9 @@ from oocgbm.datasets.store_columns import ColumnChoice, StoreColumns
 from oocgbm.datasets.stores import bin_on_the_way, store_conflict, with_bins_of
 from oocgbm.errors import ParameterError
 from oocgbm.files.locations import names_a_store, open_store
+from oocgbm.files.name_files import recorded_value
 from oocgbm.params import Params
+from oocgbm.params.recorded import show_setting
 from oocgbm.runtime import progress
 from oocgbm.runtime.watchdog import watching
 from oocgbm.selection import RowRange, RowSelection
@@ -26,7 +28,7 @@ from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import Lease
 
 # Users compare runs on one Dataset with and without these parameters, so one run's values must not reach the next.
-_CHOICES_OF_A_RUN = ("ignore_column", "weight_column", "init_score_column", "categorical_feature")
+_CHOICES_OF_A_RUN = ("ignore_column", "use_columns", "weight_column", "init_score_column", "categorical_feature")
 
 register_moved_classes()
 
@@ -110,7 +112,8 @@ class DatasetBase:
         """
         own = self._own_params()
         given = {name: value for name in _CHOICES_OF_A_RUN if (value := getattr(run, name))}
-        return {name: value for name, value in given.items() if getattr(used, name) == value != getattr(own, name)}
+        chosen = [name for name, value in given.items() if getattr(used, name) == value != getattr(own, name)]
+        return {name: recorded_value(run, name) for name in chosen}
 
     def _undo_earlier_run(self, params: Params) -> None:
         """Drop the store if an earlier run binned it with a parameter, such as `ignore_column`, that `params` lack.
@@ -125,7 +128,7 @@ class DatasetBase:
                 continue
             if not self._can_bin_again():
                 raise ParameterError(
-                    f"an earlier run binned this Dataset with {name}={value}, which cannot be undone: "
+                    f"an earlier run binned this Dataset with {show_setting(name, value)}, which cannot be undone: "
                     "give that again, or make a new Dataset; one with free_raw_data=False can be binned again"
                 )
             self._store, self._binned_choices = None, {}

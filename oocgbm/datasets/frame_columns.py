@@ -47,8 +47,8 @@ class FrameColumns:
             setting = ",".join(str(number_of(column, label)) for column in sorted({*columns} - {label}))
         if not setting:
             return params
-        given = params.categorical_feature
-        if given not in ("", argument, *self.overridden) and self._find(given, label) != self._find(setting, label):
+        given, settled = params.categorical_feature, params.updated({"categorical_feature": setting})
+        if given not in ("", argument, *self.overridden) and self._find(params, label) != self._find(settled, label):
             self.overridden.add(given)
             rival = "the frame's category columns" if declared == "auto" else "the Dataset's argument"
             log.warning(
@@ -57,10 +57,10 @@ class FrameColumns:
                 given,
                 rival,
             )
-        return params.updated({"categorical_feature": setting})
+        return settled
 
-    def _find(self, setting: str, label: int | None) -> set[int] | None:
+    def _find(self, params: Params, label: int | None) -> set[int] | None:
         try:
-            return set(find_columns(self.schema, "categorical_feature", setting, label))
+            return set(find_columns(self.schema, params, "categorical_feature", label))
         except ParameterError:
             return None

@@ -2,25 +2,31 @@
 
 import dataclasses
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 
-from oocgbm.columns.names import find_columns
+from oocgbm.columns.finder import ListedColumns
+from oocgbm.columns.names import match_columns
 from oocgbm.columns.roles import COLUMN_PARAMETERS
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.errors import ParameterError
+from oocgbm.files.name_files import numbers_in_file, recorded_value
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
-from oocgbm.params.recorded import recorded_binning, show_history
-from oocgbm.readers.source import Schema
+from oocgbm.params.recorded import recorded_binning, show_history, show_setting
+from oocgbm.params.table import LISTS_OF_COLUMNS
+from oocgbm.readers.source import Schema, has_own_names
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
-from oocgbm_storage import Store
+from oocgbm_storage import Names, Store
 
 # The key in a store's `binning` for the features that have bins, but that the Dataset which was saved ignored.
 LEFT_OUT = "ignored_features"
-_ROW_NUMBERS, _LABEL = -2, -1
+_CHOOSERS = ("use_columns", "ignore_column")
+# The names of all the columns of each store, since joining and indexing millions of them takes seconds.
+_SCHEMAS: "weakref.WeakKeyDictionary[Store, Schema]" = weakref.WeakKeyDictionary()
 # The kept columns that have been parsed, for each store, so that a tuning loop parses each of them once.
 _PARSED: "weakref.WeakKeyDictionary[Store, dict[object, KeptNumbers]]" = weakref.WeakKeyDictionary()
 
@@ -38,7 +44,8 @@ class ColumnChoice:
     @classmethod
     def of(cls, store: Store, params: Params, training: Store | None) -> "ColumnChoice":
         """Return the label, weight and ignored features that `params` name. For a validation set, give `training`."""
-        if not (params.label_column or params.weight_column or params.ignore_column or LEFT_OUT in store.binning):
+        is_given = any(getattr(params, name) for name in ("label_column", "weight_column", *_CHOOSERS))
+        if not (is_given or LEFT_OUT in store.binning):
             return cls(store.binning.get("label_index", 0))
         columns = StoreColumns(store)
         kept = {role: name for role in ("label", "weight") if (name := columns.kept_name(params, f"{role}_column"))}
@@ -65,73 +72,141 @@ class StoreColumns:
 
     def __init__(self, store: Store) -> None:
         self._store, binning = store, store.binning
-        names = list(store.features.names)
         numbers = binning.get("kept_numbers", {})
-        places: list[int | str] = list(range(len(names)))
         kept = [name for name in store.kept_names if name != binning.get("label_name")]
-        others: list[tuple[float, int | str]] = [(numbers.get(name, np.inf), name) for name in kept]
-        others += [(number, _ROW_NUMBERS) for number in ColumnRecord.of_store(store).row_numbers]
-        for number, place in sorted(others, key=lambda other: other[0]):
-            places.insert(int(min(number, len(places))), place)
-        self._label = min(int(binning.get("label_index", 0)), len(places)) if "label" in store.columns else None
-        if self._label is not None:
-            places.insert(self._label, _LABEL)
-        self._places = places  # for each column: a feature's number, a kept column's name, _LABEL or _ROW_NUMBERS
-        names += ["", binning.get("label_name", "")]
-        self._schema = Schema("the store", len(places), [p if isinstance(p, str) else names[p] for p in places])
+        others: list[tuple[float, str | None]] = [(numbers.get(name, np.inf), name) for name in kept]
+        others += [(number, None) for number in ColumnRecord.of_store(store).row_numbers]
+        # By position, each column that is not a feature: its name if it is a kept column, or else None.
+        self._others: dict[int, str | None] = {}
+        self._width = len(store.features)
+        for number, name in sorted(others, key=lambda other: other[0]):
+            self._insert(number, name)
+        self._label = self._insert(binning.get("label_index", 0), None) if "label" in store.columns else None
+
+    def _insert(self, number: float, name: str | None) -> int:
+        place = int(min(number, self._width))
+        if self._others and place <= next(reversed(self._others)):
+            moved = {other + (other >= place): name for other, name in self._others.items()}
+            self._others = dict(sorted((moved | {place: name}).items()))
+        self._others[place] = name
+        self._width += 1
+        return place
+
+    @property
+    def _schema(self) -> Schema:
+        store, names = self._store, self._store.features.names
+        if store not in _SCHEMAS:
+            parts: list[Sequence[str]] = []
+            start = 0
+            for count, (place, name) in enumerate(self._others.items()):
+                label_name = store.binning.get("label_name", "") if place == self._label else ""
+                parts += [names[start : place - count], [name or label_name]]
+                start = place - count
+            _SCHEMAS[store] = Schema("the store", self._width, Names.join([*parts, names[start:]]) if parts else names)
+        return _SCHEMAS[store]
 
     def ignored(self, params: Params) -> np.ndarray:
-        """Return the features that `ignore_column` excludes: that of `params`, or one that `save_binary` recorded."""
-        ignored: list[int] = self._store.binning.get(LEFT_OUT, [])
-        if params.ignore_column not in ("", self._store.binning.get("ignore_column")):
-            columns = find_columns(self._schema, "ignore_column", params.ignore_column, self.label(params))
-            ignored = list(dict.fromkeys([*ignored, *self._features(columns)]))
-            if len(ignored) == len(self._store.features):
-                raise ParameterError(f"ignore_column={params.ignore_column} leaves no feature to train on")
-        return np.array(ignored, np.int64)
+        """Return the features that `use_columns` and `ignore_column` leave out, or that `save_binary` recorded."""
+        ignored = np.array(self._store.binning.get(LEFT_OUT, []), np.int64)
+        listed = self._left_out_by(params, "ignore_column")
+        ignored = np.append(ignored, listed[~np.isin(listed, ignored)])
+        if params.use_columns:
+            is_ignored = np.zeros(len(self._store.features), bool)
+            is_ignored[ignored] = is_ignored[self._left_out_by(params, "use_columns")] = True
+            ignored = np.flatnonzero(is_ignored)
+        if len(ignored) == len(self._store.features):
+            given = [show_setting(name, getattr(params, name)) for name in _CHOOSERS if getattr(params, name)]
+            raise ParameterError(f"{' with '.join(given)} leaves no feature to train on")
+        return ignored
 
     def label(self, params: Params) -> int | None:
         """Return the position of the column that `label_column` names, else of the stored label, else None."""
-        named = self._find("label_column", params.label_column, None)
+        if self._label is not None and params.label_column == BY_NAME + self._store.binning.get("label_name", ""):
+            return self._label
+        named = self._find(params, "label_column", None)
         return named[0] if named else self._label
 
     def kept_name(self, params: Params, parameter: str) -> str | None:
         """Return the name of the kept column that `parameter`, such as "label_column", names in `params`, or None."""
-        label = None if parameter == "label_column" else self.label(params)
-        places = [self._places[column] for column in self._find(parameter, getattr(params, parameter), label) or ()]
-        return places[0] if places and isinstance(places[0], str) else None
+        if not any(self._others.values()):
+            return None
+        columns = self._find(params, parameter, None if parameter == "label_column" else self.label(params))
+        return self._others.get(columns[0]) if columns else None
 
     def differs(self, params: Params, parameter: str) -> bool:
         """Return whether the value in `params` of `parameter`, such as "weight_column", needs the data binned again."""
-        given, recorded = getattr(params, parameter), self._store.binning.get(parameter, "")
+        given, recorded = recorded_value(params, parameter), self._store.binning.get(parameter, "")
         if given == recorded or parameter == "ignore_column":
             return False
+        if parameter == "use_columns":
+            return self.find_unread(params) is not None
         if parameter in ("label_column", "weight_column") and self.kept_name(params, parameter):
             return False
         if parameter == "label_column":
-            return bool(given) and self._find(parameter, given, None) != ([] if self._label is None else [self._label])
-        columns = self._find(parameter, given, self.label(params))
+            return bool(given) and self._find(params, parameter, None) != ([] if self._label is None else [self._label])
+        columns = self._find(params, parameter, self.label(params))
         if columns is None:
             return True
         if parameter in ("id_column", "keep_columns"):
-            return bool(self._features(columns))
+            return bool(len(self._features(columns)))
         if parameter == "categorical_feature":
             return self._has_other_categories(self._features(columns))
         inherited = self._store.binning.get("role_features", {}).get(parameter)
-        return columns != self._find(parameter, recorded, self._label) and self._features(columns) != inherited
+        earlier = self._find(Params.parse({parameter: recorded}), parameter, self._label)
+        return columns != earlier and self._features(columns).tolist() != inherited
+
+    def find_unread(self, params: Params) -> str | None:
+        """Return an item of `use_columns` that asks for a feature which binning left out, quoted, or else None.
+
+        Under the store's own `ignore_column`, a pattern asks only for the features that have bins, if any has.
+        """
+        if not params.use_columns or not (is_unread := self._is_unread(params)).any():
+            return None
+        columns, items, describe = self._match(params, "use_columns", self.label(params))
+        is_feature = ~np.isin(columns, list(self._others))
+        items, lacks = items[is_feature], is_unread[self._features(columns)]
+        if not self._store.binning.get("use_columns"):
+            lacks &= ~np.isin(items, items[~lacks])
+        return describe(int(items[lacks][0])) if lacks.any() else None
 
     def repeats(self, params: Params, parameter: str, earlier: str) -> bool:
-        """Return whether `params` still set `parameter`, whose value was `earlier` when the store was binned.
+        """Return whether `params` still set `parameter`, whose recorded value was `earlier` when the store was binned.
 
         `ignore_column` must include the earlier columns. For other parameters any value will do: `differs` checks it.
         """
-        given = getattr(params, parameter)
+        given = recorded_value(params, parameter)
         if parameter != "ignore_column" or given in ("", earlier):
             return bool(given)
-        old, new = self._find(parameter, earlier, self._label), self._find(parameter, given, self.label(params))
-        return old is not None and (new is None or set(old) <= set(new))
+        new = self._find(params, parameter, self.label(params))
+        if (old := self._find(Params.parse({parameter: earlier}), parameter, self._label)) is None:
+            # The earlier list was a file, so only the store knows its columns.
+            return new is not None and not self._is_unread(params).any()
+        return new is None or set(old) <= set(new)
 
-    def _has_other_categories(self, declared: list[int]) -> bool:
+    def _left_out_by(self, params: Params, parameter: str) -> np.ndarray:
+        """Return the features that `ignore_column` lists, or that `use_columns` does not."""
+        table, label = self._store.features, self.label(params)
+        # A list that the store was binned with may give names that it lacks, and adds only features that have bins.
+        is_applied = recorded_value(params, parameter) in ("", self._store.binning.get(parameter))
+        columns = self._find(params, parameter, label) if is_applied else self._match(params, parameter, label).distinct
+        if columns is None or not len(columns):
+            return np.empty(0, np.int64)
+        features = self._features(columns)
+        if parameter == "use_columns":
+            features = np.delete(np.arange(len(table)), features)
+        return features[table.num_bins[features] > 1] if is_applied else features
+
+    def _is_unread(self, params: Params) -> np.ndarray:
+        """Return, for each feature, whether binning left it out, though it has no role and `params` allow it."""
+        is_unread, unread = np.zeros(len(self._store.features), bool), ColumnRecord.of_store(self._store).unread
+        if unread is not None and len(unread):
+            is_unread[unread] = True
+            is_unread[self._features(self._find(params, "ignore_column", self.label(params)) or [])] = False
+            for features in self._store.binning.get("role_features", {}).values():
+                is_unread[features] = False
+        return is_unread
+
+    def _has_other_categories(self, declared: np.ndarray) -> bool:
         """Return whether the store's categorical features differ from `declared`, text and constant features aside."""
         features = self._store.features
         is_text = [bool(values) and isinstance(values[0], str) for values in features.categories.values()]
@@ -139,19 +214,33 @@ class StoreColumns:
         either_way[list(features.categories)] |= np.array(is_text, bool)
         return bool((~either_way & (np.isin(np.arange(len(features)), declared) != features.categorical)).any())
 
-    def _find(self, parameter: str, text: str, label: int | None) -> list[int] | None:
-        """Return the positions of the columns that `text`, a value of `parameter`, names, or None if one is absent."""
-        if not text or (parameter == "label_column" and text == NO_LABEL):
+    def _match(self, params: Params, parameter: str, label: int | None) -> ListedColumns:
+        if not has_own_names(self._store.features.names) and parameter in LISTS_OF_COLUMNS:
+            params = params.updated({parameter: numbers_in_file(getattr(params, parameter), params)})
+        is_named = getattr(params, parameter).startswith(BY_NAME)
+        return match_columns(
+            self._schema if is_named else Schema("the store", self._width, None), params, parameter, label
+        )
+
+    def _find(self, params: Params, parameter: str, label: int | None) -> list[int] | None:
+        """Return the positions of the columns that `parameter` names in `params`, or None if one is absent."""
+        if not (text := getattr(params, parameter)) or (parameter == "label_column" and text == NO_LABEL):
             return []
         try:
-            return find_columns(self._schema, parameter, text, label)
+            return self._match(params, parameter, label).distinct.tolist()
         except ParameterError:
             return None
 
-    def _features(self, columns: list[int]) -> list[int]:
-        return [
-            place for place in (self._places[column] for column in columns) if isinstance(place, int) and place >= 0
-        ]
+    def _features(self, columns: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Return the feature number of each of `columns` that is a feature."""
+        others, columns = np.array(list(self._others), np.int64), np.asarray(columns, np.int64)
+        columns = columns[~np.isin(columns, others)]
+        return columns - others.searchsorted(columns)
+
+
+def used_features(store: Store, params: Params) -> np.ndarray:
+    """Return the features of `store` that `use_columns` and `ignore_column` leave to a run, in ascending order."""
+    return np.delete(np.arange(len(store.features)), StoreColumns(store).ignored(params))
 
 
 def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_again: bool) -> tuple[str, str] | None:
@@ -164,13 +253,15 @@ def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_
     binning = {} if has_reference else recorded_binning(store)
     conflicts += [name for name in binning if name in params.given and binning[name] != getattr(params, name)]
     # A run can leave out more features, but only binning again brings back those that binning left out.
-    ignores_others = store.binning.get("ignore_column", "") not in ("", params.ignore_column)
+    ignores_others = store.binning.get("ignore_column", "") not in ("", recorded_value(params, "ignore_column"))
     if can_bin_again and ignores_others and "ignore_column" in names:
         conflicts.append("ignore_column")
     for name in conflicts:
         history = show_history(name, (store.binning | binning).get(name, ""))
         if name in ("label_column", "weight_column"):
             history += f", and {_describe_kept(store)}"
+        if name == "use_columns" and columns:
+            history = f"without the values of {columns.find_unread(params)}"
         return name, history
     return None
 

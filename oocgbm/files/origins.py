@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from oocgbm.errors import InputError
 from oocgbm.files.shard_names import ALL_SUFFIXES, DELTA_LOG_FOLDER, STREAM_LOG_FOLDER, is_auxiliary, is_partition
 from oocgbm.params import Params
+from oocgbm.params.column_lists import files_of_lists
 from oocgbm_storage import Store, is_store
 from oocgbm_storage.access import PRIVATE, Access
 from oocgbm_storage.errors import Inaccessible
@@ -197,13 +198,18 @@ def origins_of_settings(params: Params) -> Origins:
     return (
         origins_of_files(params.reference, params.fold_file, params.group_file, *selections)
         | origins_of_files(params.input_model).replaceable()
-        | origins_of_files(params.config).without_access()
+        | origins_of_files(params.config, *_name_files(params)).without_access()
     )
 
 
 def origins_of_binning(data: Any, params: Params) -> Origins:
     """Return the `Origins` of a store binned from `data`: the data's files, and any `reference` and `input_model`."""
-    return origins_of_data(data) | origins_of_files(params.reference, params.input_model)
+    lists = origins_of_files(*_name_files(params)).without_access()
+    return origins_of_data(data) | origins_of_files(params.reference, params.input_model) | lists
+
+
+def _name_files(params: Params) -> list[str]:
+    return [path for path in files_of_lists(params) if os.path.isfile(path)]
 
 
 def _find(patterns: Iterable[_Name], side_suffixes: tuple[str, ...]) -> Origins:

@@ -20,9 +20,12 @@ from oocgbm_storage.remote.credentials import Concealed, conceal, reveal, split_
 # A parsed list of columns starts with BY_NAME if it has names, not numbers. `label=none` is parsed as NO_LABEL.
 BY_NAME = "name:"
 NO_LABEL = "name:none"
+# An item of a list of columns that starts with this is the path of a file of names.
+FROM_FILE = "file:"
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DELIMITERS = {"comma": ",", "tab": "\t", "\\t": "\t", "semicolon": ";", "pipe": "|", "space": " "}
+_NUMERAL = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _TIMED = r"(\d+(?:\.\d+)?)([dhms])"
 
 
@@ -219,6 +222,13 @@ def _read_columns(value: Any) -> str:
     return ",".join(str(int(word)) for word in words)
 
 
+def _read_column_list(value: Any) -> str:
+    """Return a list of columns as `_read_columns` does. A path object stands for the text `file:PATH`."""
+    if isinstance(value, os.PathLike):
+        value = FROM_FILE + os.fsdecode(value)
+    return BY_NAME + value if isinstance(value, str) and value.startswith(FROM_FILE) else _read_columns(value)
+
+
 def _read_column(value: Any) -> str:
     column = _read_columns(value)
     if "," in column and not (isinstance(value, str) and column.startswith(BY_NAME)):
@@ -234,14 +244,22 @@ def _read_gpu_ids(value: Any) -> tuple[int, ...]:
     return ids
 
 
-def _read_feature_sets(value: Any) -> tuple[tuple[int, ...], ...]:
+def _read_feature_set(value: Any) -> tuple[int, ...] | tuple[str, ...]:
+    """Parse feature numbers, or the items of a list of names if any item is not a number."""
+    items = as_list(value.strip().strip("[]()") if isinstance(value, str) else value)
+    if isinstance(value, Mapping) or not any(isinstance(item, str) and not _NUMERAL.fullmatch(item) for item in items):
+        return list_of(integer(0), "").read(value)
+    return tuple(map(str, items))
+
+
+def _read_feature_sets(value: Any) -> tuple[tuple[int, ...] | tuple[str, ...], ...]:
     if isinstance(value, str):
         if re.sub(r"\[[^][]*\]|[\s,]", "", value) not in ("", "[]"):
             raise ValueError
         value = re.findall(r"\[([^][]*)\]", value)
     elif not all(isinstance(item, Iterable) for item in as_list(value)):
         raise ValueError
-    return tuple(features for features in map(list_of(integer(0), "").read, value) if features)
+    return tuple(features for features in map(_read_feature_set, value) if features)
 
 
 def _read_working_set(value: Any) -> int | float | str | None:
@@ -279,7 +297,7 @@ POSITIONS = Kind(
     "integers >= 1, separated by commas",
     lambda value: tuple(sorted(set(list_of(integer(1), "").read(value)))) or (1, 2, 3, 4, 5),
 )
-FEATURE_SETS = Kind("lists of feature numbers, such as [0,1],[1,2,3]", _read_feature_sets)
+FEATURE_SETS = Kind("lists of feature numbers or names, such as [0,1],[1,2,3]", _read_feature_sets)
 SEED = Kind("a 32-bit integer", integer(-(2**31), 2**32 - 1).read)
 BOOLEAN = Kind("true or false", _read_boolean)
 SIZE = Kind("a size such as 6GB or 512MiB", _read_size)
@@ -288,8 +306,8 @@ LOCAL_PATH = Kind("a local path", _read_local_path)
 STORAGE_OPTIONS = Kind("a dict, JSON, or key=value pairs separated by commas", read_storage_options)
 PATHS = Kind("paths or URLs, separated by commas", _read_paths)
 COLUMN = Kind("a column's name, or its number from 0", _read_column)
-COLUMNS = Kind("column names, or numbers from 0, separated by commas", _read_columns)
-COLUMNS_OR_AUTO = Kind(COLUMNS.description, lambda value: "" if as_word(value) == "auto" else _read_columns(value))
+COLUMNS = Kind("column names, patterns, file:PATH, or numbers from 0, separated by commas", _read_column_list)
+COLUMNS_OR_AUTO = Kind(COLUMNS.description, lambda value: "" if as_word(value) == "auto" else COLUMNS.read(value))
 DURATION = Kind("seconds, or a time such as 90m, 4h30m or 2-12:00:00", _read_duration)
 APPEND = Kind("true or rows, columns, or false", _read_append)
 ADDRESS = Kind("an address such as tcp://host:8786", _read_address)

@@ -11,7 +11,7 @@ from oocgbm_storage import Store
 _MAX_BIN_RUNS = "max_bin_runs"
 _CATEGORY_LISTS = "pandas_categories"
 COLUMN_NAMES = "column_names"
-_MOST_NUMBERS_SHOWN = 10
+_MOST_NUMBERS_SHOWN, _MOST_CHARACTERS_SHOWN = 10, 200
 
 
 def to_record(binning: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,6 +60,8 @@ def show_setting(name: str, value: Any) -> str:
     if isinstance(value, tuple):
         more = f",... ({len(value):,} numbers)" * (len(value) > _MOST_NUMBERS_SHOWN)
         value = ",".join(map(str, value[:_MOST_NUMBERS_SHOWN])) + more
+    if isinstance(value, str) and len(value) > _MOST_CHARACTERS_SHOWN:
+        value = value[:_MOST_CHARACTERS_SHOWN] + "..."
     return f"{name}={value}"
 
 

@@ -99,7 +99,7 @@ class Table:
     """How monotone_constraints are enforced. Only basic is implemented."""
     monotone_penalty: float = Role.BOOSTING(0.0, NON_NEGATIVE, "monotone_splits_penalty ms_penalty mc_penalty")
     """Forbid splits on features with a monotone constraint in about this many top levels of each tree."""
-    interaction_constraints: tuple[tuple[int, ...], ...] = Role.BOOSTING((), kinds.FEATURE_SETS)
+    interaction_constraints: tuple[tuple[Any, ...], ...] = Role.BOOSTING((), kinds.FEATURE_SETS)
     """The features on any path from the root to a leaf must all be in one of these sets."""
     feature_pre_filter: bool = Role.BOOSTING(True, BOOLEAN)
     """Skip the features on which no split could meet min_data_in_leaf."""
@@ -225,7 +225,8 @@ class Table:
     """The column of row weights, or none for no weights. A column number does not count the label's column."""
     ignore_column: str = Role.COLUMNS("", kinds.COLUMNS, "ignore_feature blacklist")
     """The columns to leave out of training. Column numbers do not count the label's column."""
-
+    use_columns: str = Role.COLUMNS("", kinds.COLUMNS)
+    """The only columns to train on; all other features are ignored. Column numbers do not count the label's column."""
     categorical_feature: str = Role.COLUMNS(
         "", kinds.COLUMNS_OR_AUTO, "cat_feature categorical_column cat_column categorical_features"
     )
@@ -359,6 +360,7 @@ class Table:
 
 
 PARAMETERS: dict[str, Parameter] = {field.name: field.metadata["parameter"] for field in dataclasses.fields(Table)}
+LISTS_OF_COLUMNS = tuple(name for name in PARAMETERS if PARAMETERS[name].kind in (kinds.COLUMNS, kinds.COLUMNS_OR_AUTO))
 
 
 @functools.cache

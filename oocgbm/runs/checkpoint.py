@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from oocgbm.boosting.model_spec import RunSpec
+from oocgbm.columns.names import numbered_constraints
 from oocgbm.errors import InputError
 from oocgbm.files.folder_lock import folder_lock
 from oocgbm.files.origins import CHECKPOINT_NAME, Origins
@@ -49,7 +50,12 @@ _POSITION_KEYS = {
 }
 _MOST_NAMED = 4
 _TREE_FIELDS = ("split_feature", "threshold", "decision_type", "left_child", "right_child", "leaf_value")
-_WORDS = {"evaluated": "the list of evaluated data sets", "init_scores": "initial scores", "rows": "choice of rows"}
+_WORDS = {
+    "evaluated": "the list of evaluated data sets",
+    "ignore_column": "the features that use_columns and ignore_column leave",
+    "init_scores": "initial scores",
+    "rows": "choice of rows",
+}
 
 Identity = dict[str, dict[str, str]]
 """A run's parameters under "parameters", and a digest of each input under "data". Checkpoints store both.
@@ -216,7 +222,8 @@ def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identit
         data[f"{'folds' if len(chosen) > 1 else 'rows'}/{number}"] = " ".join(chosen)
         data[f"queries/{number}"] = queries.digest() if queries else ""
         data[f"store/{number}"] = store.fingerprint
-    parameters = params.updated(recorded_binning(spec.data.store)).for_model()
+    constraints = numbered_constraints(params, spec.data.store.features.names)
+    parameters = params.updated(recorded_binning(spec.data.store) | constraints).for_model()
     del parameters["num_iterations"]
     return {"parameters": parameters, "data": data}
 

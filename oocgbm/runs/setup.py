@@ -9,6 +9,7 @@ import numpy as np
 from oocgbm.boosting.model_spec import ModelSpec, RunSpec
 from oocgbm.boosting.strategies import STRATEGIES, Strategy
 from oocgbm.columns.model_columns import check_same_meaning
+from oocgbm.columns.names import numbered_constraints
 from oocgbm.columns.store_forest import trees_for_store
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.freezing import freeze
@@ -55,7 +56,8 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
         _check_continuable(continued, params, objective, strategy)
     data = freeze(datasets, params, folds, () if continued is None else continued.label_classes)
     store, targets = data.store, data.sets[0].targets
-    constraints, input_trees = Constraints.from_params(params, store.features), []
+    numbered = params.updated(numbered_constraints(params, store.features.names))
+    constraints, input_trees = Constraints.from_params(numbered, store.features), []
     if continued is not None:
         check_same_meaning(continued, store, targets.name)
         input_trees = trees_for_store(continued, store.features, targets.name, recorded_lists(store))
@@ -123,7 +125,7 @@ def _check_continuable(model: Model, params: Params, objective: Objective, strat
 def empty_models(params: Params, spec: RunSpec, sizes: WorkingSizes) -> list[Model]:
     """Return the run's models with no trees yet. Their parameters record the working sets' `sizes`."""
     data, store = spec.data, spec.data.store
-    settings: dict[str, Any] = {}
+    settings = numbered_constraints(params, store.features.names)
     if lists := recorded_lists(store):
         # Loading matches category lists to features by this parameter, and a frame's dtypes may have overruled it.
         settings["categorical_feature"] = np.flatnonzero(store.features.categorical).tolist()

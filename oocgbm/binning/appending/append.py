@@ -22,7 +22,7 @@ from oocgbm.binning.input_record import (
 from oocgbm.binning.resuming import InputFiles
 from oocgbm.columns.names import find_columns
 from oocgbm.columns.reference_roles import match_roles
-from oocgbm.columns.roles import COLUMN_PARAMETERS, expect_header
+from oocgbm.columns.roles import expect_header, recorded_columns
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.column_record import with_appended_rows
 from oocgbm.params import Params
@@ -156,7 +156,7 @@ def _command_marks(paths: Sequence[Location], params: Params) -> list[str]:
     if not paths:
         return []
     state = InputFiles([*paths, *find_side_files(paths)]).digest
-    choice = [getattr(params, name) for name in COLUMN_PARAMETERS] if params.append == "columns" else []
+    choice = list(recorded_columns(params).values()) if params.append == "columns" else []
     identity = [params.append, choice, [str(full_name(path, follow_links=True)) for path in paths], state]
     return [xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())]
 
@@ -173,8 +173,9 @@ def _check_roles(source: Source, params: Params, store: Store) -> None:
     if schema.names is not None and has_own_names(store.features.names):
         known = {*match_names(store.features.names, schema.names).tolist(), *roles.kept.values(), roles.label}
         known.update(roles.row_numbers, roles.init_scores, (roles.weight, roles.group))
-        known.update(find_columns(schema, "ignore_column", params.ignore_column, roles.label))
-        if others := [name for column, name in enumerate(schema.names) if column not in known]:
+        known.update(find_columns(schema, params, "ignore_column", roles.label))
+        wanted = find_columns(schema, params, "use_columns", roles.label) or range(schema.width)
+        if others := [schema.names[column] for column in wanted if column not in known]:
             more = f" and {len(others) - 1:,} more" * (len(others) > 1)
             raise InputError(
                 f"{schema.origin} has the column {quote(others[0])}{more}, which {store.path} lacks; leave it out with "

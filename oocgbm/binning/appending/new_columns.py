@@ -15,7 +15,7 @@ from oocgbm.binning.rows.row_log import RowLog
 from oocgbm.binning.rows.row_table import RowTable
 from oocgbm.binning.steps import describe_binning
 from oocgbm.columns.inherited_columns import InheritedColumns
-from oocgbm.columns.names import first_in_store
+from oocgbm.columns.names import find_kept, first_in_store
 from oocgbm.columns.reference_roles import match_roles
 from oocgbm.columns.roles import ColumnRoles, assign_roles
 from oocgbm.errors import InputError, ParameterError
@@ -106,7 +106,8 @@ def add_columns(
         except _NotTheSameColumn as error:
             # The column counts as new if another column confirms the order of the rows, or if keep_columns names it.
             has_witness = repeats.stored_names.keys() - repeats.doubtful or given.id_column
-            if not has_witness and error.name not in given.keep_columns.removeprefix(BY_NAME).split(","):
+            is_kept = given.keep_columns.startswith(BY_NAME) and error.name in find_kept(source.schema, given, None)[0]
+            if not has_witness and not is_kept:
                 raise InputError(*error.args) from None
             different.add(error.name)
             appender.forget_columns()

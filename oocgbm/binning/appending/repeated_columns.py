@@ -45,15 +45,17 @@ def find_repeats(schema: Schema, params: Params, store: Store, different: Collec
 
     label = None
     if params.label_column not in ("", NO_LABEL):
-        label = find_columns(schema, "label_column", params.label_column, None)[0]
+        label = find_columns(schema, params, "label_column", None)[0]
     elif label_name in given_names and not params.label_column:
         label = names.index(given_names[label_name])
 
     def named_in(parameter: str) -> list[str]:
         text = getattr(params, parameter)
-        return [] if text == NO_LABEL else [names[column] for column in find_columns(schema, parameter, text, label)]
+        return [] if text == NO_LABEL else [names[column] for column in find_columns(schema, params, parameter, label)]
 
     unread = {name for parameter in _UNREAD for name in named_in(parameter)} - stored.keys()
+    if params.use_columns:
+        unread |= {*names} - {*named_in("use_columns"), *stored}
     dropped = {name for name in unread if name in store.kept_names or name in store.features.names}
     dropped |= stored.keys() & named_in("ignore_column")
     if label is not None and not params.label_column and names[label] not in dropped:

@@ -1,6 +1,7 @@
 """How the fields of a typed table become columns: a list or a Spark vector expands into a column for each element."""
 
 import dataclasses
+import fnmatch
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
@@ -8,7 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.files.name_files import all_items
 from oocgbm.params import Params
+from oocgbm.params.column_lists import is_pattern
+from oocgbm.params.kinds import BY_NAME
 from oocgbm.readers.source import ColumnKind, Schema, check_width
 from oocgbm.readers.values.arrow_columns import as_numbers, is_plain, kind_of, storage_of, storage_type
 from oocgbm.runtime.resources import format_bytes, host_budget
@@ -43,14 +47,15 @@ class Opening:
     memory: int  # host_memory in bytes
     # By field name, the length of the table's first list in that field. 0 means that the field is not expanded.
     list_lengths: dict[str, int] = dataclasses.field(default_factory=dict)
+    whole_patterns: tuple[str, ...] = ()  # a field that matches one of these is not expanded either
 
     @classmethod
     def of(cls, params: Params, kept: Sequence[str]) -> "Opening":
         """Return a new `Opening`. Lists are not expanded in `kept`, or in the ignored, kept and id columns."""
         texts = (params.ignore_column, params.keep_columns, params.id_column)
-        named = [text.removeprefix("name:") for text in texts if text.startswith("name:")]
-        whole = [*kept, *named, *(name for text in named for name in text.split(","))]
-        return cls(host_budget(params), dict.fromkeys(whole, 0))
+        named = [text.removeprefix(BY_NAME) for text in texts if text.startswith(BY_NAME)]
+        items = [item for text in named for item in all_items(text, params)]
+        return cls(host_budget(params), dict.fromkeys([*kept, *named, *items], 0), tuple(filter(is_pattern, items)))
 
     def require(self, needed: int, subject: str, advice: str = "") -> None:
         """Raise if `needed` bytes exceed `host_memory` + `UNCOUNTED_BYTES`. The error has `subject` and `advice`."""
@@ -103,6 +108,8 @@ class Layout:
             if names is None or not _may_be_expanded(arrow_type := storage_type(types[field])):
                 continue
             name = names[field]
+            if name not in lengths and any(fnmatch.fnmatchcase(name, each) for each in opening.whole_patterns):
+                lengths[name] = 0
             if name not in lengths and (length := _first_length(arrow_type, read_field, field)):
                 lengths[name] = length
             if lengths.get(name):
