@@ -5,6 +5,7 @@ atomically, and `folders/` hides whether they are local or remote. This package 
 """
 
 from oocgbm_storage.appending import Appender
+from oocgbm_storage.chunks import ChunkPlaces, Entries
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.features import GROUP_BYTES, MISSING_NAN, MISSING_NONE, MISSING_ZERO, FeatureTable
 from oocgbm_storage.manifest import FORMAT_VERSION
@@ -20,6 +21,8 @@ __all__ = [
     "MISSING_NONE",
     "MISSING_ZERO",
     "Appender",
+    "ChunkPlaces",
+    "Entries",
     "FeatureTable",
     "Names",
     "Store",

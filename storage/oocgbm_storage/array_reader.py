@@ -9,7 +9,7 @@ from oocgbm_storage.checksums import READ_STEP_BYTES, RunningChecksum, checksum,
 from oocgbm_storage.files import MOST_BUFFERS
 from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, split_range
-from oocgbm_storage.manifest import ArrayEntry
+from oocgbm_storage.parts import ArrayEntry
 from oocgbm_storage.retries import retried
 
 # Small strips are read together, up to a size that is still in the processor's cache when it is checked.
@@ -55,7 +55,7 @@ class ArrayReader:
             name = self.chunk_name(slab, block)
             with self._folder.reading(name, layout.chunk_bytes, direct=direct) as file:
                 if self._reads_padding:
-                    self._check_padding_once(file, slab, block)
+                    self.check_padding_once(file, slab, block)
                 for group in range(start, stop, batch):
                     end = min(group + batch, stop)
                     strips = outs[group - first_group : end - first_group]
@@ -78,7 +78,7 @@ class ArrayReader:
         running = RunningChecksum()
         with self._folder.reading(name, layout.chunk_bytes) as file:
             if self._reads_padding:
-                self._check_padding_once(file, slab, block)
+                self.check_padding_once(file, slab, block)
             buffers = read_in_steps(file, start, start + layout.rows_in(block) * layout.width, step_rows * layout.width)
             for index, buffer in enumerate(buffers):
                 running.update(buffer.data)
@@ -102,7 +102,7 @@ class ArrayReader:
         layout = self.layout
         groups = layout.groups_in(slab)
         with self._folder.reading(self.chunk_name(slab, block), layout.chunk_bytes) as file:
-            self._check_padding_once(file, slab, block)
+            self.check_padding_once(file, slab, block)
         if self._checksums is None:
             return
         if layout.strip_stride > _BATCH_BYTES:
@@ -125,7 +125,7 @@ class ArrayReader:
     def chunk_name(self, slab: int, block: int) -> str:
         return f"{self._entry.path}/{self.layout.chunk_key(slab, block)}"
 
-    def _check_padding_once(self, file: Readable, slab: int, block: int) -> None:
+    def check_padding_once(self, file: Readable, slab: int, block: int) -> None:
         """Check that the padding of `file`, past the last row or group, is all zeros, since no checksum covers it."""
         layout = self.layout
         used_bytes = layout.rows_in(block) * layout.width

@@ -1,5 +1,6 @@
 """The store's checksum, which is 64-bit XXH3 with seed 0, and reads that check it."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,12 +13,22 @@ from oocgbm_storage.retries import retried
 # The size of one read, when a file's bytes need not all be kept.
 READ_STEP_BYTES = 4 << 20
 
+# Hashing fewer bytes takes less time than passing the GIL to another thread.
+_LEAST_PARALLEL_BYTES = 16 << 10
+
 RunningChecksum = xxhash.xxh3_64
 
 
 def checksum(data: Any) -> int:
     # Some releases of xxhash hold the GIL in xxh3_64_intdigest; none does in the class.
     return RunningChecksum(data).intdigest()
+
+
+def run_checksums(data: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return the checksums, as uint64, of consecutive runs of these `sizes` in the flat uint8 array `data`."""
+    view, ends = data.data, itertools.pairwise([0, *np.cumsum(sizes).tolist()])
+    digest = checksum if len(data) >= _LEAST_PARALLEL_BYTES * len(sizes) else xxhash.xxh3_64_intdigest
+    return np.array([digest(view[start:stop]) for start, stop in ends], np.uint64)
 
 
 def text_checksum(buffers: Iterable[Any]) -> str:

@@ -4,22 +4,32 @@ Arrays go to and from Arrow as raw buffers. That copies nothing (the edges of 10
 avoids pyarrow's own conversions, which import pandas.
 """
 
+import contextlib
 import io
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oocgbm_storage.checksums import file_checksum, read_checked
-from oocgbm_storage.features import NUMBER_FIELDS, FeatureTable
+from oocgbm_storage.features import GROUP_BYTES, NUMBER_FIELDS, FeatureTable, all_dense, group_widths_of
 from oocgbm_storage.folders.base import StoreFolder
-from oocgbm_storage.manifest import ArrowEntry
 from oocgbm_storage.names import Names
+from oocgbm_storage.parts import ArrowEntry
 from oocgbm_storage.retries import retried
 
 # A validation store has the table of its training store, and one copy of the edges is enough.
 _loaded: "weakref.WeakValueDictionary[tuple[str, ...], FeatureTable]" = weakref.WeakValueDictionary()
+
+
+class StripPlaces(NamedTuple):
+    """Where format 1 keeps the features of one feature segment in a packed row."""
+
+    first_bits: np.ndarray  # int64
+    bits: np.ndarray  # uint8
+    groups: np.ndarray  # int64: the group of each feature
+    group_widths: np.ndarray  # int32 [groups], in bytes
 
 
 class _BufferList(io.RawIOBase):
@@ -71,15 +81,16 @@ def encode_features(segment: FeatureTable) -> list[Any]:
             "category_codes": categories(pa.int64(), text=False),
         }
     )
-    return encode_batch(batch)
+    # A sparse feature's row in this table may well be larger than its entries, and it compresses well.
+    return encode_batch(batch, "zstd" if segment.is_sparse.any() else None)
 
 
-def encode_batch(batch: Any) -> list[Any]:
+def encode_batch(batch: Any, compression: str | None = None) -> list[Any]:
     """Return an Arrow IPC file that holds one record batch, as a list of buffers."""
     import pyarrow as pa
 
     sink = _BufferList()
-    with pa.ipc.new_file(sink, batch.schema) as writer:
+    with pa.ipc.new_file(sink, batch.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
         writer.write_batch(batch)
     return sink.buffers
 
@@ -113,16 +124,16 @@ def _names_in(column: Any) -> Names:
     return Names.from_utf8(text or b"", np.frombuffer(offsets, np.int64, len(column) + 1))
 
 
+def read_strip_places(folder: StoreFolder, entry: ArrowEntry) -> StripPlaces:
+    """Return the places in a packed row that a feature table of format 1 gives."""
+    with _reading(folder, entry) as batch:
+        offsets, bits = _numbers(batch["byte_offset"], np.int64), _numbers(batch["bits"], np.uint8).copy()
+        first_bits = 8 * offsets + _numbers(batch["bit_shift"], np.uint8)
+        return StripPlaces(first_bits, bits, offsets // GROUP_BYTES, group_widths_of(offsets, bits))
+
+
 def _read_segment(folder: StoreFolder, entry: ArrowEntry) -> FeatureTable:
-    import pyarrow as pa
-
-    def numbers(array: Any, dtype: Any) -> np.ndarray:
-        return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
-
-    content = read_checked(folder, entry.path, entry.size, entry.checksum)
-    try:
-        batch = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)
-        batch.validate(full=True)
+    with _reading(folder, entry) as batch:
         categories = {
             feature: values
             for column in (batch["category_names"], batch["category_codes"])
@@ -130,13 +141,31 @@ def _read_segment(folder: StoreFolder, entry: ArrowEntry) -> FeatureTable:
             for feature, values in enumerate(column.to_pylist())
             if values is not None
         }
+        numbers = {} if "omitted_bin" in batch.schema.names else all_dense(len(batch))
         return FeatureTable(
             _names_in(batch["name"]),
-            numbers(batch["edges"].values, np.float64),
-            numbers(batch["edges"].offsets, np.int64),
+            _numbers(batch["edges"].values, np.float64),
+            _numbers(batch["edges"].offsets, np.int64),
             categories,
             np.array([0, len(batch)], np.int64),
-            **{field: numbers(batch[field], dtype) for field, dtype in NUMBER_FIELDS.items()},
+            **numbers,
+            **{field: _numbers(batch[field], dtype) for field, dtype in NUMBER_FIELDS.items() if field not in numbers},
         )
+
+
+@contextlib.contextmanager
+def _reading(folder: StoreFolder, entry: ArrowEntry) -> Iterator[Any]:
+    """Yield the record batch of a feature table, and report as damage any failure to make sense of it."""
+    import pyarrow as pa
+
+    content = read_checked(folder, entry.path, entry.size, entry.checksum)
+    try:
+        batch = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)
+        batch.validate(full=True)
+        yield batch
     except (ValueError, KeyError, pa.ArrowException) as error:
         raise folder.damaged(entry.path, f"it is not a feature table ({error})") from error
+
+
+def _numbers(array: Any, dtype: Any) -> np.ndarray:
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))

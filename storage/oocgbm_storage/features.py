@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oocgbm_storage.feature_runs import expand_ranges
 from oocgbm_storage.names import Names
 
 GROUP_BYTES = 32
@@ -16,6 +17,7 @@ MISSING_NONE, MISSING_ZERO, MISSING_NAN = 0, 1, 2
 
 _BIT_WIDTHS = np.array([1, 2, 4, 8, 16])
 MOST_BINS = 1 << 16
+_TAKEN_FEATURES = 1 << 12
 # A feature that gains bits moves and leaves a gap, which every scan reads. Beyond this share of a row, all is repacked.
 _MOST_GAPS = 1 / 8
 
@@ -29,6 +31,8 @@ NUMBER_FIELDS = {
     "maximum": np.float64,
     "most_frequent_bin": np.int32,
     "split_support": np.float64,
+    "omitted_bin": np.int32,
+    "density": np.float32,
     "bits": np.uint8,
     "byte_offset": np.int64,
     "bit_shift": np.uint8,
@@ -54,6 +58,8 @@ class FeatureTable:
     maximum: np.ndarray  # float64
     most_frequent_bin: np.ndarray  # int32: the fullest bin if it holds 70% of the sample, else the bin of zero
     split_support: np.ndarray  # float64: the largest share of the sample on the smaller side of any cut
+    omitted_bin: np.ndarray  # int32: the bin for which a sparse feature has no entries; -1 for a dense feature
+    density: np.ndarray  # float32: the share of the sample outside the omitted bin, so 1 for a dense feature
     bits: np.ndarray  # uint8: 1, 2, 4, 8 or 16
     byte_offset: np.ndarray  # int64
     bit_shift: np.ndarray  # uint8
@@ -92,6 +98,7 @@ class FeatureTable:
         bits = _BIT_WIDTHS[np.searchsorted(1 << _BIT_WIDTHS, num_bins)].astype(np.uint8)
         byte_offset, bit_shift = place_features(bits)
         numbers |= {"num_bins": num_bins, "bits": bits, "byte_offset": byte_offset, "bit_shift": bit_shift}
+        numbers |= all_dense(len(names))
         edges = _as_vector("edges", edges, np.float64, int(offsets[-1]))
         return cls(Names.of(names), edges, offsets, categories, np.array([0, len(names)], np.int64), **numbers)
 
@@ -147,6 +154,21 @@ class FeatureTable:
         edges, starts = self.edges[offsets[0] : offsets[-1]], np.array([0, stop - start], np.int64)
         return type(self)(self.names[start:stop], edges, offsets - offsets[0], categories, starts, **numbers)
 
+    def take(self, features: ArrayLike) -> Self:
+        """Return a table of one segment with these features, in this order."""
+        chosen = np.asarray(features, np.int64)
+        numbers = {field: getattr(self, field)[chosen] for field in NUMBER_FIELDS}
+        numbers["byte_offset"], numbers["bit_shift"] = place_features(numbers["bits"])
+        starts, counts = self.edge_offsets[chosen], self.edge_offsets[chosen + 1] - self.edge_offsets[chosen]
+        offsets = np.r_[0, np.cumsum(counts)]
+        edges = np.empty(offsets[-1])
+        for some in range(0, len(chosen), _TAKEN_FEATURES):
+            stop = min(some + _TAKEN_FEATURES, len(chosen))
+            edges[offsets[some] : offsets[stop]] = self.edges[expand_ranges(starts[some:stop], counts[some:stop])]
+        categorical = np.flatnonzero(self.categorical[chosen]).tolist()
+        categories = {position: self.categories[int(chosen[position])] for position in categorical}
+        return type(self)(self.names.take(chosen), edges, offsets, categories, np.array([0, len(chosen)]), **numbers)
+
     def __len__(self) -> int:
         return len(self.names)
 
@@ -160,6 +182,16 @@ class FeatureTable:
     def categorical(self) -> np.ndarray:
         """Whether each feature is categorical (bool)."""
         return np.isin(np.arange(len(self)), list(self.categories))
+
+    @functools.cached_property
+    def is_sparse(self) -> np.ndarray:
+        """Whether each feature is stored as entries (bool)."""
+        return self.omitted_bin >= 0
+
+    @functools.cached_property
+    def sparse_features(self) -> np.ndarray:
+        """The numbers of the sparse features, ascending (int64)."""
+        return np.flatnonzero(self.is_sparse)
 
     @functools.cached_property
     def group_widths(self) -> np.ndarray:
@@ -190,12 +222,17 @@ class FeatureTable:
         return np.where(zero_bins > 0, self.edges[places - 1], -np.inf), self.edges[places]
 
     def same_bins(self, other: "FeatureTable") -> bool:
-        """Return whether both tables turn any row into the same packed bytes. Names and statistics do not count."""
-        fields = ("num_bins", "missing", "bits", "byte_offset", "bit_shift", "edge_offsets", "edges")
+        """Return whether both tables turn any row into the same bins. Names, statistics and layout do not count."""
+        fields = ("num_bins", "missing", "edge_offsets", "edges")
         return self is other or (
             self.categories == other.categories
             and all(np.array_equal(getattr(self, field), getattr(other, field)) for field in fields)
         )
+
+
+def all_dense(count: int) -> dict[str, np.ndarray]:
+    """Return the fields of a `FeatureTable` that make all of its `count` features dense."""
+    return {"omitted_bin": np.full(count, -1, np.int32), "density": np.ones(count, np.float32)}
 
 
 def _as_vector(name: str, values: ArrayLike, dtype: Any, length: int) -> np.ndarray:

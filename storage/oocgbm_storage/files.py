@@ -43,6 +43,14 @@ class OpenFile:
             if remaining:
                 buffers = skip_bytes(buffers, count)
 
+    def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> int:
+        """Read ascending ranges back to back into `out`, and return its size. Ranges that touch are one read."""
+        filled = 0
+        for offset, size in zip(*(field.tolist() for field in join_ranges(offsets, sizes)), strict=True):
+            self.read_into(offset, [out[filled : filled + size]])
+            filled += size
+        return filled
+
     def write(self, offset: int, buffer: np.ndarray) -> None:
         while len(buffer):
             if hasattr(os, "pwrite"):
@@ -143,6 +151,15 @@ def sync_file(location: str, flags: int = os.O_RDWR) -> None:
 
 def _ended_early() -> OSError:
     return OSError(errno.EIO, "it was cut short while it was being read")
+
+
+def join_ranges(offsets: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the offsets and sizes of ascending ranges, with those that touch joined and empty ones left out."""
+    is_first = np.ones(len(offsets), bool)
+    is_first[1:] = offsets[1:] != offsets[:-1] + sizes[:-1]
+    heads = np.flatnonzero(is_first)
+    sizes = np.add.reduceat(sizes, heads)
+    return offsets[heads][sizes > 0], sizes[sizes > 0]
 
 
 def skip_bytes(buffers: Sequence[np.ndarray], count: int) -> list[np.ndarray]:

@@ -5,6 +5,7 @@ import functools
 import json
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,10 @@ CHECKSUMS_NAME = "checksums"
 
 # 128 rows of 32 bytes are 4096 bytes, the alignment that direct reads need.
 _ROW_STEP = 128
-_TILE_BYTES = 32 << 20
+TILE_BYTES = 32 << 20
+# A sparse entry has this many bits for its row in its block.
+ROW_BITS = 16
+_LEAST_BLOCK_BYTES = 4 << 20
 _SMALL_TILE_BYTES = 8 << 20
 _WIDE_ROWS, _NARROW_ROWS, _MOST_ROWS = 1 << 16, 1 << 18, 1 << 20
 _LEAST_COLUMN_ROWS = 1 << 14
@@ -32,6 +36,8 @@ class Layout:
     dtype: str
     shape: tuple[int, ...]
     chunks: tuple[int, ...]
+
+    first_row = 0
 
     @property
     def holds_bins(self) -> bool:
@@ -68,11 +74,11 @@ class Layout:
 
     @property
     def blocks(self) -> int:
-        return _ceil_divide(self.rows, self.block_rows)
+        return ceil_divide(self.rows, self.block_rows)
 
     @property
     def slabs(self) -> int:
-        return _ceil_divide(self.groups, self.tile_groups)
+        return ceil_divide(self.groups, self.tile_groups)
 
     def rows_in(self, block: int) -> int:
         return min(self.block_rows, self.rows - block * self.block_rows)
@@ -89,24 +95,60 @@ class Layout:
         return f"c/{block}" + "/0" * (len(self.shape) - 1)
 
     def zarr_metadata(self) -> bytes:
-        little_endian = {"configuration": {"endian": "little"}} if self.dtype != "uint8" else {}
-        metadata = {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": self.shape,
-            "data_type": self.dtype,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.chunks}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-            "fill_value": 0,
-            "codecs": [{"name": "bytes", **little_endian}],
-        }
-        return json.dumps(metadata).encode()
+        return json.dumps(array_metadata(self.dtype, self.shape, self.chunks)).encode()
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockRange:
+    """Blocks of one size in a row segment: all its whole blocks, or its shorter last one."""
+
+    first_row: int
+    rows: int
+    block_rows: int
+
+    @property
+    def blocks(self) -> int:
+        return self.rows // self.block_rows
+
+
+def block_ranges(rows: int, block_rows: int) -> list[BlockRange]:
+    """Return the whole blocks of a row segment, and then its shorter last block. Either may be absent."""
+    rows, block_rows = int(rows), int(block_rows)
+    rest = rows % block_rows
+    return [span for span in (BlockRange(0, rows - rest, block_rows), BlockRange(rows - rest, rest, rest)) if span.rows]
+
+
+def array_metadata(dtype: str, shape: tuple[int, ...], chunks: tuple[int, ...], separator: str = "/") -> dict[str, Any]:
+    """Return the content of the zarr.json of an uncompressed array."""
+    little_endian = {"configuration": {"endian": "little"}} if dtype != "uint8" else {}
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": dtype,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": separator}},
+        "fill_value": 0,
+        "codecs": [{"name": "bytes", **little_endian}],
+    }
 
 
 def split_range(start: int, stop: int, step: int) -> Iterator[tuple[int, int, int]]:
     """Cut [start, stop) at the multiples of `step`. For each part [low, high), yield (low // step, low, high)."""
-    for index in range(start // step, _ceil_divide(stop, step) if stop > start else 0):
+    for index in range(start // step, ceil_divide(stop, step) if stop > start else 0):
         yield index, max(start, index * step), min(stop, (index + 1) * step)
+
+
+def block_rows_for(rows: int, table: FeatureTable, chunk_rows: int | None) -> int:
+    """Return the rows of a block: any `chunk_rows`, rounded up to a multiple of 128, or else 65,536. That is the most
+    for a table with sparse features. A narrow dense table gets longer blocks, since each tile costs Python calls."""
+    most = 1 << ROW_BITS
+    if chunk_rows is not None:
+        block_rows = _round_up(int(min(chunk_rows, rows)), _ROW_STEP)
+        return min(block_rows, most) if table.is_sparse.any() else block_rows
+    while most < _MOST_ROWS and not table.is_sparse.any() and most * int(table.bits.sum()) < 8 * _LEAST_BLOCK_BYTES:
+        most *= 2
+    return most
 
 
 def choose_block_rows(rows: int, row_bytes: int, chunk_rows: int | None) -> int:
@@ -114,9 +156,9 @@ def choose_block_rows(rows: int, row_bytes: int, chunk_rows: int | None) -> int:
     128. Else blocks are long, as each strip costs a Python call, but a strip must fit in memory."""
     if chunk_rows is not None:
         return _round_up(min(chunk_rows, rows), _ROW_STEP)
-    most = min(max(_TILE_BYTES // row_bytes, _WIDE_ROWS), _NARROW_ROWS)
+    most = min(max(TILE_BYTES // row_bytes, _WIDE_ROWS), _NARROW_ROWS)
     most = min(max(_SMALL_TILE_BYTES // row_bytes, most), _MOST_ROWS)
-    return _round_up(_balance(rows, most), _ROW_STEP)
+    return _round_up(balance(rows, most), _ROW_STEP)
 
 
 def bin_layouts(segment: FeatureTable, rows: int, block_rows: int, chunk_features: int | None) -> list[Layout]:
@@ -126,10 +168,10 @@ def bin_layouts(segment: FeatureTable, rows: int, block_rows: int, chunk_feature
     layouts = []
     if full_groups:
         if chunk_features is None:
-            tile_groups = _balance(full_groups, max(1, _TILE_BYTES // (block_rows * GROUP_BYTES)))
+            tile_groups = balance(full_groups, max(1, TILE_BYTES // (block_rows * GROUP_BYTES)))
         else:
-            tile_bits = _ceil_divide(chunk_features * int(segment.bits.sum()), len(segment))
-            tile_groups = min(full_groups, _ceil_divide(tile_bits, 8 * GROUP_BYTES))
+            tile_bits = ceil_divide(chunk_features * int(segment.bits.sum()), len(segment))
+            tile_groups = min(full_groups, ceil_divide(tile_bits, 8 * GROUP_BYTES))
         layouts.append(Layout("uint8", (full_groups, rows, GROUP_BYTES), (tile_groups, block_rows, GROUP_BYTES)))
     for width in segment.group_widths[full_groups:].tolist():
         layouts.append(Layout("uint8", (1, rows, width), (1, block_rows, width)))
@@ -143,14 +185,14 @@ def column_layout(dtype: str, shape: tuple[int, ...], block_rows: int) -> Layout
     return Layout(dtype, shape, (chunk_rows, *shape[1:]))
 
 
-def _balance(total: int, most: int) -> int:
+def balance(total: int, most: int) -> int:
     """Return the length that cuts `total` items into the fewest, most even ranges of at most `most` items."""
-    return _ceil_divide(total, _ceil_divide(total, most))
+    return ceil_divide(total, ceil_divide(total, most))
 
 
-def _ceil_divide(dividend: int, divisor: int) -> int:
+def ceil_divide(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
 def _round_up(number: int, step: int) -> int:
-    return _ceil_divide(number, step) * step
+    return ceil_divide(number, step) * step

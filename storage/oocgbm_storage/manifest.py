@@ -1,6 +1,7 @@
 """The manifest: the one file that says which arrays and files make up a store. It is the zarr group's zarr.json."""
 
 import dataclasses
+import itertools
 import json
 import re
 import secrets
@@ -10,18 +11,19 @@ from typing import Any
 from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError, suppress_damage
 from oocgbm_storage.folders.base import StoreFolder
-from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout
+from oocgbm_storage.layout import METADATA_NAME, ROW_BITS, BlockRange, block_ranges
+from oocgbm_storage.parts import ArrayEntry, ArrowEntry, BinEntry, DenseEntry, parse_array, parse_bins, parse_file
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.remote.writing import read_if_present
 from oocgbm_storage.retries import retried
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = METADATA_NAME
 LOCK_NAME = "oocgbm-writer.lock"
 STAGING_NAME = "oocgbm-appending"
 
 _PART_NAME = re.compile(
-    r"(bins|column|journal)-[0-9a-f]{16}|(features|kept)-[0-9a-f]{16}\.arrow|manifest-[0-9a-f]{16}\.json"
+    r"(bins|entries|column|journal)-[0-9a-f]{16}|(features|kept)-[0-9a-f]{16}\.arrow|manifest-[0-9a-f]{16}\.json"
 )
 _SUFFIXES = {"features": ".arrow", "kept": ".arrow", "manifest": ".json"}
 _SIGNATURE = re.compile(rb'"attributes":\s*\{\s*"oocgbm":')
@@ -30,51 +32,21 @@ _NO_CHECKSUM = "0" * 16
 
 
 @dataclasses.dataclass(frozen=True)
-class ArrayEntry:
-    """The manifest's entry for one zarr array, with the checksums of its metadata file and of its `checksums` file."""
-
-    path: str
-    layout: Layout
-    metadata_checksum: str
-    strips_checksum: str
-
-    def file_sizes(self) -> Iterator[tuple[str, int]]:
-        """Yield the name and size in bytes of each of the array's files: its metadata, checksums and chunks."""
-        layout = self.layout
-        yield f"{self.path}/{METADATA_NAME}", len(layout.zarr_metadata())
-        yield f"{self.path}/{CHECKSUMS_NAME}", 8 * layout.blocks * layout.groups
-        yield from ((f"{self.path}/{layout.chunk_key(*at)}", layout.chunk_bytes) for at in layout.each_chunk())
-
-
-@dataclasses.dataclass(frozen=True)
-class ArrowEntry:
-    """The manifest's entry for one Arrow IPC file. `size` is in bytes."""
-
-    path: str
-    rows: int
-    size: int
-    checksum: str
-
-    def file_sizes(self) -> Iterator[tuple[str, int]]:
-        yield self.path, self.size
-
-
-@dataclasses.dataclass(frozen=True)
 class RowSegment:
     """A range of a store's rows that was written at one time: its bins for every feature, and its columns."""
 
     rows: int
     block_rows: int
-    bins: list[list[ArrayEntry]]  # by feature segment: the arrays that hold its groups, in order
+    bins: list[list[BinEntry]]  # by feature segment; the last array that lists a feature holds it
     columns: dict[str, ArrayEntry]
     kept: dict[str, list[ArrowEntry]] = dataclasses.field(default_factory=dict)
     input_rows: int | None = None  # the rows of the input, skipped ones included; None if that was not recorded
     skipped: ArrayEntry | None = None  # uint8: a bit for each row of that input, if any was skipped
 
-    def bin_arrays(self) -> list[ArrayEntry]:
+    def bin_arrays(self) -> list[BinEntry]:
         return [array for segment in self.bins for array in segment]
 
-    def content_arrays(self) -> list[ArrayEntry]:
+    def content_arrays(self) -> list[BinEntry]:
         """Return the zarr arrays of bins and columns, which the fingerprint covers, but not the skipped rows' flags."""
         return [*self.bin_arrays(), *self.columns.values()]
 
@@ -92,19 +64,25 @@ class Manifest:
     appended: list[str] = dataclasses.field(default_factory=list)  # ids of column appends, to notice a repeat
     column_record: dict[str, Any] = dataclasses.field(default_factory=dict)  # what each column is, if recorded
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # where its rows and bins came from, if recorded
+    # By feature segment, from the first on: the feature table of format 1 that says how its strips are packed, if any.
+    strip_tables: list[ArrowEntry | None] = dataclasses.field(default_factory=list)
 
-    def arrays(self) -> Iterator[ArrayEntry]:
+    def strip_table(self, index: int) -> ArrowEntry:
+        return (self.strip_tables[index] if index < len(self.strip_tables) else None) or self.feature_segments[index]
+
+    def arrays(self) -> Iterator[BinEntry]:
         for segment in self.row_segments:
             yield from segment.content_arrays()
         yield from (segment.skipped for segment in self.row_segments if segment.skipped is not None)
 
     def arrow_files(self) -> Iterator[ArrowEntry]:
         yield from self.feature_segments
+        yield from (file for file in self.strip_tables if file and file not in self.feature_segments)
         for segment in self.row_segments:
             for files in segment.kept.values():
                 yield from files
 
-    def parts(self) -> list[ArrayEntry | ArrowEntry]:
+    def parts(self) -> list[BinEntry | ArrowEntry]:
         return [*self.arrow_files(), *self.arrays()]
 
     def part_names(self) -> set[str]:
@@ -113,14 +91,22 @@ class Manifest:
     def sealed(self, generation: int) -> "Manifest":
         """Return a copy to commit, with `generation` (the count of commits) and a `fingerprint` of its content."""
         arrays = [array for segment in self.row_segments for array in segment.content_arrays()]
+        strip_tables = [
+            self.strip_table(index) if any(isinstance(array, ArrayEntry) for array in itertools.chain(*bins)) else None
+            for index, bins in enumerate(zip(*(segment.bins for segment in self.row_segments), strict=True))
+        ]
+        self = dataclasses.replace(self, strip_tables=strip_tables)
         content = {
             "binning": self.binning,
             "columns": [[*segment.columns, *segment.kept] for segment in self.row_segments],
-            "arrays": [[array.metadata_checksum, array.strips_checksum] for array in arrays],
+            "arrays": [[array.metadata_checksum, array.index_checksum] for array in arrays],
             "files": [file.checksum for file in self.arrow_files()],
         }
         fingerprint = text_checksum([json.dumps(content, sort_keys=True).encode()])
-        return dataclasses.replace(self, generation=generation, fingerprint=fingerprint)
+        # A store that gains only a column such as the labels stays readable by releases that know only format 1.
+        is_format_1 = strip_tables == self.feature_segments and all(isinstance(array, ArrayEntry) for array in arrays)
+        version = 1 if is_format_1 else FORMAT_VERSION
+        return dataclasses.replace(self, generation=generation, fingerprint=fingerprint, format_version=version)
 
     def encode(self) -> bytes:
         fields = {"manifest_checksum": _NO_CHECKSUM, "format_version": self.format_version, **dataclasses.asdict(self)}
@@ -195,22 +181,19 @@ def _decode(folder: StoreFolder, text: bytes) -> Manifest:
 def _parse(fields: dict[str, Any]) -> Manifest:
     """Build a manifest from its JSON `fields`, ignoring unknown keys so that adding one needs no new format version."""
 
-    def array(entry: dict[str, Any]) -> ArrayEntry:
-        layout = Layout(entry["layout"]["dtype"], tuple(entry["layout"]["shape"]), tuple(entry["layout"]["chunks"]))
-        return ArrayEntry(entry["path"], layout, entry["metadata_checksum"], entry["strips_checksum"])
-
     def arrow_files(entries: list[dict[str, Any]]) -> list[ArrowEntry]:
-        return [ArrowEntry(entry["path"], entry["rows"], entry["size"], entry["checksum"]) for entry in entries]
+        return list(map(parse_file, entries))
 
+    is_newer = fields["format_version"] > 1
     row_segments = [
         RowSegment(
             segment["rows"],
             segment["block_rows"],
-            [[array(entry) for entry in entries] for entries in segment["bins"]],
-            {name: array(entry) for name, entry in segment["columns"].items()},
+            [list(map(parse_bins, entries)) for entries in segment["bins"]],
+            {name: parse_array(entry) for name, entry in segment["columns"].items()},
             {name: arrow_files(entries) for name, entries in segment["kept"].items()},
             segment.get("input_rows"),
-            array(segment["skipped"]) if segment.get("skipped") else None,
+            parse_array(segment["skipped"]) if segment.get("skipped") else None,
         )
         for segment in fields["row_segments"]
     ]
@@ -224,9 +207,30 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         list(fields.get("appended", [])),
         dict(fields.get("column_record", {})),
         dict(fields.get("origin", {})),
+        [entry and parse_file(entry) for entry in fields["strip_tables" if is_newer else "feature_segments"]],
     )
     check_grid(manifest)
     return manifest
+
+
+def _cover(arrays: list[BinEntry], segment: RowSegment) -> bool:
+    """Return whether each of `arrays` has a possible layout for `segment`, and each block has an array."""
+    spans, covered = set(block_ranges(segment.rows, segment.block_rows)), set()
+    for array in arrays:
+        span = BlockRange(array.layout.first_row, array.layout.rows, array.layout.block_rows)
+        if isinstance(array, ArrayEntry):
+            fits = span == BlockRange(0, segment.rows, segment.block_rows)
+        elif isinstance(array, DenseEntry):
+            layout = array.layout
+            is_ordered = 1 <= layout.features_per_checksum <= layout.tile_features <= layout.features
+            fits = span in spans and layout.bits in (1, 2, 4, 8, 16) and is_ordered
+        else:
+            is_listed = list(map(len, array.tile_entries)) == [array.layout.slabs] * span.blocks
+            fits = span in spans and span.block_rows <= 1 << ROW_BITS and array.layout.chunks > 0 and is_listed
+        if not fits:
+            return False
+        covered |= spans if isinstance(array, ArrayEntry) else {span}
+    return covered == spans
 
 
 def check_grid(manifest: Manifest) -> None:
@@ -234,14 +238,14 @@ def check_grid(manifest: Manifest) -> None:
     with row counts that agree, and every listed file has a valid name."""
 
     def outline(segment: RowSegment) -> object:
-        groups = [[(array.layout.groups, array.layout.width) for array in arrays] for arrays in segment.bins]
         columns = {name: (array.layout.dtype, array.layout.shape[1:]) for name, array in segment.columns.items()}
-        return groups, columns, set(segment.kept)
+        return columns, set(segment.kept)
 
     first = outline(manifest.row_segments[0])
     for index, segment in enumerate(manifest.row_segments):
-        blocks = {(array.layout.rows, array.layout.block_rows) for array in segment.bin_arrays()}
-        if len(segment.bins) != len(manifest.feature_segments) or blocks != {(segment.rows, segment.block_rows)}:
+        if len(segment.bins) != len(manifest.feature_segments) or not all(
+            _cover(bins, segment) for bins in segment.bins
+        ):
             raise ValueError(f"the bins of row segment {index} do not cover its rows and features")
         if any(sum(file.rows for file in files) != segment.rows for files in segment.kept.values()):
             raise ValueError(f"the kept columns of row segment {index} do not cover its rows")
@@ -250,7 +254,11 @@ def check_grid(manifest: Manifest) -> None:
         if input_rows < segment.rows or skipped_bytes != (input_rows > segment.rows) * -(-input_rows // 8):
             raise ValueError(f"the rows and skipped rows of row segment {index} do not add up to its input's")
         if outline(segment) != first:
-            raise ValueError(f"row segment {index} has other groups or columns than the first")
+            raise ValueError(f"row segment {index} has other columns than the first")
+    for feature_segment in zip(*(segment.bins for segment in manifest.row_segments), strict=True):
+        groups = {tuple(a.layout.shape[::2] for a in arrays if isinstance(a, ArrayEntry)) for arrays in feature_segment}
+        if len(groups - {()}) > 1:
+            raise ValueError("the strips of some row segments have other groups than the rest")
     for name in manifest.part_names():
         if not is_part_name(name):
             raise ValueError(f"{name!r} is not the name of a part")

@@ -1,4 +1,4 @@
-"""`Store`, which reads a store and all that was appended to it as one table: blocks of rows by groups of features."""
+"""`Store`, which reads a store and all that was appended to it as one table: blocks of rows, each cut into chunks."""
 
 import bisect
 import contextlib
@@ -13,16 +13,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from oocgbm_storage.array_reader import ArrayReader
+from oocgbm_storage.chunks import ChunkPlaces, Entries
 from oocgbm_storage.errors import Inaccessible, StoreError
-from oocgbm_storage.feature_file import read_features
-from oocgbm_storage.features import GROUP_BYTES, FeatureTable
+from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.folders import open_folder
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.folders.cached import Cache, CachedFolder
 from oocgbm_storage.kept import read_kept_file
 from oocgbm_storage.locations import Location
 from oocgbm_storage.manifest import MANIFEST_NAME, Manifest, holds_store, read_manifest
+from oocgbm_storage.parts import BinEntry
 from oocgbm_storage.remote.path import RemotePath
+from oocgbm_storage.store_bins import StoreBins
 from oocgbm_storage.verification import find_damage
 
 if TYPE_CHECKING:
@@ -58,24 +60,22 @@ class Store:
         row_segments: 1, plus one for each append of rows.
         queries: The number of queries, or 0.
         block_starts: int64 [blocks + 1], the first row of each block, and then `rows`.
-        tile_groups: How many groups one chunk file holds; a hint for batching reads.
+        block_kinds: int32 [blocks]. Blocks of one kind have the same rows, chunk count and answers from `find_chunks`.
         fingerprint: A checksum that is the same for stores with the same content and tile shape.
         generation: A count that starts at 1, and grows each time the store at this path is replaced.
     """
 
     def __init__(self, folder: StoreFolder, manifest: Manifest) -> None:
         segments = manifest.row_segments
-        layouts = [array.layout for array in segments[0].bin_arrays()]
-        row_starts = _running_totals([segment.rows for segment in segments])
-        blocks = [np.arange(segment.block_rows, segment.rows, segment.block_rows) for segment in segments]
+        self._bins = StoreBins(folder, manifest)
 
         self.folder, self.manifest = folder, manifest
         self.path: Location = folder.path
         self.is_remote: bool = folder.is_remote
-        self.rows: int = row_starts[-1]
+        self.rows: int = sum(segment.rows for segment in segments)
         self.input_rows: int = sum(segment.input_rows or segment.rows for segment in segments)
         self.records_skips: bool = all(segment.input_rows is not None for segment in segments)
-        self.nbytes: int = self.rows * sum(layout.groups * layout.width for layout in layouts)
+        self.nbytes: int = sum(array.nbytes for segment in segments for array in segment.bin_arrays())
         self.binning: dict[str, Any] = manifest.binning
         self.column_record: dict[str, Any] = manifest.column_record
         self.origin: dict[str, Any] = manifest.origin
@@ -83,18 +83,13 @@ class Store:
         self.kept_names: tuple[str, ...] = tuple(segments[0].kept)
         self.row_segments: int = len(segments)
         self.queries: int = sum(s.columns["query_sizes"].layout.rows for s in segments if "query_sizes" in s.columns)
-        self.block_starts: np.ndarray = np.concatenate(
-            [np.r_[0, later] + start for start, later in zip(row_starts, blocks, strict=False)] + [[self.rows]]
-        )
-        self.tile_groups: int = max(layout.tile_groups for layout in layouts)
+        self.block_starts: np.ndarray = self._bins.block_starts()
+        self.block_kinds: np.ndarray = self._bins.block_kinds()
         self.fingerprint: str = manifest.fingerprint
         self.generation: int = manifest.generation
         self.format_version: int = manifest.format_version
 
         self._cache: Cache | None = None
-        self._first_blocks = _running_totals([len(later) + 1 for later in blocks])
-        self._first_groups = _running_totals([layout.groups for layout in layouts])
-        self._bins = [[ArrayReader(folder, array) for array in segment.bin_arrays()] for segment in segments]
         self._columns = {
             name: [ArrayReader(folder, segment.columns[name]) for segment in segments] for name in self.columns
         }
@@ -125,11 +120,13 @@ class Store:
     @functools.cached_property
     def features(self) -> FeatureTable:
         with self._reporting_replacement():
-            table = read_features(self.folder, self.manifest.feature_segments)
-        widths = [array.layout.width for array in self._bins[0] for _ in range(array.layout.groups)]
-        if table.group_widths.tolist() != widths:
-            raise self.folder.damaged(MANIFEST_NAME, "its bins do not fit its feature table")
-        return table
+            return self._bins.read_table()
+
+    @functools.cached_property
+    def feature_bytes(self) -> np.ndarray:
+        """The stored bytes of each feature over all blocks (float64). Features that share a chunk get equal parts."""
+        with self._reporting_replacement():
+            return self._bins.feature_bytes()
 
     def feature_segment(self, index: int) -> "Store":
         """Return a view with only the features of the `index`th append of features (0 for the original ones). It has no
@@ -140,7 +137,69 @@ class Store:
         sizes = [file.rows for file in whole.feature_segments]
         record = whole.column_record | {"view": [sum(sizes[:index]), sum(sizes)]}
         view = Manifest(binning, [whole.feature_segments[index]], rows, column_record=record)
+        view = dataclasses.replace(view, strip_tables=[whole.strip_table(index)])
         return Store(self.folder, view.sealed(whole.generation))
+
+    def find_chunks(self, block: int, features: ArrayLike) -> ChunkPlaces:
+        """Return where each of `features` lies in a block. Its chunks are numbered from 0 in file order."""
+        with self._reporting_replacement():
+            return self._bins.locate(block)[0].find(np.asarray(features, np.int64))
+
+    def chunk_sizes(self, block: int) -> np.ndarray:
+        """Return the bytes of each chunk of a block, as int64. A bundle without entries has none."""
+        reader, local_block = self._bins.locate(block)
+        with self._reporting_replacement():
+            return reader.sizes(local_block)
+
+    def chunk_checksums(self, block: int) -> np.ndarray:
+        """Return the XXH3 checksum of each chunk of a block, as uint64."""
+        reader, local_block = self._bins.locate(block)
+        with self._reporting_replacement():
+            return reader.checksums(local_block)
+
+    def read_chunks(
+        self, block: int, chunks: ArrayLike, out: np.ndarray, *, direct: bool = False, check: bool = True
+    ) -> int:
+        """Read ascending `chunks` of a block back to back into `out`, a flat uint8 buffer of exactly their size, and
+        return the bytes that were read from files.
+
+        `direct` bypasses the page cache where the system can; what is aligned to 4096 bytes then needs no extra copy.
+        With `check=False` the caller must compare dense chunks with `chunk_checksums`. Sparse ones are always checked.
+        """
+        reader, local_block = self._bins.locate(block)
+        with self._reporting_replacement():
+            return reader.read(local_block, np.asarray(chunks, np.int64), out, direct, check)
+
+    def describe_chunk(self, block: int, chunk: int) -> str:
+        """Return the names of a chunk's features and its file, for an error message."""
+        reader, local_block = self._bins.locate(block)
+        return reader.describe(local_block, chunk)
+
+    def read_feature_bins(self, block: int, features: ArrayLike) -> np.ndarray:
+        """Return some features' bins in a block, as uint16 [features, rows]. Only their chunks are read."""
+        reader, local_block = self._bins.locate(block)
+        with self._reporting_replacement():
+            return reader.read_bins(local_block, np.asarray(features, np.int64))
+
+    def read_entries(self, block: int, features: ArrayLike) -> Entries:
+        """Return the entries of some sparse features in a block. Only their bundles are read."""
+        reader, local_block = self._bins.locate(block)
+        with self._reporting_replacement():
+            return reader.read_entries(local_block, np.asarray(features, np.int64))
+
+    def listed_features(self, index: int, entry: BinEntry) -> np.ndarray:
+        """Return the features that an array of the feature segment `index` lists, counted within that segment."""
+        with self._reporting_replacement():
+            features = self._bins.array(index, entry).features
+        return features.at(np.arange(len(features)))
+
+    @functools.cached_property
+    def tile_groups(self) -> int:
+        return max(array.layout.tile_groups for array in self.manifest.row_segments[0].bin_arrays())
+
+    @functools.cached_property
+    def _first_groups(self) -> list[int]:
+        return _running_totals([array.layout.groups for array in self.manifest.row_segments[0].bin_arrays()])
 
     def read_strips(
         self, block: int, first_group: int, outs: Sequence[np.ndarray], *, direct: bool = False, check: bool = True
@@ -170,27 +229,6 @@ class Store:
         index = bisect.bisect_right(self._first_groups, group) - 1
         slab = (group - self._first_groups[index]) // arrays[index].layout.tile_groups
         return self.path / arrays[index].chunk_name(slab, local_block)
-
-    def read_feature_bins(self, block: int, features: ArrayLike) -> np.ndarray:
-        """Return some features' bins in a block, as uint16 [features, rows]. Only their groups are read."""
-        arrays, local_block = self._locate_block(block)
-        table, chosen = self.features, np.asarray(features, np.int64)
-        bins = np.empty((len(chosen), arrays[0].layout.rows_in(local_block)), np.uint16)
-        by_group: dict[int, list[tuple[int, int, int, int]]] = {}
-        places = (field[chosen].tolist() for field in (table.byte_offset, table.bit_shift, table.bits))
-        for position, (offset, shift, bits) in enumerate(zip(*places, strict=True)):
-            by_group.setdefault(offset // GROUP_BYTES, []).append((position, offset % GROUP_BYTES, shift, bits))
-
-        def unpack_group(group: int, row: int, data: np.ndarray) -> None:
-            for position, byte, shift, bits in by_group[group]:
-                bins[position, row : row + len(data)] = _unpack(data, byte, shift, bits)
-
-        with self._reporting_replacement():
-            for group in sorted(by_group):
-                index = bisect.bisect_right(self._first_groups, group) - 1
-                unpack = functools.partial(unpack_group, group)
-                arrays[index].stream_strip(local_block, group - self._first_groups[index], unpack)
-        return bins
 
     def read_column(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Return rows [start, stop) of a column, by default all. For "query_sizes" the range counts queries."""
@@ -247,10 +285,8 @@ class Store:
         return find_damage(folder, self.manifest, on_bytes, threads)
 
     def _locate_block(self, block: int) -> tuple[list[ArrayReader], int]:
-        if not 0 <= block < self._first_blocks[-1]:
-            raise IndexError(f"block {block} is not among {self._first_blocks[-1]}")
-        segment = bisect.bisect_right(self._first_blocks, block) - 1
-        return self._bins[segment], int(block) - self._first_blocks[segment]
+        reader, local_block = self._bins.locate(block)
+        return [array.array for array, _, _ in reader.arrays], reader.arrays[0][1] + local_block
 
     @contextlib.contextmanager
     def _reporting_replacement(self) -> Iterator[None]:
@@ -292,9 +328,3 @@ def overlaps(starts: Sequence[int], start: int, stop: int, unit: str = "rows") -
         low, high = max(start, starts[index]), min(stop, starts[index + 1])
         found.append((index, low - starts[index], slice(low - start, high - start)))
     return found
-
-
-def _unpack(rows: np.ndarray, byte: int, shift: int, bits: int) -> np.ndarray:
-    if bits == 16:
-        return rows.view("<u2")[:, byte // 2]
-    return rows[:, byte] if bits == 8 else (rows[:, byte] >> shift) & ((1 << bits) - 1)

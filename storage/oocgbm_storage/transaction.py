@@ -139,7 +139,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
         in_source = source.manifest.part_names()
 
         def linked(part: Any) -> Any:
-            if part.path not in in_source:
+            if part is None or part.path not in in_source:
                 return part
             path = self.new_part(kind=part.path.partition("-")[0])
             for name, _ in part.file_sizes():
@@ -152,12 +152,14 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
                 bins=[list(map(linked, arrays)) for arrays in segment.bins],
                 columns={name: linked(array) for name, array in segment.columns.items()},
                 kept={name: list(map(linked, files)) for name, files in segment.kept.items()},
-                skipped=segment.skipped and linked(segment.skipped),
+                skipped=linked(segment.skipped),
             )
             for segment in manifest.row_segments
         ]
         files = list(map(linked, manifest.feature_segments))
-        return dataclasses.replace(manifest, feature_segments=files, row_segments=segments)
+        renamed = dict(zip(manifest.feature_segments, files, strict=True))
+        tables = [file and (renamed.get(file) or linked(file)) for file in manifest.strip_tables]
+        return dataclasses.replace(manifest, feature_segments=files, row_segments=segments, strip_tables=tables)
 
     def commit(self, manifest: Manifest) -> Store:
         """Make the new files durable, put `manifest` in place, remove the files that it omits, and return the store."""

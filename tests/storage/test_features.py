@@ -92,12 +92,12 @@ def test_stores_with_one_table_share_its_memory(tmp_path):
     assert first.features is second.features
 
 
-def test_same_bins_ignores_names_only():
+def test_same_bins_ignores_names_and_segments():
     table = make_features([3, 4])
     assert table.same_bins(make_features([3, 4], prefix="other"))
     assert not table.same_bins(make_features([4, 3]))
     assert not table.same_bins(dataclasses.replace(table, edges=np.nextafter(table.edges, np.inf)))
-    assert not table.same_bins(FeatureTable.join([make_features([3]), make_features([4])]))
+    assert table.same_bins(FeatureTable.join([make_features([3]), make_features([4])]))
     assert not varied_table().same_bins(dataclasses.replace(varied_table(), categories={3: ["blå", "red"]}))
 
 

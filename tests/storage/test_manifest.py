@@ -81,8 +81,8 @@ def test_every_byte_of_the_manifest_is_checked(tmp_path):
 @pytest.mark.parametrize("seal", [True, False])
 def test_a_newer_format_is_a_clear_error(tmp_path, seal):
     Sample.random().write(tmp_path)
-    edit_manifest(tmp_path, lambda manifest: manifest.update(format_version=2, row_segments=None), seal=seal)
-    with pytest.raises(StoreError, match=r"zarr\.json .*has format version 2.* up to 1.*newer oocgbm") as error:
+    edit_manifest(tmp_path, lambda manifest: manifest.update(format_version=3, row_segments=None), seal=seal)
+    with pytest.raises(StoreError, match=r"zarr\.json .*has format version 3.* up to 2.*newer oocgbm") as error:
         Store.open(tmp_path)
     assert ("is damaged" in str(error.value)) == (not seal)
 

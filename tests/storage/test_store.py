@@ -158,7 +158,7 @@ def test_segments_that_do_not_fit_are_not_committed(tmp_path):
     sample = Sample.random()
     sample.write(tmp_path / "store")
     Sample.random(300, [2]).write(tmp_path / "other")
-    with pytest.raises(ValueError, match="row segment 1 has other groups"):
+    with pytest.raises(ValueError, match="have other groups"):
         append(tmp_path / "store", tmp_path / "other", more_rows)
     sample.assert_stored_in(Store.open(tmp_path / "store"))
 

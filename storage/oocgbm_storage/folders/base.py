@@ -21,6 +21,9 @@ class Readable(Protocol):
 
     def read_into(self, offset: int, buffers: Sequence[np.ndarray]) -> None: ...
 
+    def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> int:
+        """Read ascending ranges back to back into `out`. Return the bytes read, which may include gaps between them."""
+
 
 class StoreFolder(Protocol):
     """The folder of one store. Its files are named relative to it, as in "a/c/0", and "" names the folder itself.

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from oocgbm_storage.files import skip_bytes
+from oocgbm_storage.files import join_ranges, skip_bytes
 from oocgbm_storage.remote.connection import run_concurrently
 
 REQUEST_BYTES = 4 << 20
@@ -21,6 +21,10 @@ REQUEST_BYTES = 4 << 20
 _LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 64 << 10, 2 * REQUEST_BYTES
 # Reading through a gap of this size is quicker than another request.
 _MOST_BRIDGED_BYTES = 256 << 10
+# A request's headers take as many bytes as a gap of this size.
+_HEADER_BYTES = 1 << 10
+# Other gaps between the ranges of one read may add this share to its bytes.
+_MOST_BRIDGED_SHARE = 1 / 8
 
 
 class WrongSize(OSError):
@@ -49,6 +53,21 @@ class RangeReader:
 
         _in_requests([(offset, offset + sum(map(len, buffers)))], fill)
 
+    def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> int:
+        """Read ascending ranges back to back into `out`. Return the bytes read, with the gaps that saved a request."""
+        offsets, sizes = join_ranges(offsets, sizes)
+        starts, stops, places = offsets.tolist(), (offsets + sizes).tolist(), (np.cumsum(sizes) - sizes).tolist()
+
+        def fill(start: int, stop: int) -> None:
+            content = np.frombuffer(self._read(start, stop), np.uint8)
+            for index in range(bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop)):
+                low, high = max(starts[index], start), min(stops[index], stop)
+                out[places[index] + low - starts[index] :][: high - low] = content[low - start : high - start]
+
+        requests = _bridged(offsets, offsets + sizes) if starts else []
+        _in_requests(requests, fill)
+        return sum(stop - start for start, stop in requests)
+
     def copy_into(self, file: IO[bytes], ranges: Iterable[tuple[int, int]]) -> None:
         """Download these byte ranges to the same offsets in a local file."""
         one_at_a_time = threading.Lock()
@@ -68,6 +87,15 @@ class RangeReader:
             raise WrongSize
         self.has_read = True
         return content
+
+
+def _bridged(starts: np.ndarray, stops: np.ndarray) -> list[tuple[int, int]]:
+    """Join ascending ranges across their smallest gaps, for as long as those add little to the bytes that are read."""
+    gaps = starts[1:] - stops[:-1]
+    order, is_cut = np.argsort(gaps, kind="stable"), gaps > _HEADER_BYTES
+    is_affordable = np.cumsum(gaps[order]) <= _MOST_BRIDGED_SHARE * (stops - starts).sum()
+    is_cut[order[is_affordable & (gaps[order] <= _MOST_BRIDGED_BYTES)]] = False
+    return list(zip(starts[np.r_[True, is_cut]].tolist(), stops[np.r_[is_cut, True]].tolist(), strict=True))
 
 
 def _in_requests(ranges: Iterable[tuple[int, int]], take: Callable[[int, int], None]) -> None:
