@@ -91,7 +91,7 @@ def _describe_features(
         "categorical": read[is_categorical],
         "true/false": read[~is_categorical & (kinds == ColumnKind.BOOLEAN)],
         "dates or times, as seconds": read[~is_categorical & (kinds == ColumnKind.DATE)],
-        "not used": np.setdiff1d(np.arange(len(table)), read),
+        "not used": np.delete(np.arange(len(table)), read),
     }
     numerical = len(table) - sum(map(len, groups.values()))
     named = [f"{len(some):,} {kind} ({_name_some(table.names, some)})" for kind, some in groups.items() if len(some)]

@@ -108,7 +108,7 @@ class InheritedColumns:
         )
         if self.has_reference and not inherited.has_kinds:
             return record
-        is_unsettled = ~np.isin(roles.features, np.union1d(settled, list(roles.lists))) & ~roles.is_text
+        is_unsettled = ~(np.isin(roles.features, settled) | np.isin(roles.features, list(roles.lists)) | roles.is_text)
         features, kinds = roles.features[is_unsettled], source.schema.all_kinds()[roles.columns[is_unsettled]]
         # Of a column that was empty in the first rows, only the range is known.
         may_be_dates = np.maximum(-table.minimum[features], table.maximum[features]) >= _LEAST_SECONDS
@@ -116,8 +116,8 @@ class InheritedColumns:
         record = dataclasses.replace(
             record,
             has_kinds=True,
-            dates=np.union1d(np.setdiff1d(inherited.dates, features), features[kinds == ColumnKind.DATE]),
-            untyped=np.union1d(np.setdiff1d(inherited.untyped, features), features[is_untyped]),
+            dates=_updated(inherited.dates, features, kinds == ColumnKind.DATE),
+            untyped=_updated(inherited.untyped, features, is_untyped),
         )
         if self.has_reference:
             return record
@@ -130,3 +130,8 @@ class InheritedColumns:
             unread=np.delete(np.arange(len(table)), roles.features),
             lacks_thousands=source.lacks_thousands,
         )
+
+
+def _updated(members: np.ndarray, features: np.ndarray, is_member: np.ndarray) -> np.ndarray:
+    """Returns the set `members`, ascending, in which each of `features` now is or is not as `is_member` says."""
+    return np.sort(np.concatenate([members[~np.isin(members, features)], features[is_member]]))

@@ -60,7 +60,7 @@ def match_roles(
 
     slots = columns_without(schema.width, label, *kept.values(), *counters)
     aliases = spread_names(schema, slots, feature_names)
-    features = np.flatnonzero(table.num_bins > 1)
+    features = np.flatnonzero(is_read := table.num_bins > 1)
     if by_name or (aliases is not None and has_own_names(names)):
         slots = match_by_name(schema.origin, aliases or schema.names or (), names, features, "the reference")
     elif len(slots) != len(names):
@@ -70,7 +70,8 @@ def match_roles(
         )
     if len(also_read):
         also_read = np.asarray(also_read, np.int64)
-        features = np.union1d(features, also_read[slots[also_read] != ABSENT])
+        is_read[also_read[slots[also_read] != ABSENT]] = True
+        features = np.flatnonzero(is_read)
 
     def find(parameter: str) -> list[int]:
         if getattr(params, parameter):

@@ -104,7 +104,7 @@ def assign_roles(
     counters = [c for c in find_row_numbers(source, params) if c in slots and (schema.names or ())[c] not in needed]
     # A table in memory keeps its shape, and so does a file whose row numbers were given a feature name.
     may_drop = source.is_files and (feature_names is None or len(feature_names) == len(slots) - len(counters))
-    aliases = spread_names(schema, np.setdiff1d(slots, counters) if may_drop and counters else slots, feature_names)
+    aliases = spread_names(schema, slots[~np.isin(slots, counters)] if may_drop and counters else slots, feature_names)
     weight, group, scores = (
         find_columns(schema, params, name, label, aliases=aliases) for name in COLUMN_PARAMETERS[1:4]
     )

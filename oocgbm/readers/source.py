@@ -199,7 +199,7 @@ class Schema:
         order = match_names(self.names, other.names)
         for absent in np.flatnonzero(order == ABSENT)[:1]:
             raise InputError(f"{other.origin} has no column {quote(self.names[absent])}, which {self.origin} has")
-        for extra in np.setdiff1d(np.arange(other.width), order)[:1]:
+        for extra in np.delete(np.arange(other.width), order)[:1]:
             raise InputError(f"{other.origin} has a column {quote(other.names[extra])}, which {self.origin} lacks")
         return order
 

@@ -140,7 +140,7 @@ def empty_models(params: Params, spec: RunSpec, sizes: WorkingSizes) -> list[Mod
         column_record=ColumnRecord.of_run(store, data.label_index if has_kept_label else None),
         frame_lists=lists,
         column_names=list(store.binning.get(COLUMN_NAMES, ())),
-        ignored=np.setdiff1d(data.ignored_features, used_by_input_model),
+        ignored=data.ignored_features[~np.isin(data.ignored_features, used_by_input_model)],
         monotone_constraints=" ".join(map(str, params.monotone_constraints)) if spec.constraints.is_monotone else "",
     )
     models = []

@@ -19,6 +19,7 @@ from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import bin_layouts, column_layout
 from oocgbm_storage.manifest import STAGING_NAME, ArrayEntry, ArrowEntry, RowSegment
+from oocgbm_storage.names import Names
 from oocgbm_storage.renumbering import BinNumbers, OnBytes, renumber_bins
 from oocgbm_storage.store import Store, overlaps
 from oocgbm_storage.transaction import Transaction
@@ -147,7 +148,7 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         """
         files, bins = list(self.store.manifest.feature_segments), [list(segment.bins) for segment in self._segments]
         if staged is not None:
-            table = dataclasses.replace(staged.features, names=list(names))
+            table = dataclasses.replace(staged.features, names=Names.of(names))
             files += self._transaction.write_features(table)
             for old, new in zip(bins, self._take_bins(staged, table, mask_of), strict=True):
                 old.append(new)

@@ -106,7 +106,7 @@ def test_an_estimator_or_a_trained_booster_brings_its_own_settings_and_metrics(t
 def test_only_the_top_of_100_000_features_is_drawn(theirs, monkeypatch, caplog):
     monkeypatch.setattr("oocgbm.plotting.plots._MOST_BARS", 20)
     booster = ours(theirs)
-    booster._model.feature_names += [f"unused_{number}" for number in range(100_000)]
+    booster._model.feature_names = [*booster.feature_name(), *(f"unused_{number}" for number in range(100_000))]
     ax = oocgbm.plot_importance(booster, ignore_zero=False)
     assert (len(ax.patches), ax.patches[-1].get_width()) == (20, theirs.feature_importance().max())
     assert "top 20 of 100006 features" in caplog.text

@@ -33,7 +33,7 @@ class ModelNeeds:
         forest = Forest.from_model(model)
         used = forest.splits["column"].astype(np.int64)
         split_features = find_model_features(model, origin, roles.names, used)
-        for unread in np.setdiff1d(split_features, roles.features)[:1]:
+        for unread in np.sort(split_features[~np.isin(split_features, roles.features)])[:1]:
             raise InputError(
                 f"{path} uses the column {quote(roles.names[unread])}, which is ignored or has another role"
             )
