@@ -9,7 +9,7 @@ from oocgbm.inspection.report_file import Report
 
 def test_the_page_of_100_000_features_and_50_000_rounds_is_small_and_keeps_a_spike():
     model = oocgbm.Booster(model_str=awkward_model_text())._model
-    model.feature_names += [f"feature_{number}" for number in range(100_000)]
+    model.feature_names = [*model.feature_names, *(f"feature_{number}" for number in range(100_000))]
     model.trees = [oocgbm.Booster(model_str=awkward_model_text())._model.trees[0] for _ in range(10)]
     for number, tree in enumerate(model.trees):
         tree.split_feature[:] = np.arange(30) * 3000 + number
