@@ -9,9 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-WORD_BYTES = 4
-GROUP_WORDS = 8
-PACKED_GROUP_BYTES = WORD_BYTES * GROUP_WORDS
+# A packer's capacity is a multiple of this many rows, so that each of its columns is whole 32-bit words.
+PACKED_ROW_STEP = 32
 # Values this close to zero count as zero.
 ZERO_THRESHOLD = float(np.float32(1e-35))
 
@@ -41,37 +40,37 @@ class ColumnSummary:
 
 @dataclasses.dataclass(frozen=True)
 class BinLayout:
-    """How a row of values becomes a run of 32-byte groups, seen as little-endian 32-bit words.
+    """How some columns of values become columns of packed bins, which lie in one buffer.
 
-    Word w holds the features (called slots here) from `word_starts[w]` up to `word_starts[w + 1]`; its other bits
-    are 0. A value's bin is the number of its feature's edges below it. LightGBM ends the last negative bin at
-    -ZERO_THRESHOLD but predicts that very value as zero, so it is binned as the next double above.
+    Each of the features (called slots here) has `bits` bits for every row, low bits first. A value's bin is the number
+    of its feature's edges below it. LightGBM ends the last negative bin at -ZERO_THRESHOLD but predicts that very value
+    as zero, so it is binned as the next double above.
     """
 
-    word_starts: np.ndarray  # This is int64 [8 * groups + 1].
-    shifts: np.ndarray  # Each slot starts at this bit of its word (int32).
+    row_bits: int  # The buffer has this many bits for each row. Columns that belong to no slot are left as zeros.
+    bits_before: np.ndarray  # Each slot's column starts at bit `bits_before * capacity` of the buffer (int64).
+    bits: np.ndarray  # Each slot takes 1, 2, 4, 8 or 16 bits a row (int32).
     nan_bins: np.ndarray  # Each slot puts NaN into this bin (int32).
     edge_starts: np.ndarray  # Each slot's edges start at this index of `edges` (int64).
     edge_counts: np.ndarray  # Each slot has this many edges (int32).
     edges: np.ndarray  # Each slot's edges ascend, and end with +inf (float64).
 
-    @property
-    def groups(self) -> int:
-        return len(self.word_starts) // GROUP_WORDS
-
     def arrays(self) -> tuple[np.ndarray, ...]:
         """Returns the layout's arrays in the order that the kernels take them."""
-        return self.word_starts, self.shifts, self.nan_bins, self.edge_starts, self.edge_counts, self.edges
+        return self.bits_before, self.bits, self.nan_bins, self.edge_starts, self.edge_counts, self.edges
 
 
 class Packer(Protocol):
-    """Bins rows and collects them in packed form, up to the capacity that it was made with."""
+    """Bins rows and collects them as packed columns, up to the capacity that it was made with."""
 
     def pack(self, values: Any, columns: np.ndarray, at_row: int) -> None:
-        """Bins `values` into the packer's rows from `at_row` on. The layout's feature i is column `columns[i]`."""
+        """Bins `values` into the packer's rows from `at_row` on. The layout's slot i is column `columns[i]`.
 
-    def fetch(self, rows: int) -> np.ndarray:
-        """Returns the first `rows` packed rows, as a host array uint8 `[groups, rows, 32]`.
+        Earlier rows are kept. Later ones are not, and the rest of each column's last byte becomes zeros.
+        """
+
+    def fetch(self) -> np.ndarray:
+        """Returns the buffer of columns, as a flat host array of uint8, and starts the next one.
 
         Two buffers take turns, so the result stays valid until the next `fetch` has returned.
         """
@@ -87,7 +86,7 @@ class Binner(Protocol):
         """Returns the values at these columns and rows, as a host array `[columns, rows]` of the same type."""
 
     def packer(self, layout: BinLayout, capacity: int) -> Packer:
-        """Makes a `Packer` with room for `capacity` rows."""
+        """Makes a `Packer` with room for `capacity` rows, which is a multiple of `PACKED_ROW_STEP`."""
 
 
 def element_strides(values: Any) -> tuple[int, int]:

@@ -7,21 +7,17 @@ unsigned, which spares numba's test for negative ones.
 
 import numpy as np
 
-from oocgbm_kernels.binning import (
-    GROUP_WORDS,
-    PACKED_GROUP_BYTES,
-    ZERO_THRESHOLD,
-    BinLayout,
-    ColumnSummary,
-    element_strides,
-)
-from oocgbm_kernels.cpu.threads import compiled, run_ranges
+from oocgbm_kernels.binning import ZERO_THRESHOLD, BinLayout, ColumnSummary, element_strides
+from oocgbm_kernels.cpu.threads import compiled, inlined, run_ranges
 
 _PATCH_ROWS = 64
+# Packing takes a patch of this many slots and rows at a time. It is longer, so that it writes runs of each column.
+_PACKED_SLOTS, _PACKED_ROWS = 32, 128
 # Up to this many edges, comparing a patch with each of them in vector registers beats a binary search.
 _MOST_EDGES_TO_COUNT = 32
 _LEAST_ZERO = -ZERO_THRESHOLD
 _JUST_ABOVE_LEAST_ZERO = float(np.nextafter(_LEAST_ZERO, 0))
+_JUST_BELOW_LEAST_ZERO = float(np.nextafter(_LEAST_ZERO, -1))
 
 _Matrix = tuple[np.ndarray, int, int]
 
@@ -70,78 +66,124 @@ def _gather(matrix: _Matrix, columns: np.ndarray, rows: np.ndarray, out: np.ndar
 
 
 @compiled
+def _search(
+    values: np.ndarray, count: int, edges: np.ndarray, nan_bin: int, probes: np.ndarray, bins: np.ndarray
+) -> None:
+    """Sets the first `count` of `bins` to the bins of `values` among many `edges`. `probes` is spare room."""
+    # The first two steps of the binary search need only three edges, which stay in registers.
+    quarter = (len(edges) + 1) // 4
+    low, middle, high = edges[quarter - 1], edges[2 * quarter - 1], edges[3 * quarter - 1]
+    for row in range(count):
+        value = values[row] = _JUST_ABOVE_LEAST_ZERO if values[row] == _LEAST_ZERO else values[row]
+        bins[row] = quarter * (low < value) + quarter * (middle < value) + quarter * (high < value)
+    # All rows take each further step together: no load waits for another, and the comparisons, in a loop of their
+    # own, become vector instructions.
+    candidates = len(edges) - 3 * quarter
+    while candidates > 1:
+        half = candidates // 2
+        for row in range(count):
+            probes[row] = edges[np.uint64(half - 1 + bins[row])]
+        for row in range(count):
+            bins[row] += half if probes[row] < values[row] else 0
+        candidates -= half
+    for row in range(count):
+        bins[row] = nan_bin if values[row] != values[row] else bins[row]
+
+
+@inlined
+def _octet(bins: np.ndarray, number: int, bits: int) -> int:
+    """Returns the eight `bins` from `8 * number` on, of up to 8 `bits` each, packed into one integer."""
+    packed = 0
+    for row in range(8):
+        packed |= bins[np.uint64(8 * number + row)] << row * bits
+    return packed
+
+
+@compiled
 def _pack(
     matrix: _Matrix,
     columns: np.ndarray,
     rows: int,
     layout: tuple[np.ndarray, ...],
-    words: np.ndarray,
+    out: np.ndarray,
+    capacity: int,
     at_row: int,
     first_patch: int,
     stop_patch: int,
 ) -> None:
-    """Bins `matrix` into `words` from row `at_row` on, for a range of patches: one group of `_PATCH_ROWS` rows each."""
+    """Bins `matrix` into the columns of `out` from row `at_row` on, for a range of patches.
+
+    Patches start on a whole byte of every column, so the first ones have `lead` earlier rows to keep.
+    """
     cells, row_stride, column_stride = matrix
-    word_starts, shifts, nan_bins, edge_starts, edge_counts, edges = layout
-    values = np.empty(_PATCH_ROWS, np.float64)
-    probes = np.empty(_PATCH_ROWS, np.float64)
-    bins = np.empty(_PATCH_ROWS, np.int64)
-    bits = np.empty(_PATCH_ROWS, np.int64)
+    bits_before, slot_bits, nan_bins, edge_starts, edge_counts, edges = layout
+    values = np.zeros(_PACKED_ROWS, np.float64)
+    probes = np.empty(_PACKED_ROWS, np.float64)
+    bins = np.empty(_PACKED_ROWS, np.int64)
+    pairs, fours, eights = out.view(np.uint16), out.view(np.uint32), out.view(np.uint64)
+    patches_across = -(-len(columns) // _PACKED_SLOTS)
     for patch in range(first_patch, stop_patch):
-        group, start = patch % len(words), patch // len(words) * _PATCH_ROWS
-        count = min(_PATCH_ROWS, rows - start)
-        for word in range(GROUP_WORDS):
+        first_slot = patch % patches_across * _PACKED_SLOTS
+        patch_start = patch // patches_across * _PACKED_ROWS - at_row % 8
+        lead, end = max(-patch_start, 0), min(_PACKED_ROWS, rows - patch_start)
+        start, count, octets = patch_start + lead, end - lead, (end + 7) // 8
+        for slot in range(first_slot, min(first_slot + _PACKED_SLOTS, len(columns))):
+            first_cell = start * row_stride + columns[slot] * column_stride
             for row in range(count):
-                bits[row] = 0
-            for slot in range(word_starts[group * GROUP_WORDS + word], word_starts[group * GROUP_WORDS + word + 1]):
-                first_cell = start * row_stride + columns[slot] * column_stride
-                for row in range(count):
-                    value = np.float64(cells[np.uint64(first_cell + row * row_stride)])
-                    values[row] = _JUST_ABOVE_LEAST_ZERO if value == _LEAST_ZERO else value
-                    bins[row] = 0
-                first_edge, candidates = edge_starts[slot], np.int64(edge_counts[slot])
-                if candidates <= _MOST_EDGES_TO_COUNT:
-                    for index in range(first_edge, first_edge + candidates - 1):
-                        edge = edges[index]
-                        for row in range(count):
-                            bins[row] += edge < values[row]
-                else:
-                    # All rows take each step of the search together: no load waits for another, and the
-                    # comparisons, in a loop of their own, become vector instructions.
-                    while candidates > 1:
-                        half = candidates // 2
-                        for row in range(count):
-                            probes[row] = edges[np.uint64(first_edge + half - 1 + bins[row])]
-                        for row in range(count):
-                            bins[row] += half * (probes[row] < values[row])
-                        candidates -= half
-                nan_bin, shift = nan_bins[slot], shifts[slot]
-                for row in range(count):
-                    bits[row] |= (nan_bin if values[row] != values[row] else bins[row]) << shift
-            for row in range(count):
-                words[group, np.uint64(at_row + start + row), word] = bits[row]
+                values[np.uint64(lead + row)] = cells[np.uint64(first_cell + row * row_stride)]
+            first_edge, candidates, nan_bin = edge_starts[slot], np.int64(edge_counts[slot]), nan_bins[slot]
+            if candidates <= _MOST_EDGES_TO_COUNT:
+                for row in range(end):
+                    bins[row] = nan_bin if values[row] != values[row] else 0
+                for index in range(first_edge, first_edge + candidates - 1):
+                    edge = _JUST_BELOW_LEAST_ZERO if edges[index] == _LEAST_ZERO else edges[index]
+                    for row in range(end):
+                        bins[row] += edge < values[row]
+            else:
+                _search(values, end, edges[first_edge : first_edge + candidates], nan_bin, probes, bins)
+            bits = np.int64(slot_bits[slot])
+            at = (bits_before[slot] * capacity + (at_row + patch_start) * bits) >> 3
+            if bits == 16:
+                for row in range(lead, end):
+                    pairs[np.uint64((at >> 1) + row)] = bins[row]
+                continue
+            for row in range(lead):
+                bins[row] = out[at + row * bits // 8] >> row * bits % 8 & (1 << bits) - 1
+            for row in range(end, 8 * octets):
+                bins[row] = 0
+            if bits == 8:
+                for octet in range(octets):
+                    eights[np.uint64((at >> 3) + octet)] = _octet(bins, octet, 8)
+            elif bits == 4:
+                for octet in range(octets):
+                    fours[np.uint64((at >> 2) + octet)] = _octet(bins, octet, 4)
+            elif bits == 2:
+                for octet in range(octets):
+                    pairs[np.uint64((at >> 1) + octet)] = _octet(bins, octet, 2)
+            else:
+                for octet in range(octets):
+                    out[np.uint64(at + octet)] = _octet(bins, octet, 1)
 
 
 class CpuPacker:
     """The `binning.Packer` for NumPy arrays."""
 
     def __init__(self, layout: BinLayout, capacity: int, threads: int) -> None:
-        self._layout = layout
-        self._threads = threads
-        self._buffers = [np.empty((layout.groups, capacity, PACKED_GROUP_BYTES), np.uint8) for _ in range(2)]
+        self._layout, self._capacity, self._threads = layout, capacity, threads
+        self._buffers = [np.zeros(layout.row_bits * capacity // 8, np.uint8) for _ in range(2)]
 
     def pack(self, values: np.ndarray, columns: np.ndarray, at_row: int) -> None:
-        matrix, layout, words = _as_matrix(values), self._layout.arrays(), self._buffers[0].view(np.uint32)
+        arguments = (_as_matrix(values), columns, len(values), self._layout.arrays(), self._buffers[0], self._capacity)
         run_ranges(
             self._threads,
-            -(-len(values) // _PATCH_ROWS) * len(words),
-            min(_PATCH_ROWS, len(values)) * PACKED_GROUP_BYTES,
-            lambda first, stop: _pack(matrix, columns, len(values), layout, words, at_row, first, stop),
+            -(-(at_row % 8 + len(values)) // _PACKED_ROWS) * -(-len(columns) // _PACKED_SLOTS),
+            min(_PACKED_ROWS, len(values)) * _PACKED_SLOTS,
+            lambda first, stop: _pack(*arguments, at_row, first, stop),
         )
 
-    def fetch(self, rows: int) -> np.ndarray:
+    def fetch(self) -> np.ndarray:
         self._buffers.reverse()
-        return np.ascontiguousarray(self._buffers[1][:, :rows])
+        return self._buffers[1]
 
 
 class CpuBinner:

@@ -2,7 +2,8 @@
 //
 // The launcher defines VALUE as the matrix's element type. Every comparison is made in double, as on the CPU.
 
-constexpr int GROUP_WORDS = 8;
+constexpr int WARP_THREADS = 32;
+constexpr int PACKED_ROW_STEP = 32;
 constexpr double LEAST_ZERO = -(double)1e-35f;
 
 __device__ long long thread_number() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
@@ -67,29 +68,39 @@ __device__ int count_edges_below(const double* __restrict__ edges, int candidate
     return below;
 }
 
-// A thread makes one word of `words`, which is [groups, capacity, 8]. Threads run in that order, so that stores
-// are contiguous and a block keeps to one group, whose edges stay in its L1 cache.
+// A thread makes one slot's bins in a patch of PACKED_ROW_STEP rows of the buffer, which are whole words. A warp takes
+// neighbouring slots, so that it reads neighbours in a row-major matrix. The next warps take the same slots in the next
+// patches, so that their edges stay in the L1 cache.
 extern "C" __global__ void pack_bins(const VALUE* __restrict__ values, long long row_stride, long long column_stride,
-                                     const long long* __restrict__ columns, long long rows,
-                                     const long long* __restrict__ word_starts, const int* __restrict__ shifts,
+                                     const long long* __restrict__ columns, long long slots, long long rows,
+                                     const long long* __restrict__ bits_before, const int* __restrict__ slot_bits,
                                      const int* __restrict__ nan_bins, const long long* __restrict__ edge_starts,
                                      const int* __restrict__ edge_counts, const double* __restrict__ edges,
-                                     unsigned int* words, long long groups, long long capacity, long long at_row) {
-    const long long thread = thread_number();
-    if (thread >= groups * rows * GROUP_WORDS) return;
-    const int word = thread % GROUP_WORDS;
-    const long long row = thread / GROUP_WORDS % rows;
-    const long long group = thread / GROUP_WORDS / rows;
+                                     unsigned int* words, long long capacity, long long at_row, long long patches) {
+    const long long warp = thread_number() / WARP_THREADS;
+    const long long slot = warp / patches * WARP_THREADS + thread_number() % WARP_THREADS;
+    if (slot >= slots) return;
+    const long long patch_start = (at_row / PACKED_ROW_STEP + warp % patches) * PACKED_ROW_STEP;
+    const long long start = max(patch_start, at_row), stop = min(patch_start + PACKED_ROW_STEP, at_row + rows);
 
-    const long long* slots = word_starts + group * GROUP_WORDS + word;
-    unsigned int bits = 0;
-    for (long long slot = slots[0]; slot < slots[1]; ++slot) {
-        double value = widen(values[row * row_stride + columns[slot] * column_stride]);
+    const VALUE* column = values + columns[slot] * column_stride;
+    const double* slot_edges = edges + edge_starts[slot];
+    const int bits = slot_bits[slot], nan_bin = nan_bins[slot], edge_count = edge_counts[slot];
+    const long long first_bit = bits_before[slot] * capacity + start * bits;
+    unsigned int* word = words + first_bit / 32;
+    int shift = first_bit % 32;
+    unsigned int packed = shift > 0 ? *word & ((1u << shift) - 1) : 0;
+    for (long long row = start; row < stop; ++row) {
+        double value = widen(column[(row - at_row) * row_stride]);
         // LEAST_ZERO itself is binned as the next double above it.
         if (value == LEAST_ZERO) value = __longlong_as_double(__double_as_longlong(value) - 1);
-        const int bin =
-            value != value ? nan_bins[slot] : count_edges_below(edges + edge_starts[slot], edge_counts[slot], value);
-        bits |= (unsigned int)bin << shifts[slot];
+        const int bin = value != value ? nan_bin : count_edges_below(slot_edges, edge_count, value);
+        packed |= (unsigned int)bin << shift;
+        shift += bits;
+        if (shift == 32) {
+            *word++ = packed;
+            packed = shift = 0;
+        }
     }
-    words[(group * capacity + at_row + row) * GROUP_WORDS + word] = bits;
+    if (shift > 0) *word = packed;
 }

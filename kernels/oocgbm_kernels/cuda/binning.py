@@ -10,13 +10,14 @@ from typing import Any
 import cupy
 import numpy as np
 
-from oocgbm_kernels.binning import GROUP_WORDS, PACKED_GROUP_BYTES, BinLayout, ColumnSummary, element_strides
+from oocgbm_kernels.binning import PACKED_ROW_STEP, BinLayout, ColumnSummary, element_strides
 from oocgbm_kernels.cpu.threads import run_ranges
 from oocgbm_kernels.cuda.compiler import load_kernel
 from oocgbm_kernels.cuda.device import using_gpu
 from oocgbm_kernels.protocol import DeviceError
 
 _BLOCK_THREADS = 256
+_WARP_THREADS = 32
 # This many threads fill the largest card.
 _SUMMARY_THREADS = 1 << 18
 
@@ -100,25 +101,24 @@ class CudaPacker:
     """The `binning.Packer` for CuPy arrays."""
 
     def __init__(self, binner: CudaBinner, layout: BinLayout, capacity: int) -> None:
-        self._binner = binner
+        self._binner, self._capacity = binner, capacity
         self._layout = [cupy.asarray(array) for array in layout.arrays()]
-        self._packed = cupy.empty((layout.groups, capacity, PACKED_GROUP_BYTES), np.uint8)
+        self._packed = cupy.zeros(layout.row_bits * capacity // 8, np.uint8)
         self._staging = [_pinned_bytes(self._packed.size) for _ in range(2)]
 
     def pack(self, values: Any, columns: np.ndarray, at_row: int) -> None:
-        groups, capacity, _ = self._packed.shape
-        threads = groups * len(values) * GROUP_WORDS
+        patches = -(-(at_row % PACKED_ROW_STEP + len(values)) // PACKED_ROW_STEP)
+        threads = -(-len(columns) // _WARP_THREADS) * patches * _WARP_THREADS
         with self._binner.working():
             picked = cupy.asarray(columns)
-            destination = (self._packed, groups, capacity, at_row)
-            _launch("pack_bins", threads, values, picked, len(values), *self._layout, *destination)
+            destination = (self._packed, self._capacity, at_row, patches)
+            _launch("pack_bins", threads, values, picked, len(columns), len(values), *self._layout, *destination)
 
-    def fetch(self, rows: int) -> np.ndarray:
+    def fetch(self) -> np.ndarray:
         self._staging.reverse()
-        staging = self._staging[0].reshape(self._packed.shape)
         with self._binner.working():
-            self._packed.get(out=staging)
-        return np.ascontiguousarray(staging[:, :rows])
+            self._packed.get(out=self._staging[0])
+        return self._staging[0]
 
 
 def _pinned_bytes(size: int) -> np.ndarray:
