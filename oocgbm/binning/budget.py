@@ -24,7 +24,7 @@ _MOST_TASK_BYTES, _MOST_TASK_BYTES_PER_COLUMN = 512 << 20, 64 << 10
 # Beyond these, more memory makes nothing faster.
 _MOST_READING_BYTES = 2 << 30
 _USUAL_STAGING_BYTES = 256 << 20
-# Each group of a buffer is a write of its own, so a wide table needs a larger one.
+# A buffer has a short column of each feature, so a wide table needs a larger one.
 _STAGING_BYTES_PER_COLUMN, _MOST_STAGING_BYTES = 8 << 10, 1 << 30
 # The GPU kernel that summarises columns needs this much for its partial results.
 _LEAST_GPU_WORKING_BYTES = 32_000_000
@@ -116,9 +116,14 @@ class Budget:
         return self.working // 2
 
     def staging(self, on_gpu: bool) -> int:
-        """Returns the bytes of one buffer for packed or sampled rows. The host holds up to four such, and a GPU one."""
+        """Returns the bytes of one buffer for packed or sampled rows. The host holds two to four, and a GPU one."""
         most = min(self.working // 8, self._useful_staging)
         return min(most, self._gpu_working // 2) if on_gpu else most
+
+    @property
+    def writing(self) -> int:
+        """The bytes for the store's writer, in which rows become columns. Two buffers of packed rows lie beside it."""
+        return self.working // 2 - 2 * self.staging(on_gpu=False)
 
     def check_gpu(self) -> None:
         least = self._gpu_held + max(_LEAST_GPU_WORKING_BYTES, self.columns * WORKING_BYTES_PER_COLUMN)

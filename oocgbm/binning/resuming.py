@@ -15,7 +15,7 @@ from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.readers.source import reading_file
 from oocgbm.runtime.progress import log
 from oocgbm.version import __version__
-from oocgbm_storage import Store
+from oocgbm_storage import FORMAT_VERSION, Store
 from oocgbm_storage.locations import Location, files_in, full_name
 from oocgbm_storage.remote.path import Status
 from oocgbm_storage.transaction import Transaction
@@ -60,7 +60,7 @@ def describe_dependencies(
         "input_model": InputFiles([locate(params.input_model, params)] if params.input_model else []).digest,
         "the reference": "" if reference is None else reference.fingerprint,
         "the arguments": xxhash.xxh3_128_hexdigest(json.dumps(arguments).encode()),
-        "the version of oocgbm": __version__,
+        "the version of oocgbm": f"{__version__}, format {FORMAT_VERSION}",
     }
 
 

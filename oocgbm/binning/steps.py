@@ -192,6 +192,7 @@ class Binning:
             column_record=self._inherited.record_of(source, self._roles, features, self._caseless).to_json(),
             origin=describe_origin(source.paths, reference),
             threads=settings.budget.threads,
+            memory=settings.budget.writing,
         ) as writer:
             rows.write(writer, params.repeated_query_ids)
             passes.second_pass(settings, plan, features, writer)

@@ -176,9 +176,9 @@ def _write_trial_store(path: str, size: int) -> float:
         split_support=np.full(count, 0.5),
     )
     # The bins are random, because some file systems compress.
-    bins = np.random.default_rng(0).integers(0, 256, (count // GROUP_BYTES, _TRIAL_BLOCK_ROWS, GROUP_BYTES), np.uint8)
+    bins = np.random.default_rng(0).integers(0, 256, (count, _TRIAL_BLOCK_ROWS), np.uint8)
     with StoreWriter(path, features, rows, chunk_rows=_TRIAL_BLOCK_ROWS, binning={}) as writer:
         started = time.perf_counter()
         for row in range(0, rows, _TRIAL_BLOCK_ROWS):
-            writer.write_bins(row, 0, bins[:, : rows - row])
+            writer.write_bins(row, np.arange(count), bins[:, : rows - row])
         return writer.commit().nbytes / (time.perf_counter() - started)

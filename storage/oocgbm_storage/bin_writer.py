@@ -1,215 +1,286 @@
 """Writes the bins of a range of rows. Many ranges can be written at once, by processes that share only the folder.
 
 No two ranges touch the same file. A range writes the tiles of the blocks that it covers wholly. Its rows of any other
-block become a *fragment*: a temporary file for each zarr array, which `join_fragments` later merges into tiles.
+block become a fragment, which `join_fragments` later merges with the block's other fragments into tiles.
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Self, cast
 
 import numpy as np
 
-from oocgbm_storage.array_writer import ChunkWriter
-from oocgbm_storage.checksums import checksum
-from oocgbm_storage.feature_file import read_features
-from oocgbm_storage.features import GROUP_BYTES, FeatureTable
-from oocgbm_storage.journal import Journal
-from oocgbm_storage.layout import Layout
-from oocgbm_storage.manifest import ArrowEntry
-from oocgbm_storage.syncer import Syncer
+from oocgbm_storage.bin_checks import RowOrder, check_bins, check_entries
+from oocgbm_storage.bin_files import BinArray, BinFiles, Tile, WrittenTile
+from oocgbm_storage.dense_layout import DenseLayout, DensePlan
+from oocgbm_storage.dense_writer import DenseTileWriter, add_patch
+from oocgbm_storage.feature_runs import run_heads
+from oocgbm_storage.fragments import Fragment
+from oocgbm_storage.journal import Record
+from oocgbm_storage.layout import split_range
+from oocgbm_storage.listed_cells import ListedCells
+from oocgbm_storage.packing import bytes_of_rows, find_entries, pack_columns
+from oocgbm_storage.sparse_writer import SparseBlockWriter, make_keys, merge_tile
+from oocgbm_storage.tile_output import TileOutput
 
-# For strips smaller than this, threads spend longer passing the GIL around than they save.
-_LEAST_THREADED_BYTES = 4 << 10
+USUAL_MEMORY = 256 << 20
+# For less than this of each tile, threads spend longer passing the GIL around than they save.
+_LEAST_THREADED_BYTES = 128 << 10
+_MOST_UNPACKED_BYTES = 8 << 20
 
-
-@dataclasses.dataclass(frozen=True)
-class BinArray:
-    """One of the zarr arrays that hold a new store's bins."""
-
-    path: str
-    layout: Layout
-    first_group: int  # the store's number for the array's first group
-
-    @property
-    def groups(self) -> range:
-        return range(self.first_group, self.first_group + self.layout.groups)
-
-    def share(self, groups: range) -> range:
-        """Return those of the store's `groups` that this array holds, numbered from the array's first group."""
-        return range(max(groups.start - self.first_group, 0), min(groups.stop - self.first_group, self.layout.groups))
-
-
-@dataclasses.dataclass(frozen=True)
-class BinFiles:
-    """The names and layouts of a new store's bin files. It is cheap to pickle, so that workers can write them."""
-
-    journal: Journal
-    arrays: Sequence[BinArray]
-    feature_files: Sequence[ArrowEntry]
-    rows: int
-    block_rows: int
-
-    @property
-    def groups(self) -> range:
-        return range(sum(array.layout.groups for array in self.arrays))
-
-    def read_features(self) -> FeatureTable:
-        return read_features(self.journal.folder, self.feature_files)
-
-    def sections(self, rows: range) -> list[range]:
-        """Cut `rows` into the rows before its first whole block, its whole blocks, and the rest. Omit empty ranges."""
-        first = min(rows.start + -rows.start % self.block_rows, rows.stop)
-        last = rows.stop if rows.stop == self.rows else max(rows.stop - rows.stop % self.block_rows, first)
-        return [range(*ends) for ends in itertools.pairwise((rows.start, first, last, rows.stop)) if ends[0] < ends[1]]
-
-    def block_of(self, row: int) -> range:
-        start = row - row % self.block_rows
-        return range(start, min(start + self.block_rows, self.rows))
-
-    def is_fragment(self, section: range) -> bool:
-        return section.start % self.block_rows != 0 or section.stop != self.block_of(section.stop - 1).stop
-
-    def runs_of_groups(self, most_bytes: int) -> Iterator[range]:
-        """Cut the store's groups into ranges of whole slabs. Each has as many slabs as fit in `most_bytes` for one
-        block of rows, but at least one."""
-        for array in self.arrays:
-            layout = array.layout
-            step = layout.tile_groups * max(1, most_bytes // layout.chunk_bytes)
-            yield from (array.groups[start : start + step] for start in range(0, layout.groups, step))
-
-    def layout_of(self, array: BinArray, section: range) -> Layout:
-        shape = (array.layout.groups, len(section), array.layout.width)
-        return Layout("uint8", shape, shape if self.is_fragment(section) else array.layout.chunks)
-
-    def name_of(self, array: BinArray, section: range, slab: int, block: int) -> str:
-        """Return the name of a file that holds bins of `array` for the row range `section`. If that is whole blocks,
-        name the tile at `slab` and `block` (counted from the range's start). If not, name its one temporary file."""
-        if self.is_fragment(section):
-            return self.journal.file(f"fragment-{section.start}-{array.first_group}")
-        return f"{array.path}/{array.layout.chunk_key(slab, section.start // self.block_rows + block)}"
-
-    def has_files(self, section: range, groups: range) -> bool:
-        """Return whether all files with the bins of `groups` for the row range `section` exist, at full size."""
-        for array in self.arrays:
-            layout, share = self.layout_of(array, section), array.share(groups)
-            slabs = {group // layout.tile_groups for group in share}
-            for slab, block in itertools.product(slabs, range(layout.blocks)):
-                if self.journal.folder.size(self.name_of(array, section, slab, block)) != layout.chunk_bytes:
-                    return False
-        return True
-
-    def discard_fragment(self, section: range) -> None:
-        for array in self.arrays:
-            self.journal.folder.discard(self.name_of(array, section, 0, 0))
+# The first of a tile's features, some rows of its block, and their packed columns.
+_Rectangle = tuple[int, range, np.ndarray]
 
 
 class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
     """A context manager that writes the bins of one range of rows. One thread at a time may use it.
 
-    With `drafts`, each file is written under a temporary name, and renamed once it is durable. A second attempt at the
-    same rows then replaces whole files with equal ones, even while the first attempt still runs.
+    Each `write_` method takes dense and sparse features alike, as ascending feature numbers. A feature's rows must come
+    in order, but some features may be ahead of others. The writer holds about `memory` bytes, and whatever does not
+    fit waits on the disk. `on_tile` and `drafts` are as in `TileOutput`.
     """
 
-    def __init__(self, files: BinFiles, rows: range, threads: int, *, drafts: bool = True) -> None:
-        self.rows_written = np.zeros(len(files.groups), np.int64)
-        self._files, self._rows = files, rows
-        self._draft = files.journal.new_file("draft") if drafts else None
+    def __init__(
+        self,
+        files: BinFiles,
+        rows: range,
+        on_tile: Callable[[WrittenTile], None],
+        *,
+        threads: int = 1,
+        memory: int = USUAL_MEMORY,
+        drafts: bool = True,
+    ) -> None:
+        self.files, self._rows, self._order = files, rows, RowOrder(files, rows)
+        self._output = TileOutput(files, on_tile, drafts)
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-write") if threads > 1 else None
-        self._syncer = Syncer(files.journal.folder.is_remote)
-        self._writers = {
-            section: [self._open(array, section) for array in files.arrays] for section in files.sections(rows)
-        }
+        self._fragments = {block.start: Fragment(files.journal) for block in files.shared_blocks(rows)}
+        self._dense: dict[Tile, DenseTileWriter] = {}
+        self._sparse: dict[tuple[BinArray, int], SparseBlockWriter] = {}  # by array and the block's first row
+        self._listed: ListedCells | None = None
+        # A quarter of the memory is for passing work. Entries take twice their size while they are sorted.
+        kinds = len({type(array.plan) for array in files.arrays}) or 1
+        self._work_bytes, self._thread_bytes = memory // 4, memory // 4 // threads
+        self._free_tile_bytes = memory * 3 // 4 // kinds
+        self._free_entry_bytes = self._free_tile_bytes // 2
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
-        self._syncer.abandon()
+        self._output.syncer.abandon()
+        for unfinished in itertools.chain(self._dense.values(), self._sparse.values()):
+            unfinished.fragment.discard()
+        self._dense, self._sparse = {}, {}
 
-    def write_bins(self, first_row: int, first_group: int, packed: np.ndarray) -> None:
-        """Write `packed`, uint8 [groups, rows, 32], at `first_row` and `first_group`. A group of fewer than 32 bytes is
-        given padded to 32. Each group's rows must come in order."""
-        groups = range(int(first_group), int(first_group) + len(packed))
-        self._check(int(first_row), groups, packed)
-        jobs: list[Callable[[], None]] = []
-        for section, writers in self._writers.items():
-            start, stop = max(int(first_row), section.start), min(int(first_row) + packed.shape[1], section.stop)
-            for array, writer in zip(self._files.arrays, writers, strict=True):
-                if start < stop and (share := array.share(groups)):
-                    data = packed[array.first_group + share.start - groups.start :][: len(share)]
-                    data = data[:, start - first_row : stop - first_row, : array.layout.width]
-                    jobs += writer.plan(start - section.start, share.start, data)
-        is_large = min(packed.shape[1], self._files.block_rows) * GROUP_BYTES >= _LEAST_THREADED_BYTES
-        for _ in (self._pool.map if self._pool and is_large and len(jobs) > 1 else map)(operator.call, jobs):
+    def write_bins(self, first_row: int, features: np.ndarray, bins: np.ndarray) -> None:
+        """Write the integers `bins` [features, rows], from `first_row` on."""
+        features = np.asarray(features, np.int64)
+        if bins.ndim != 2 or len(bins) != len(features) or bins.dtype.kind not in "iu":
+            raise ValueError(f"bins must be integers [{len(features)} features, rows], not {bins.dtype} {bins.shape}")
+        rows = range(int(first_row), int(first_row) + bins.shape[1])
+        self._order.advance(rows, features)
+        if bins.size:
+            self._add_bins(rows, features, bins)
+
+    def write_packed(self, rows: range, features: np.ndarray, packed: np.ndarray) -> None:
+        """Write packed columns, as the module `packing` describes them. Bits after the last row must be zeros."""
+        self._order.advance(rows, features)
+        if rows and len(features):
+            bits = int(self.files.bits[features[0]])
+            shape = len(features), bytes_of_rows(rows, bits, rows.start).stop
+            if packed.dtype != np.uint8 or packed.shape != shape or (self.files.bits[features] != bits).any():
+                raise ValueError(f"packed bins must be uint8 {shape} of one width, not {packed.dtype} {packed.shape}")
+            self._add_packed(rows, features, packed)
+
+    def write_entries(
+        self,
+        rows: range,
+        entry_features: np.ndarray,
+        entry_rows: np.ndarray,
+        entry_bins: np.ndarray,
+        *,
+        features: np.ndarray | None = None,
+        unlisted: np.ndarray | None = None,
+    ) -> None:
+        """Write all cells of `features` (by default all) in `rows`, from a list of some of them in any order.
+
+        `entry_rows` count from `rows.start`. Any other cell has its feature's bin in `unlisted`, which covers the whole
+        table. That is by default the omitted bin of a sparse feature, and 0 for a dense one.
+        """
+        features = None if features is None else np.asarray(features, np.int64)
+        self._order.advance(rows, features)
+        check_entries(rows, entry_features, entry_rows, entry_bins)
+        listed = self._listed
+        if listed is None or features is not None or listed.unlisted is not unlisted:
+            listed = ListedCells(self.files, features, unlisted)
+            self._listed = listed if features is None else self._listed
+        entries, others = listed.divide(entry_features, entry_rows, entry_bins)
+        if not rows:
+            return
+        for some, bins in listed.fill(len(rows), *others, min(self._work_bytes // 2, _MOST_UNPACKED_BYTES)):
+            self._add_bins(rows, some, bins)
+        for block, part in self._cut(rows):
+            is_inside = (entries[1] >= part.start - rows.start) & (entries[1] < part.stop - rows.start)
+            inside = entries if part == rows else tuple(field[is_inside] for field in entries)
+            self._add_entries(block, inside[0], inside[1] + np.int64(rows.start - block.start), inside[2])
+            self._count_sparse(block, listed.sparse_features, len(part))
+
+    def finish_files(self) -> dict[str, Record]:
+        """Wait until the files are durable. Return the record of each fragment, under its block's first row."""
+        for fragment in self._fragments.values():
+            self._output.syncer.start(fragment.sync)
+        self._output.syncer.finish()
+        return {str(start): fragment.to_record() for start, fragment in self._fragments.items()}
+
+    def _cut(self, rows: range) -> Iterator[tuple[range, range]]:
+        """Yield each block that `rows` touch, with those of `rows` that lie in it."""
+        for _, start, stop in split_range(rows.start, rows.stop, self.files.block_rows):
+            yield self.files.block_of(start), range(start, stop)
+
+    def _add_bins(self, rows: range, features: np.ndarray, bins: np.ndarray) -> None:
+        check_bins(self.files, features, bins)
+        widths = self.files.bits[features]
+        for bits in np.flatnonzero(np.bincount(widths)).tolist():
+            chosen = _as_slice(widths == bits)
+            self._add_packed(rows, features[chosen], pack_columns(bins[chosen], bits, rows.start))
+
+    def _add_packed(self, rows: range, features: np.ndarray, packed: np.ndarray) -> None:
+        bits, is_sparse = int(self.files.bits[features[0]]), self.files.omitted_bin[features] >= 0
+        if not is_sparse.all():
+            chosen = _as_slice(~is_sparse)
+            self._add_dense(rows, features[chosen], packed[chosen], bits)
+        if is_sparse.any():
+            chosen = _as_slice(is_sparse)
+            features, packed = features[chosen], packed[chosen]
+            for block, part in self._cut(rows):
+                columns = packed[:, bytes_of_rows(part, bits, rows.start)]
+                for found, places, bins in find_entries(columns, part, bits, self.files.omitted_bin[features]):
+                    self._add_entries(block, features[found], places - block.start, bins)
+                self._count_sparse(block, features, len(part))
+
+    def _add_dense(self, rows: range, features: np.ndarray, packed: np.ndarray, bits: int) -> None:
+        shares: dict[Tile, tuple[range, list[_Rectangle]]] = {}
+        for array in self.files.arrays:
+            if not isinstance(array.plan, DensePlan) or array.plan.layout.bits != bits:
+                continue
+            parts = [(block, part) for block, part in self._cut(rows) if array.has_row(block.start)]
+            for slab, first, chosen in _slab_runs(array, features) if parts else ():
+                for block, part in parts:
+                    inner = range(part.start - block.start, part.stop - block.start)
+                    rectangle = first, inner, packed[chosen, bytes_of_rows(part, bits, rows.start)]
+                    shares.setdefault(array.tile(block.start, slab), (block, []))[1].append(rectangle)
+        jobs = [functools.partial(_add_each, self._open(tile, *share), share[1]) for tile, share in shares.items()]
+        is_large = len(jobs) > 1 and packed.size >= len(jobs) * _LEAST_THREADED_BYTES
+        for _ in (self._pool.map if self._pool and is_large else map)(operator.call, jobs):
             pass
-        self.rows_written[groups.start : groups.stop] += packed.shape[1]
+        for tile in shares:
+            if tile in self._dense and self._dense[tile].cells_left == 0:
+                buffer = self._dense.pop(tile).buffer
+                self._free_tile_bytes += 0 if buffer is None else buffer.size
 
-    def finish(self) -> list[np.ndarray]:
-        """Wait until the files are durable, and return the strips' checksums: a uint64 array [blocks, groups] each for
-        the writer's rows before its first whole block, its whole blocks and the rest, omitting empty ranges."""
-        self._syncer.finish()
-        return [np.hstack([writer.checksums for writer in writers]) for writers in self._writers.values()]
+    def _open(self, tile: Tile, block: range, rectangles: Sequence[_Rectangle]) -> Callable[..., None]:
+        """Return the function that takes these `rectangles` of a dense tile. They wait in memory if the tile fits."""
+        if block.start in self._fragments:
+            return functools.partial(add_patch, self._fragments[block.start], tile)
+        if tile not in self._dense:
+            self._dense[tile] = DenseTileWriter(self._output, tile, self._thread_bytes)
+        writer = self._dense[tile]
+        size = writer.shape[0] * writer.shape[1]
+        must_wait = not all(writer.goes_straight(len(packed), rows) for _, rows, packed in rectangles)
+        if must_wait and writer.buffer is None and writer.fragment.size == 0 and size <= self._free_tile_bytes:
+            writer.buffer = np.zeros(writer.shape, np.uint8)
+            self._free_tile_bytes -= size
+        return writer.add
 
-    def _open(self, array: BinArray, section: range) -> ChunkWriter:
-        folder, name_of = self._files.journal.folder, functools.partial(self._files.name_of, array, section)
+    def _sparse_arrays(self, block: range) -> list[BinArray]:
+        arrays = (array for array in self.files.arrays if not isinstance(array.plan, DensePlan))
+        return [array for array in arrays if array.has_row(block.start)]
 
-        def draft_of(slab: int, block: int) -> str:
-            if self._draft is None:
-                return name_of(slab, block)
-            return f"{self._draft}-{section.start}-{array.first_group}-{slab}-{block}"
+    def _sparse_writer(self, array: BinArray, block: range) -> SparseBlockWriter:
+        if (array, block.start) not in self._sparse:
+            rows = min(block.stop, self._rows.stop) - max(block.start, self._rows.start)
+            fragment = self._fragments.get(block.start) or Fragment(self.files.journal)
+            cells = len(array.plan.features) * rows
+            self._sparse[array, block.start] = SparseBlockWriter(array, block.start, cells, fragment)
+        return self._sparse[array, block.start]
 
-        def complete(slab: int, block: int) -> None:
-            if self._draft is None:
-                self._syncer.start(folder.sync, name_of(slab, block))
-            else:
-                self._syncer.start(folder.publish, name_of(slab, block), draft_of(slab, block))
+    def _add_entries(self, block: range, features: np.ndarray, rows: np.ndarray, bins: np.ndarray) -> None:
+        """Take entries of sparse features, whose `rows` count from the block's first."""
+        keys, arrays = make_keys(features, rows, bins), self._sparse_arrays(block)
+        for array in arrays:
+            segment = array.segment
+            own = keys if len(arrays) == 1 else keys[(features >= segment.start) & (features < segment.stop)]
+            self._sparse_writer(array, block).add(own)
+        self._free_entry_bytes -= keys.nbytes
+        if self._free_entry_bytes < 0:
+            for writer in self._sparse.values():
+                self._free_entry_bytes += writer.held_bytes
+                writer.spill()
 
-        return ChunkWriter(folder, self._files.layout_of(array, section), draft_of, complete)
+    def _count_sparse(self, block: range, features: np.ndarray, rows: int) -> None:
+        """Note that sparse `features` have all their entries in so many more rows, and write what that completes."""
+        for array in self._sparse_arrays(block):
+            low, high = features.searchsorted([array.segment.start, array.segment.stop]).tolist()
+            if low == high:
+                continue
+            writer = self._sparse_writer(array, block)
+            writer.cells_left -= (high - low) * rows
+            if writer.cells_left == 0:
+                self._free_entry_bytes += writer.held_bytes
+                if block.start in self._fragments:
+                    writer.spill()
+                else:
+                    writer.finish(self._output, self._work_bytes)
+                del self._sparse[array, block.start]
 
-    def _check(self, first_row: int, groups: range, packed: np.ndarray) -> None:
-        if packed.dtype != np.uint8 or packed.ndim != 3 or packed.shape[2] != GROUP_BYTES:
-            raise ValueError(f"packed bins must be uint8 [groups, rows, 32], not {packed.dtype} {packed.shape}")
-        if groups.start < 0 or groups.stop > len(self.rows_written):
-            raise ValueError(f"groups {groups.start} to {groups.stop} are not among {len(self.rows_written)}")
-        expected = self._rows.start + self.rows_written[groups.start : groups.stop]
-        check_rows("bins", expected, first_row, packed.shape[1], self._rows.stop)
+
+def _slab_runs(array: BinArray, features: np.ndarray) -> Iterator[tuple[int, int, slice]]:
+    """Yield the runs of `features` that are neighbours in a slab of a dense array.
+
+    Each is given as the slab, the place of the run's first feature in it, and the run as a slice of `features`.
+    """
+    low, high = features.searchsorted([array.segment.start, array.segment.stop]).tolist()
+    positions = array.plan.features.searchsorted(features[low:high] - array.segment.start)
+    tile_features = cast(DenseLayout, array.plan.layout).tile_features
+    heads = run_heads(positions - np.arange(len(positions))).tolist()
+    for head, end in itertools.pairwise([*heads, len(positions)]):
+        position = int(positions[head])
+        shift = low + head - position
+        for slab, start, stop in split_range(position, position + end - head, tile_features):
+            yield slab, start % tile_features, slice(start + shift, stop + shift)
 
 
-def check_rows(what: str, expected: np.ndarray, first_row: int, count: int, stop: int) -> None:
-    for row in expected[expected != first_row][:1]:
-        raise ValueError(f"the rows of {what} must come in order: expected row {row}, not {first_row}")
-    if first_row + count > stop:
-        raise ValueError(f"{first_row + count} rows of {what} do not fit in {stop}")
+def _add_each(add: Callable[..., None], rectangles: Sequence[_Rectangle]) -> None:
+    for rectangle in rectangles:
+        add(*rectangle)
+
+
+def _as_slice(mask: np.ndarray) -> slice | np.ndarray:
+    """Return an index that picks what `mask` does, without a copy if that is everything."""
+    return slice(None) if mask.all() else mask
 
 
 def join_fragments(
-    files: BinFiles, fragments: Sequence[tuple[range, np.ndarray]], groups: range, memory: int
-) -> np.ndarray:
-    """Build one block's tiles for `groups` from *fragments*, the temporary files that each hold some of its rows.
-
-    Each of `fragments` is (rows, checksums for `groups`). `groups` must come from `files.runs_of_groups`. Return the
-    new strips' checksums, as uint64 [1, len(groups)]. The buffer takes `memory` bytes, or at least one strip.
-    """
-    block, folder = files.block_of(fragments[0][0].start), files.journal.folder
-    array = next(array for array in files.arrays if array.share(groups))
-    width, step = array.layout.width, max(1, memory // (len(block) * GROUP_BYTES))
-    packed = np.empty((min(step, len(groups)), len(block), GROUP_BYTES), np.uint8)
-    with BinWriter(files, block, 1) as writer:
-        for first in range(0, len(groups), step):
-            some = groups[first : first + step]
-            for rows, checksums in fragments:
-                name, strip_bytes = files.name_of(array, rows, 0, 0), len(rows) * width
-                strips = np.empty((len(some), strip_bytes), np.uint8)
-                with folder.reading(name, array.layout.groups * strip_bytes) as file:
-                    file.read_into(array.share(some).start * strip_bytes, [strips.reshape(-1)])
-                if list(map(checksum, strips)) != checksums[first : first + step].tolist():
-                    files.discard_fragment(rows)  # The next run will write it again.
-                    raise folder.damaged(name)
-                place = slice(rows.start - block.start, rows.stop - block.start)
-                packed[: len(some), place, :width] = strips.reshape(len(some), len(rows), width)
-            writer.write_bins(block.start, some.start, packed[: len(some)])
-        return writer.finish()[0][:, groups.start : groups.stop]
+    files: BinFiles, tiles: Sequence[Tile], records: Iterable[Record], memory: int
+) -> list[WrittenTile]:
+    """Write some `tiles` of one block durably, in about `memory` bytes, from the `records` of all its fragments."""
+    fragments = [Fragment.from_record(files.journal, record, tiles) for record in records]
+    written: list[WrittenTile] = []
+    output = TileOutput(files, written.append, drafts=True)
+    try:
+        for tile in tiles:
+            patches = [reader for fragment in fragments for reader in fragment.readers(tile)]
+            if isinstance(tile.array.plan, DensePlan):
+                DenseTileWriter(output, tile, memory).finish(patches)
+            else:
+                merge_tile(output, tile, patches, memory)
+        output.syncer.finish()
+    finally:
+        output.syncer.abandon()
+    return written

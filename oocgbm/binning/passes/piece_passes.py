@@ -4,12 +4,9 @@ Each task saves its result in the *journal*, the unfinished store's record of wo
 from an earlier run or from a worker that died before it could report, the task does nothing.
 """
 
-import collections
 import dataclasses
-import functools
-import itertools
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 import xxhash
@@ -17,7 +14,8 @@ import xxhash
 from oocgbm.binning.budget import PlanBudget
 from oocgbm.binning.passes.first_pass import FeatureValues, FirstPassWork, count_piece, read_piece
 from oocgbm.binning.passes.reading import PassResult, PassSettings, changed_input
-from oocgbm.binning.passes.second_pass import SecondPass, join_tiles, pack_piece
+from oocgbm.binning.passes.second_pass import SecondPass, pack_piece
+from oocgbm.binning.passes.tiling import Tiling
 from oocgbm.binning.workers import Workers
 from oocgbm.errors import InputError
 from oocgbm.readers.pieces import Spreader, join_small_pieces
@@ -36,11 +34,6 @@ _USUAL_PIECE_BYTES = 256 << 20
 _PIECES_PER_SLOT = 4
 # The journal has a record of this name once a task has needed all the memory of its process.
 _ALONE = "alone"
-# How many bytes of a block one task joins. A rerun must use the same number, since it decides the records' names.
-_JOINED_BYTES = 64 << 20
-
-# A call, and what to do once it has finished.
-_Step = tuple[Call, Callable[[], None]]
 
 
 class StartOver(Exception):
@@ -133,7 +126,7 @@ class PiecePasses:
             rows[name] = range(self._starts[number], self._starts[number + 1])
             arguments = (name, self._name("rows", number), piece, rows[name])
             calls[name] = Call(pack_piece, arguments, len(rows[name]), piece.needs)
-        _Tiling(rows, writer).run(calls, runner, SecondPass(settings, writer.bin_files, features))
+        Tiling(rows, writer).run(calls, runner, SecondPass(settings, writer.bins.files, writer.feature_files, features))
 
     def _name(self, kind: str, number: int) -> str:
         return f"{self._prefix}-{kind}-{number}"
@@ -186,95 +179,3 @@ class PiecePasses:
             row = self._starts[number] if number < len(self._starts) else row + (known[number - 1] or 0)
             names = (self._name("rows", number), self._name("values", number))
             yield Call(read_piece, (*names, self._pieces[number], row), weight, self._pieces[number].needs)
-
-
-class _Tiling:
-    """Runs the second pass's tasks: bins each piece, and joins the tiles of blocks whose rows lie in several pieces."""
-
-    def __init__(self, rows: dict[str, range], writer: StoreWriter) -> None:
-        self._writer, self._files, self._journal = writer, writer.bin_files, writer.bin_files.journal
-        self._rows = rows  # of each piece in the store, by the name of its record
-        self._group_runs = list(self._files.runs_of_groups(_JOINED_BYTES))
-        # For each block that several pieces share: the rows of each fragment, and the name of its piece's record.
-        self._fragments: dict[range, list[tuple[range, str]]] = {}
-        for name, piece_rows in rows.items():
-            for section in filter(self._files.is_fragment, self._files.sections(piece_rows)):
-                self._fragments.setdefault(self._files.block_of(section.start), []).append((section, name))
-        self._is_joined: dict[range, bool] = {}
-        self._ready: collections.deque[tuple[range, range]] = collections.deque()  # the blocks and groups to join
-
-    def run(self, calls: dict[str, Call], runner: Runner, work: SecondPass) -> None:
-        """Runs `calls`, which bin a piece each, and joins blocks that pieces share. The bar omits work done earlier."""
-        with task("Checking earlier work", len(calls), "pieces") as bar:
-            for name, call in calls.items():
-                if self._recover(name):
-                    calls[name] = dataclasses.replace(call, weight=0)
-                bar.advance()
-        with task("Binning", sum(call.weight for call in calls.values()), "rows") as bar:
-            _run_steps(self._packs_and_joins(calls), runner, work, bar)
-        if self._ready:
-            with task("Joining tiles", len(self._ready), "pieces") as bar:
-                _run_steps(self._take_joins(weight=1), runner, work, bar)
-
-    def _packs_and_joins(self, calls: dict[str, Call]) -> Iterator[_Step]:
-        """Yields `calls`, and between them the calls that join blocks from finished pieces, so parts do not pile up."""
-        for name, call in calls.items():
-            yield from self._take_joins(weight=0)
-            yield call, functools.partial(self._accept_piece, name)
-
-    def _recover(self, name: str) -> bool:
-        """Returns whether an earlier run wrote all bins of the piece `name`. If not, drops it from the journal."""
-        files = self._files
-        # Every block is looked at, so that the records of its joins are checked even if this piece has none.
-        joined = {section: self._recover_block(section) for section in files.sections(self._rows[name])}
-        is_whole = self._journal.recover(name) is not None and all(
-            is_joined or files.has_files(section, files.groups) for section, is_joined in joined.items()
-        )
-        if not is_whole:
-            self._journal.forget(name)
-        return is_whole
-
-    def _accept_piece(self, name: str) -> None:
-        record = self._journal.load(name)
-        for section in self._files.sections(self._rows[name]):
-            block = self._files.block_of(section.start)
-            if not self._files.is_fragment(section):
-                self._writer.accept_tiles(section, self._files.groups, record[str(section.start)])
-            elif section.stop == block.stop:
-                self._ready.extend((block, groups) for groups in self._group_runs)
-
-    def _take_joins(self, weight: int) -> Iterator[_Step]:
-        while self._ready:
-            block, groups = self._ready.popleft()
-            call = Call(join_tiles, (_join_name(block, groups), self._fragments[block], groups), weight)
-            yield call, functools.partial(self._accept_join, block, groups)
-
-    def _accept_join(self, block: range, groups: range) -> None:
-        self._writer.accept_tiles(block, groups, self._journal.load(_join_name(block, groups))["checksums"])
-        if groups == self._group_runs[-1]:
-            for rows, _ in self._fragments[block]:
-                self._files.discard_fragment(rows)
-
-    def _recover_block(self, section: range) -> bool:
-        """Returns whether an earlier run joined the block that has the rows `section`. Forgets incomplete joins."""
-        if not self._files.is_fragment(section):
-            return False
-        block = self._files.block_of(section.start)
-        if block not in self._is_joined:
-            self._is_joined[block] = True
-            for groups in self._group_runs:
-                if self._journal.recover(_join_name(block, groups)) is None or not self._files.has_files(block, groups):
-                    self._journal.forget(_join_name(block, groups))
-                    self._is_joined[block] = False
-        return self._is_joined[block]
-
-
-def _join_name(block: range, groups: range) -> str:
-    return f"joined-{block.start}-{groups.start}"
-
-
-def _run_steps(steps: Iterable[_Step], runner: Runner, work: SecondPass, bar: Task) -> None:
-    to_start, to_end = itertools.tee(steps)
-    with closing(runner.run(work, (call for call, _ in to_start), bar)) as finished:
-        for _, (_, end) in zip(finished, to_end, strict=False):
-            end()
