@@ -121,7 +121,7 @@ def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, p
         first_group = 0
         for part, store in zip(parts, stores, strict=True):
             copy_bins(store, part._rows_in_store().mask, writer, first_group, bar.advance)
-            first_group += len(store.features.group_widths)
+            first_group += len(store.features)
         return writer.commit()
 
 

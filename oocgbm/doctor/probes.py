@@ -23,7 +23,7 @@ from oocgbm.runtime.resources import format_bytes, host_budget
 from oocgbm.training import train
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES
-from oocgbm_storage import GROUP_BYTES, MISSING_NONE, FeatureTable, Store, StoreWriter, is_store
+from oocgbm_storage import MISSING_NONE, FeatureTable, Store, StoreWriter, is_store
 
 _TESTED_BYTES = 2 << 30
 _PATTERN_BYTES = 32 << 20

@@ -266,9 +266,7 @@ def _as_slice(mask: np.ndarray) -> slice | np.ndarray:
     return slice(None) if mask.all() else mask
 
 
-def join_fragments(
-    files: BinFiles, tiles: Sequence[Tile], records: Iterable[Record], memory: int
-) -> list[WrittenTile]:
+def join_fragments(files: BinFiles, tiles: Sequence[Tile], records: Iterable[Record], memory: int) -> list[WrittenTile]:
     """Write some `tiles` of one block durably, in about `memory` bytes, from the `records` of all its fragments."""
     fragments = [Fragment.from_record(files.journal, record, tiles) for record in records]
     written: list[WrittenTile] = []

@@ -66,7 +66,9 @@ class DenseTileWriter:
         for start, stop in bounds.reshape(-1, 2).tolist():
             for first in range(start, stop, step):
                 last = min(first + step, stop)
-                self._write(first, self._gather(patches, first, last) if self.buffer is None else self.buffer[first:last])
+                self._write(
+                    first, self._gather(patches, first, last) if self.buffer is None else self.buffer[first:last]
+                )
         self._output.publish(self.tile, self._checksums)
 
     def _gather(self, patches: Sequence[PatchReader], first: int, stop: int) -> np.ndarray:

@@ -42,7 +42,9 @@ class ListedCells:
             raise ValueError(f"an entry has feature {features[codes.argmin()]}, which is not being written")
         filled = np.flatnonzero(codes >= 0)
         listed = np.flatnonzero((codes < 0) & (~codes != bins))
-        entries = (features, rows, bins) if len(listed) == len(codes) else (features[listed], rows[listed], bins[listed])
+        entries = (
+            (features, rows, bins) if len(listed) == len(codes) else (features[listed], rows[listed], bins[listed])
+        )
         others = codes[filled], rows[filled], bins[filled]
         for at in np.flatnonzero(others[2] > np.iinfo(self._blanks.dtype).max)[:1]:
             raise ValueError(f"feature {self._filled[others[0][at]]} has no bin {others[2][at]}")

@@ -232,3 +232,20 @@ class _SkipWriter:
 
     def finish(self) -> ArrayEntry:
         return self._array.finish()
+
+
+def copy_bins(
+    source: Store,
+    mask_of: Callable[[int, int], np.ndarray],
+    writer: StoreWriter,
+    first_feature: int,
+    on_rows: Callable[[int], object],
+) -> None:
+    """Copy the bins of the rows of `source` that `mask_of(start, stop)` flags, to features from `first_feature` on."""
+    written, count = 0, len(source.features)
+    for block in range(len(source.block_starts) - 1):
+        chosen = np.flatnonzero(mask_of(*source.block_starts[block : block + 2].tolist()))
+        for features in np.split(np.arange(count), range(64, count, 64)):
+            writer.write_bins(written, first_feature + features, source.read_feature_bins(block, features)[:, chosen])
+        written += len(chosen)
+        on_rows(len(chosen))

@@ -22,7 +22,7 @@ def opened(bucket, tmp_path):
         if not bucket.names(key):
             path = tmp_path / key
             with StoreWriter(path, SAMPLE.features, 4096, chunk_rows=1024, binning={}, overwrite=True) as writer:
-                writer.write_bins(0, 0, SAMPLE.packed)
+                writer.write_bins(0, SAMPLE.numbers, SAMPLE.bins)
                 writer.commit()
             bucket.put_folder(key, path)
         bucket.proxy.reset()

@@ -1,5 +1,7 @@
 """One suite for the binning kernels of both devices, against plain NumPy and Python integers."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -39,21 +41,22 @@ def awkward_values(shape, dtype):
 
 
 def random_layout(slots, rng):
-    """Slots of every width, with gaps between them and an empty last group. Also their first bits in the row."""
-    bits = np.sort(rng.choice([1, 2, 4, 8, 16], slots, p=[0.3, 0.3, 0.2, 0.19, 0.01]))[::-1]
-    first_bits = np.cumsum(bits * rng.integers(1, 3, slots)) - bits
+    """Slots of every width, whose columns lie in a random order with gaps between them. Also each slot's edges."""
+    bits = rng.choice([1, 2, 4, 8, 16], slots, p=[0.3, 0.3, 0.2, 0.17, 0.03]).astype(np.int32)
+    order, bits_before = rng.permutation(slots), np.empty(slots, np.int64)
+    bits_before[order] = np.cumsum(bits[order] + rng.integers(0, 2, slots)) - bits[order]
     counts = rng.integers(1, np.minimum(1 << bits, 700)).astype(np.int32)
     edges = [np.append(np.sort(rng.normal(size=count - 1).round(1)), np.inf) for count in counts]
-    groups = first_bits[-1] // 256 + 2
     layout = BinLayout(
-        word_starts=np.searchsorted(first_bits, np.arange(groups * 8 + 1) * 32),
-        shifts=(first_bits % 32).astype(np.int32),
+        row_bits=int((bits_before + bits).max()) + 1,
+        bits_before=bits_before,
+        bits=bits,
         nan_bins=rng.integers(0, counts + 1).astype(np.int32),
         edge_starts=np.cumsum(counts, dtype=np.int64) - counts,
         edge_counts=counts,
         edges=np.concatenate(edges),
     )
-    return layout, edges, first_bits
+    return layout, edges
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -61,42 +64,43 @@ def random_layout(slots, rng):
 def test_pack_equals_searching_and_shifting(binner, on_device, shape, dtype):
     rng = np.random.default_rng(1)
     values = awkward_values(shape, dtype)
-    columns = rng.permutation(shape[1])[:3000]
-    layout, edges, first_bits = random_layout(len(columns), rng)
-    words = np.zeros((len(values), layout.groups * 8), "<u4")
+    columns, capacity = rng.permutation(shape[1])[:3000], (len(values) // 32 + 2) * 32
+    layout, edges = random_layout(len(columns), rng)
+    expected = np.zeros(layout.row_bits * capacity, np.uint8)
     for slot, column in enumerate(values[:, columns].astype(np.float64).T):
         bins = np.where(np.isnan(column), layout.nan_bins[slot], np.searchsorted(edges[slot], column))
-        words[:, first_bits[slot] // 32] |= (bins << first_bits[slot] % 32).astype(np.uint32)
-    expected = words.view(np.uint8).reshape(len(values), -1, 32).transpose(1, 0, 2)
+        digits = (bins[:, None] >> np.arange(layout.bits[slot]) & 1).ravel()
+        expected[layout.bits_before[slot] * capacity :][: len(digits)] = digits
 
-    packer, matrix, middle = binner.packer(layout, len(values) + 3), on_device(values), len(values) // 3
-    packer.pack(matrix[middle:], columns, middle)
-    packer.pack(matrix[:middle], columns, 0)
-    packed = packer.fetch(len(values))
+    packer, matrix, middle = binner.packer(layout, capacity), on_device(values), len(values) // 3
+    for start, stop in itertools.pairwise([0, middle, middle + 1, len(values)]):
+        packer.pack(matrix[start:stop], columns, start)
 
-    assert packed.flags.c_contiguous
-    np.testing.assert_array_equal(packed, expected)
+    np.testing.assert_array_equal(packer.fetch(), np.packbits(expected, bitorder="little"))
 
 
 def one_feature(*edges):
-    one_slot = [np.zeros(1, dtype) for dtype in (np.int32, np.int32, np.int64)]
-    return BinLayout(np.array([0] + [1] * 8), *one_slot, np.array([len(edges)], np.int32), np.array(edges))
+    first = np.zeros(1, np.int64)
+    bits, nan_bins, counts = (np.array([number], np.int32) for number in (8, 0, len(edges)))
+    return BinLayout(8, first, bits, nan_bins, first, counts, np.array(edges))
 
 
+@pytest.mark.parametrize("below", [0, 40])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_both_ends_of_the_zero_band_are_in_the_bin_of_zero(binner, on_device, dtype):
+def test_both_ends_of_the_zero_band_are_in_the_bin_of_zero(binner, on_device, dtype, below):
     end = dtype(np.float32(1e-35))
-    beyond, packer = np.nextafter(end, dtype(1)), binner.packer(one_feature(-float(end), float(end), np.inf), 4)
+    beyond, layout = np.nextafter(end, dtype(1)), one_feature(*range(-below, 0), -float(end), float(end), np.inf)
+    packer = binner.packer(layout, 32)
     packer.pack(on_device(np.array([[-beyond], [-end], [end], [beyond]], dtype)), np.array([0]), 0)
-    assert packer.fetch(4)[0, :, 0].tolist() == [0, 1, 1, 2]
+    assert (packer.fetch()[:4] - below).tolist() == [0, 1, 1, 2]
 
 
 def test_a_fetched_buffer_outlasts_the_next_fetch(binner, on_device):
-    packer, fetched = binner.packer(one_feature(1.5, 2.5, np.inf), 1), []
+    packer, fetched = binner.packer(one_feature(1.5, 2.5, np.inf), 32), []
     for value in (2.0, 3.0):
         packer.pack(on_device(np.array([[value]])), np.array([0]), 0)
-        fetched.append(packer.fetch(1))
-    assert [packed[0, 0].tolist() for packed in fetched] == [[1] + [0] * 31, [2] + [0] * 31]
+        fetched.append(packer.fetch())
+    assert [packed.tolist() for packed in fetched] == [[1] + [0] * 31, [2] + [0] * 31]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import store_samples
@@ -201,7 +202,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 sample = Sample.random(2, [256] * 32 * 150)
 with sample.writer(path, chunk_features=1) as writer:
     for row in range(2):
-        writer.write_bins(row, 0, sample.packed[:, row : row + 1])
+        writer.write_bins(row, sample.numbers, sample.bins[:, row : row + 1])
     print(writer.commit().verify())
 """
     assert start(script, tmp_path).communicate()[0] == "[]\n"
@@ -217,10 +218,10 @@ def test_everything_is_synced_before_the_manifest_appears(tmp_path, monkeypatch)
 
     monkeypatch.setattr(os, "fsync", fsync)
     monkeypatch.setattr(os, "replace", lambda *paths, real=os.replace: events.append("replace") or real(*paths))
-    sample, path = Sample.random(300), tmp_path / "store"
+    sample, path = Sample.mixed(300), tmp_path / "store"
     with sample.writer(path, chunk_rows=128) as writer:
-        for group, row in itertools.product(range(3), range(0, 300, 100)):
-            writer.write_bins(row, group, sample.packed[group : group + 1, row : row + 100])
+        for features, row in itertools.product(np.array_split(sample.numbers, 3), range(0, 300, 100)):
+            writer.write_bins(row, features, sample.bins[features, row : row + 100])
         writer.write_column("label", 0, sample.labels)
         writer.commit()
     turn = events.index("replace")

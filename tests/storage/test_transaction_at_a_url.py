@@ -15,7 +15,7 @@ LOCK = "store/oocgbm-writer.lock"
 def begin(path, number):
     sample = SAMPLES[number]
     writer = StoreWriter(path, sample.features, 100, binning={"number": number}, overwrite=True)
-    writer.write_bins(0, 0, sample.packed)
+    writer.write_bins(0, sample.numbers, sample.bins)
     return writer
 
 

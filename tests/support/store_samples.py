@@ -1,4 +1,4 @@
-"""Small stores with known content, packed and unpacked by plain code that shares nothing with the product's."""
+"""Small stores with known content."""
 
 import dataclasses
 import errno
@@ -11,7 +11,7 @@ import numpy as np
 from oocgbm_storage import MISSING_NONE, FeatureTable, StoreWriter
 from oocgbm_storage.files import OpenFile
 
-# 2 full groups and one of 8 bytes, with every bit width.
+# Every bit width.
 MIXED_BINS = [300, 2, 17, 4, 16, 1, 256, 3] * 13
 
 
@@ -31,17 +31,6 @@ def make_features(bin_counts, prefix="f", **options):
     )
 
 
-def pack(features, bins):
-    """bins [features, rows] as uint8 [groups, rows, 32]."""
-    rows = np.zeros((bins.shape[1], 32 * len(features.group_widths)), np.uint8)
-    for feature, values in enumerate(bins):
-        offset = features.byte_offset[feature]
-        rows[:, offset] |= ((values << features.bit_shift[feature]) & 255).astype(np.uint8)
-        if features.bits[feature] == 16:
-            rows[:, offset + 1] = values >> 8
-    return np.ascontiguousarray(rows.reshape(len(rows), -1, 32).transpose(1, 0, 2))
-
-
 @dataclasses.dataclass
 class Sample:
     features: FeatureTable
@@ -55,15 +44,25 @@ class Sample:
         bins = random.integers(0, features.num_bins[:, None], (len(features), rows))
         return cls(features, bins, random.normal(size=rows))
 
+    @classmethod
+    def mixed(cls, rows=300, bin_counts=MIXED_BINS, seed=0, density=0.1):
+        """About two thirds of the features are sparse, with any omitted bin and an entry in `density` of the rows."""
+        dense, random = cls.random(rows, bin_counts, seed), np.random.default_rng([seed, 1])
+        is_sparse = random.random(len(bin_counts)) < 2 / 3
+        omitted = np.where(is_sparse, random.integers(0, bin_counts), -1).astype(np.int32)
+        shares = np.where(is_sparse, density, 1).astype(np.float32)
+        bins = np.where(random.random(dense.bins.shape) < shares[:, None], dense.bins, omitted[:, None])
+        return cls(dataclasses.replace(dense.features, omitted_bin=omitted, density=shares), bins, dense.labels)
+
     @property
-    def packed(self):
-        return pack(self.features, self.bins)
+    def numbers(self):
+        return np.arange(len(self.features))
 
     def writer(self, path, **options):
         return StoreWriter(path, self.features, len(self.labels), **{"binning": {"max_bin": 300}, **options})
 
     def fill(self, writer):
-        writer.write_bins(0, 0, self.packed)
+        writer.write_bins(0, self.numbers, self.bins)
         writer.write_column("label", 0, self.labels)
 
     def write(self, path, **options):
@@ -71,26 +70,29 @@ class Sample:
             self.fill(writer)
             return writer.commit()
 
-    def assert_stored_in(self, store, **read_options):
+    def assert_stored_in(self, store):
         assert store.features.same_bins(self.features)
-        np.testing.assert_array_equal(read_packed(store, **read_options), self.packed)
+        np.testing.assert_array_equal(read_bins(store), self.bins)
         np.testing.assert_array_equal(store.read_column("label", 0, store.rows), self.labels)
 
 
-def read_packed(store, *, direct=False, misalignment=0):
-    """All bins through `read_strips`, into buffers that start `misalignment` bytes into a page."""
-    widths = store.features.group_widths.tolist()
-    packed = np.zeros((len(widths), store.rows, 32), np.uint8)
-    for block, (start, stop) in enumerate(zip(store.block_starts, store.block_starts[1:], strict=False)):
-        strips = []
-        for width in widths:
-            memory = np.full((stop - start) * width + 8192, 0xAB, np.uint8)
-            strips.append(memory[-memory.ctypes.data % 4096 + misalignment :][: (stop - start) * width])
-        store.read_strips(block, 0, strips, direct=direct)
-        for group, (strip, width) in enumerate(zip(strips, widths, strict=True)):
-            packed[group, start:stop, :width] = strip.reshape(-1, width)
-            assert np.count_nonzero(strip.base != 0xAB) == np.count_nonzero(strip != 0xAB), "wrote outside the buffer"
-    return packed
+def write_somehow(writer, sample, rows, features, random):
+    """Gives `writer` the sample's bins of these rows and features: as they are, or as entries in a random order."""
+    bins, form = sample.bins[features, rows.start : rows.stop], random.integers(3)
+    if form == 0:
+        return writer.write_bins(rows.start, features, bins)
+    unlisted = None if form == 1 else random.integers(0, sample.features.num_bins)
+    blanks = np.maximum(sample.features.omitted_bin, 0) if unlisted is None else unlisted
+    listed = (bins != blanks[features, None]) | (random.random(bins.shape) < 0.05)
+    lines, places = random.permutation(np.argwhere(listed)).T
+    chosen = None if len(features) == len(sample.features) else features
+    return writer.write_entries(rows, features[lines], places, bins[lines, places], features=chosen, unlisted=unlisted)
+
+
+def read_bins(store):
+    """All bins, as [features, rows]."""
+    features = np.arange(len(store.features))
+    return np.hstack([store.read_feature_bins(block, features) for block in range(len(store.block_starts) - 1)])
 
 
 def files_in(folder):

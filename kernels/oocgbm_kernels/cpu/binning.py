@@ -71,14 +71,15 @@ def _search(
 ) -> None:
     """Sets the first `count` of `bins` to the bins of `values` among many `edges`. `probes` is spare room."""
     # The first two steps of the binary search need only three edges, which stay in registers.
-    quarter = (len(edges) + 1) // 4
-    low, middle, high = edges[quarter - 1], edges[2 * quarter - 1], edges[3 * quarter - 1]
+    quarter = (len(edges) + 3) // 4
+    third = len(edges) - 3 * quarter  # The last quarter overlaps the third, which is left with this many bins.
+    low, middle, high = edges[quarter - 1], edges[2 * quarter - 1], edges[2 * quarter + third - 1]
     for row in range(count):
         value = values[row] = _JUST_ABOVE_LEAST_ZERO if values[row] == _LEAST_ZERO else values[row]
-        bins[row] = quarter * (low < value) + quarter * (middle < value) + quarter * (high < value)
+        bins[row] = quarter * (low < value) + quarter * (middle < value) + third * (high < value)
     # All rows take each further step together: no load waits for another, and the comparisons, in a loop of their
     # own, become vector instructions.
-    candidates = len(edges) - 3 * quarter
+    candidates = quarter
     while candidates > 1:
         half = candidates // 2
         for row in range(count):
@@ -91,11 +92,11 @@ def _search(
 
 
 @inlined
-def _octet(bins: np.ndarray, number: int, bits: int) -> int:
-    """Returns the eight `bins` from `8 * number` on, of up to 8 `bits` each, packed into one integer."""
+def _join(bins: np.ndarray, number: int, count: int, bits: int) -> int:
+    """Returns the `count` bins from `count * number` on, of `bits` bits each, packed into one integer."""
     packed = 0
-    for row in range(8):
-        packed |= bins[np.uint64(8 * number + row)] << row * bits
+    for row in range(count):
+        packed |= bins[np.uint64(count * number + row)] << row * bits
     return packed
 
 
@@ -120,7 +121,7 @@ def _pack(
     values = np.zeros(_PACKED_ROWS, np.float64)
     probes = np.empty(_PACKED_ROWS, np.float64)
     bins = np.empty(_PACKED_ROWS, np.int64)
-    pairs, fours, eights = out.view(np.uint16), out.view(np.uint32), out.view(np.uint64)
+    pairs, fours = out.view(np.uint16), out.view(np.uint32)
     patches_across = -(-len(columns) // _PACKED_SLOTS)
     for patch in range(first_patch, stop_patch):
         first_slot = patch % patches_across * _PACKED_SLOTS
@@ -152,17 +153,17 @@ def _pack(
             for row in range(end, 8 * octets):
                 bins[row] = 0
             if bits == 8:
-                for octet in range(octets):
-                    eights[np.uint64((at >> 3) + octet)] = _octet(bins, octet, 8)
+                for word in range(2 * octets):
+                    fours[np.uint64((at >> 2) + word)] = _join(bins, word, 4, 8)
             elif bits == 4:
                 for octet in range(octets):
-                    fours[np.uint64((at >> 2) + octet)] = _octet(bins, octet, 4)
+                    fours[np.uint64((at >> 2) + octet)] = _join(bins, octet, 8, 4)
             elif bits == 2:
                 for octet in range(octets):
-                    pairs[np.uint64((at >> 1) + octet)] = _octet(bins, octet, 2)
+                    pairs[np.uint64((at >> 1) + octet)] = _join(bins, octet, 8, 2)
             else:
                 for octet in range(octets):
-                    out[np.uint64(at + octet)] = _octet(bins, octet, 1)
+                    out[np.uint64(at + octet)] = _join(bins, octet, 8, 1)
 
 
 class CpuPacker:

@@ -163,7 +163,8 @@ class ColumnPacker:
         self._category_bins = np.zeros((categories, self._capacity), np.uint16)
 
     def _flush(self) -> None:
-        assert self._packer is not None and self._packing is not None
+        assert self._packer is not None
+        assert self._packing is not None
         buffer, rows, origin = self._packer.fetch(), self._waiting, self._origin
         packed = []
         for section in self._packing[0].packing.sections:

@@ -37,4 +37,6 @@ class WholePasses:
         """Writes the bins of the rows that the latest first pass saw."""
         with task("Binning", self._first.rows, "rows") as bar:
             reader = PieceReader(settings, self._source.parts(), 0, bar.advance)
-            SecondPass(settings, writer.bins.files, writer.feature_files, features).run(reader, self._first, writer.bins)
+            SecondPass(settings, writer.bins.files, writer.feature_files, features).run(
+                reader, self._first, writer.bins
+            )
