@@ -57,7 +57,9 @@ class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
         self.files, self._rows, self._order = files, rows, RowOrder(files, rows)
         self._output = TileOutput(files, on_tile, drafts)
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-write") if threads > 1 else None
-        self._fragments = {block.start: Fragment(files.journal) for block in files.shared_blocks(rows)}
+        self._fragments = {
+            block.start: Fragment(files.journal, max(block.start, rows.start)) for block in files.shared_blocks(rows)
+        }
         self._dense: dict[Tile, DenseTileWriter] = {}
         self._sparse: dict[tuple[BinArray, int], SparseBlockWriter] = {}  # by array and the block's first row
         self._listed: ListedCells | None = None

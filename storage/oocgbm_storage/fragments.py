@@ -33,11 +33,12 @@ class Patch(NamedTuple):
 class Fragment:
     """A file in the journal with patches of the tiles of one block. Any number of threads may add to it.
 
-    Its name is random, so two attempts at the same rows cannot clash. It has no file until it has a patch.
+    Its name is `label` and a random part, so two attempts at the same rows cannot clash. It has no file
+    until it has a patch.
     """
 
-    def __init__(self, journal: Journal) -> None:
-        self.name, self.size = journal.new_file("fragment"), 0
+    def __init__(self, journal: Journal, label: int | str = "own") -> None:
+        self.name, self.size = journal.new_file(f"fragment-{label}"), 0
         self.folder: StoreFolder = journal.folder
         self._patches: dict[tuple[int, int], list[Patch]] = {}  # by array and slab
         self._adding = threading.Lock()

@@ -180,7 +180,7 @@ def flip_a_bit(path):
         (FIRST_PASS, ["*/sample-*", "*/rows-*"], flip_a_bit),
         (SECOND_PASS, ["*/*-rows-1.record", "*/*-bins-0.record", "*/joined-*", "*/findings.record"], flip_a_bit),
         (SECOND_PASS, ["*/cut.record", "features-*"], flip_a_bit),
-        (SECOND_PASS, ["*/fragment-*", "bins-*/c/0/0/0"], Path.unlink),
+        (SECOND_PASS, ["*/fragment-*", "bins-*/c/0/0"], Path.unlink),
     ],
 )
 def test_what_is_damaged_or_lost_is_made_again(tmp_path, run, readings, expected, fail_at, patterns, damage):
@@ -195,7 +195,7 @@ def test_what_is_damaged_or_lost_is_made_again(tmp_path, run, readings, expected
 
 def test_a_damaged_fragment_is_named_and_then_made_again(tmp_path, run, readings, expected):
     interrupt(run, readings, SECOND_PASS)
-    flip_a_bit(fragment := next((tmp_path / "store").glob("*/fragment-768-0")))
+    flip_a_bit(fragment := next((tmp_path / "store").glob("*/fragment-768-*")))
     with pytest.raises(StoreError, match=f"{fragment.name} is damaged"):
         run()
     assert_whole(run(), expected)

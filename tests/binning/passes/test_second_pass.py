@@ -16,6 +16,6 @@ def test_batches_that_change_device_and_overflow_the_buffer_give_the_same_store(
     first, second = CpuBinner(1), CpuBinner(1)
     binners = itertools.cycle([first, first, second])
     monkeypatch.setattr(PieceReader, "_binner", lambda *_: next(binners))
-    monkeypatch.setattr("oocgbm.binning.budget.Budget.staging", lambda *_: 10_000)  # about 100 rows
+    monkeypatch.setattr("oocgbm.binning.budget.Budget.staging", lambda _, on_gpu: 10_000)  # about 100 rows
     store = binned(batches, **params)
     assert (store.fingerprint, store.verify()) == (expected.fingerprint, [])
