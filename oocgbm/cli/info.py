@@ -18,6 +18,8 @@ from oocgbm.runtime.resources import format_bytes
 from oocgbm.runtime.user_text import NAME_LENGTH, as_label, number_classes
 from oocgbm_storage import MISSING_NONE, MISSING_ZERO, FeatureTable, Store
 from oocgbm_storage.locations import Location
+from oocgbm_storage.parts import ArrayEntry, SparseEntry
+from oocgbm_storage.sparse_layout import ENTRY_BYTES
 
 _MOST_ROWS_SHOWN, _FIRST_SHOWN, _LAST_SHOWN = 60, 30, 10
 _NAMES_SHOWN, _CATEGORIES_SHOWN = 10, 3
@@ -48,12 +50,19 @@ def run(arguments: Arguments) -> None:
 
 def _store_facts(store: Store) -> dict[str, Any]:
     features = store.features
+    arrays = [array for segment in store.manifest.row_segments for array in segment.bin_arrays()]
+    sparse_bytes = sum(array.nbytes for array in arrays if isinstance(array, SparseEntry))
     widths, counts = np.unique(features.bits, return_counts=True)
     return {
         "rows": int(store.rows),
         "features": len(features),
         "bytes": int(store.nbytes),
         "format_version": store.format_version,
+        "format_1_bytes": sum(array.nbytes for array in arrays if isinstance(array, ArrayEntry)),
+        "dense_features": len(features) - len(features.sparse_features),
+        "sparse_features": len(features.sparse_features),
+        "entries": sparse_bytes // ENTRY_BYTES,
+        "sparse_bytes": sparse_bytes,
         "features_by_bits": dict(zip(map(str, widths), counts.tolist(), strict=True)),
         "categorical_features": int(np.count_nonzero(features.categorical)),
         "features_with_missing": int(np.count_nonzero(features.missing != MISSING_NONE)),
@@ -78,11 +87,14 @@ def _store_summary(store: Store) -> str:
     shown = [
         show_setting(name, value) for name, value in settings.items() if value not in ("", ()) and name != "id_column"
     ]
+    entries = f" ({facts['entries']:,} entries in {format_bytes(facts['sparse_bytes'])})"
     summary = {
         "Store": str(store.path),
         "Rows": f"{facts['rows']:,}" + (f" in {facts['queries']:,} queries" if facts["queries"] else ""),
         "Features": f"{facts['features']:,}",
         "  by size": ", ".join(f"{count:,} of {bits} bits" for bits, count in facts["features_by_bits"].items()),
+        "  dense": f"{facts['dense_features']:,}",
+        "  sparse": f"{facts['sparse_features']:,}" + entries * bool(facts["sparse_features"]),
         "  categorical": f"{facts['categorical_features']:,}",
         "  with missing values": f"{facts['features_with_missing']:,}",
         "  constant or left out": f"{facts['constant_features']:,}",
@@ -93,10 +105,18 @@ def _store_summary(store: Store) -> str:
         "Blocks": f"{facts['row_blocks']:,}",
         "Segments": f"{facts['row_segments']:,} of rows by {facts['feature_segments']:,} of features",
         "Binned with": " ".join(as_label(setting, 3 * NAME_LENGTH) for setting in shown),
-        "Format version": str(facts["format_version"]),
+        "Format version": _format_version(facts),
         "Fingerprint": f"{facts['fingerprint']}, generation {facts['generation']}",
     }
     return _headed(summary)
+
+
+def _format_version(facts: dict[str, Any]) -> str:
+    version, old_bytes = facts["format_version"], facts["format_1_bytes"]
+    if not old_bytes:
+        return str(version)
+    share = f", with {format_bytes(old_bytes)} of bins in format 1" * (old_bytes < facts["bytes"])
+    return f"{version}{share}; `oocgbm rewrite` converts it, so that features can be read singly"
 
 
 def _feature_facts(features: FeatureTable, feature: int) -> dict[str, Any]:
@@ -106,6 +126,7 @@ def _feature_facts(features: FeatureTable, feature: int) -> dict[str, Any]:
         "name": features.names[feature],
         "kind": "unused" if bins == 1 else "categorical" if is_categorical else "numerical",
         "bins": bins,
+        "sparse": bool(features.is_sparse[feature]),
         "missing": bool(features.missing[feature] != MISSING_NONE),
     }
     if features.missing[feature] == MISSING_ZERO:
@@ -127,7 +148,8 @@ def _feature_table(features: FeatureTable, show_all: bool) -> str:
             values = " to ".join(dict.fromkeys(f"{float(bound):g}" for bound in facts["range"] or ()))
         name = as_label(facts["name"], len(facts["name"]) if show_all else NAME_LENGTH)
         missing = "zero" if "zero_as_missing" in facts else "yes" if facts["missing"] else "no"
-        rows.append([str(facts["index"]), name, facts["kind"], f"{facts['bins']:,}", missing, values])
+        kind = facts["kind"] + ", sparse" * (facts["sparse"] and facts["kind"] != "unused")
+        rows.append([str(facts["index"]), name, kind, f"{facts['bins']:,}", missing, values])
     return _with_gap(rows, len(features))
 
 

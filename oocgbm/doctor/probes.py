@@ -6,15 +6,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import xxhash
 
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.doctor.child import Facts
+from oocgbm.files.mounts import file_system_of
 from oocgbm.params import Params
 from oocgbm.planning.rates import measure_kernel, measure_pcie
 from oocgbm.runs.advice import assess
@@ -131,7 +130,7 @@ def probe_disk(settings: dict[str, Any], path: str, trial: str, trial_bytes: int
     """
     yield {"step": "looking at the file system"}
     free = shutil.disk_usage(path).free
-    yield {"file_system": _file_system(path), "free_bytes": free}
+    yield {"file_system": file_system_of(path), "free_bytes": free}
     if is_store(path):
         store = Store.open(path)
         yield {"store_bytes": store.nbytes}
@@ -154,12 +153,6 @@ def probe_disk(settings: dict[str, Any], path: str, trial: str, trial_bytes: int
     # `assess` measures each rate that is not given, so a dummy `kernel_rate` leaves only the disk to be timed.
     params = Params.parse(settings | {"device_type": "cpu", "direct_io": True, "kernel_rate": 1})
     yield {"read_rate": assess(Dataset(path), params).rates.read / 1e9, "past_page_cache": hasattr(os, "O_DIRECT")}
-
-
-def _file_system(path: str) -> str | None:
-    location = Path(path).resolve()
-    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    return next((mounts[folder] for folder in (location, *location.parents) if folder in mounts), None)
 
 
 def _write_trial_store(path: str, size: int) -> float:

@@ -1,8 +1,8 @@
 """The entries of `cache_dir`: who uses them, how much room they take, and which are evicted.
 
-An entry is a folder named by a hash of all that decides its content: a binned input, or copies of a remote store's
-files. Each run that uses an entry holds a lock of its own in it. Runs join an entry, and entries are evicted, only
-under the lock of the whole cache.
+An entry is a folder named by a hash of all that decides its content: a binned input, or copies of the files of a store
+that is at a URL or on a network file system. Each run that uses an entry holds a lock of its own in it. Runs join an
+entry, and entries are evicted, only under the lock of the whole cache.
 """
 
 import contextlib
@@ -22,8 +22,10 @@ import xxhash
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.folder_lock import FolderInUse, folder_lock
+from oocgbm.files.mounts import is_on_a_network
 from oocgbm.runtime.progress import log, task
 from oocgbm_storage.access import EVERYONE, OWNER, PRIVATE, Access, Readers, is_owned_by_user
+from oocgbm_storage.folders.cached import PARTIAL_SUFFIX
 from oocgbm_storage.locks import Lock
 from oocgbm_storage.scratch_stores import Lease, is_own_folder
 
@@ -154,12 +156,26 @@ def _bytes_in(entry: Path) -> int:
     for folder, _, names in os.walk(entry):
         for name in names:
             with contextlib.suppress(OSError):  # A run that is binning the entry moves its files.
-                total += os.lstat(os.path.join(folder, name)).st_size
+                status = os.lstat(os.path.join(folder, name))
+                # The gaps in a partial copy take no room.
+                total += (
+                    min(status.st_size, 512 * status.st_blocks) if name.endswith(PARTIAL_SUFFIX) else status.st_size
+                )
     return total
 
 
+def copies_of(cache_dir: str, cache_size: int | None, store: str, parts: Collection[str]) -> "RemoteCopies | None":
+    """Return the cache's copies of the store at a URL or an absolute path, whose manifest lists `parts`. Return None
+    for a path, unless the store is on a network file system and the cache is not."""
+    if os.path.isabs(store):
+        if not is_on_a_network(store) or is_on_a_network(cache_dir):
+            return None
+        store = os.path.realpath(store)
+    return RemoteCopies(cache_dir, cache_size, store, parts)
+
+
 class RemoteCopies:
-    """Keeps copies of one remote store's files as an entry of the cache. Threads and processes may share it.
+    """Keeps copies of one store's files as an entry of the cache. Threads and processes may share it.
 
     When the cache is full, the files that came first stay: scans are cyclic, so replacing tiles would never give a hit.
     The copies are private to this user, since reading the store may need credentials.
@@ -178,7 +194,19 @@ class RemoteCopies:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def admit(self, name: str, size: int, fill: Callable[[IO[bytes]], object]) -> bool:
-        draft, copy = None, self.folder / name
+        def copy(draft: Path) -> None:
+            with draft.open("r+b") as file:
+                fill(file)
+            os.replace(draft, self.folder / name)
+
+        return self._add(name, size, copy)
+
+    def extend(self, name: str, size: int, fill: Callable[[Path], object]) -> bool:
+        return self._add(name, size, lambda _: fill(self.folder / name))
+
+    def _add(self, name: str, size: int, write: Callable[[Path], object]) -> bool:
+        """If `size` bytes fit, make the folder of `name` and call `write` with a temporary file that holds the room."""
+        draft = None
         try:
             with self._reserving:
                 if size >= self._least_refused:
@@ -187,12 +215,10 @@ class RemoteCopies:
                     log.debug("cache_size is reached, so %s and other files of its size are not cached", name)
                     self._least_refused = size
                     return False
-            with draft.open("r+b") as file:
-                fill(file)
-            # The copy is not synced. If a power cut spoils it, it fails its checksum and is fetched again.
             for folder in reversed(Path(name).parents):
                 OWNER.create_folder(self.folder / folder)
-            os.replace(draft, copy)
+            # The copy is not synced. If a power cut spoils it, it fails its checksum and is fetched again.
+            write(draft)
         except (OSError, InputError) as error:
             log.warning("cannot write in cache_dir=%s (%s); going on without", self._entry.root, error)
             self._least_refused = 0

@@ -4,7 +4,7 @@ import functools
 import os
 from typing import Any
 
-from oocgbm.files.cache import RemoteCopies
+from oocgbm.files.cache import copies_of
 from oocgbm.params import Params
 from oocgbm_storage import Store, is_store
 from oocgbm_storage.locations import Location, to_location
@@ -23,5 +23,5 @@ def names_a_store(data: Any, params: Params) -> bool:
 def open_store(path: str | os.PathLike[str], params: Params) -> Store:
     if params.cache_dir is None:
         return Store.open(locate(path, params))
-    cache = functools.partial(RemoteCopies, os.path.abspath(params.cache_dir), params.cache_size)
+    cache = functools.partial(copies_of, os.path.abspath(params.cache_dir), params.cache_size)
     return Store.open(locate(path, params), cache)

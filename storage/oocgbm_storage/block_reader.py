@@ -24,7 +24,7 @@ class BlockReader:
     """Reads blocks that have the same rows and arrays: a row segment's whole blocks, or its shorter last one.
 
     Each of `arrays` is a reader, the number of the first of these blocks in its array, and the number of the first
-    feature of its feature segment. A later array supersedes an earlier one. `read_table` returns the store's features.
+    feature of its feature segment. A later dense array supersedes earlier ones. `read_table` returns the features.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class BlockReader:
         self._folder = arrays[0][0].folder
 
     def check_features(self) -> None:
-        """Raise StoreError unless the arrays hold every feature, each in the layout that the feature table gives."""
+        """Raise StoreError unless the arrays hold every feature, as the feature table says, and no sparse one twice."""
         self.find(np.empty(0, np.int64))
 
     def find(self, features: np.ndarray) -> ChunkPlaces:
@@ -114,7 +114,8 @@ class BlockReader:
         if fits:
             is_sparse = np.array([reader.is_sparse for reader, _, _ in self.arrays])[holders.arrays]
             sparse_counts = np.diff(table.sparse_features.searchsorted(holders.bounds))
-            fits = (sparse_counts == is_sparse * np.diff(holders.bounds)).all()
+            listed = sum(len(reader.features) for reader, _, _ in self.arrays if reader.is_sparse)
+            fits = (sparse_counts == is_sparse * np.diff(holders.bounds)).all() and listed == sparse_counts.sum()
         if not fits:
             raise self._folder.damaged(METADATA_NAME, "its bins do not fit its feature table")
         return holders
@@ -172,6 +173,7 @@ class BlockReader:
     ) -> None:
         """Raise StoreError unless the `entries` of these `bundles` are possible. A kernel trusts them, and no sum of a
         histogram would show a fault."""
+        self.check_features()
         is_valid, ends = reader.index.of(block).is_valid, np.r_[0, np.cumsum(counts)]
         for some in () if is_valid[bundles].all() else batches(counts, _STEP_ENTRIES):
             chosen = entries[ends[some.start] : ends[some.stop]]
@@ -204,10 +206,8 @@ class BlockReader:
         if (is_wrong := (reader.bundles.bundle_of(features) != owners) | ~reader.features.contains(features)).any():
             return int(heads[is_wrong.argmax()]), "an entry's feature is not in its bundle"
         features += self.arrays[index][2]
-        # The entries of a feature that a later array supersedes keep its old bin numbers, and nobody uses them.
-        is_current = self._holders.find(features)[0] == index
-        bins, omitted = entries - (places << bits), np.where(is_current, table.omitted_bin[features], -1)
-        if (is_wrong := is_current & (np.maximum.reduceat(bins, heads) >= table.num_bins[features])).any():
+        bins, omitted = entries - (places << bits), table.omitted_bin[features]
+        if (is_wrong := np.maximum.reduceat(bins, heads) >= table.num_bins[features]).any():
             return int(heads[is_wrong.argmax()]), "an entry's bin is beyond its feature's bins"
         if (is_wrong := bins == np.repeat(omitted.astype(np.uint32), np.diff(heads, append=len(bins)))).any():
             return int(is_wrong.argmax()), "an entry has its feature's omitted bin"

@@ -6,9 +6,9 @@ import io
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ MOST_BUFFERS = 1024
 
 _DIRECT_ALIGNMENT = 4096
 _BOUNCE_BYTES = 2 << 20
+_COPY_BYTES = 4 << 20
 _REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
 BINARY = getattr(os, "O_BINARY", 0)
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK}
@@ -50,6 +51,14 @@ class OpenFile:
             self.read_into(offset, [out[filled : filled + size]])
             filled += size
         return filled
+
+    def copy_into(self, file: IO[bytes], ranges: Iterable[tuple[int, int]]) -> None:
+        """Copy these (start, stop) ranges to the same offsets in another file."""
+        for start, stop in ranges:
+            file.seek(start)
+            for offset in range(start, stop, _COPY_BYTES):
+                self.read_into(offset, [buffer := np.empty(min(_COPY_BYTES, stop - offset), np.uint8)])
+                file.write(buffer.data)
 
     def write(self, offset: int, buffer: np.ndarray) -> None:
         while len(buffer):

@@ -18,7 +18,7 @@ from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.folders import open_folder
 from oocgbm_storage.folders.base import StoreFolder
-from oocgbm_storage.folders.cached import Cache, CachedFolder
+from oocgbm_storage.folders.cached import Cache, cached_folder
 from oocgbm_storage.kept import read_kept_file
 from oocgbm_storage.locations import Location
 from oocgbm_storage.manifest import MANIFEST_NAME, Manifest, holds_store, read_manifest
@@ -90,6 +90,7 @@ class Store:
         self.format_version: int = manifest.format_version
 
         self._cache: Cache | None = None
+        self._uncached_folder = folder
         self._columns = {
             name: [ArrayReader(folder, segment.columns[name]) for segment in segments] for name in self.columns
         }
@@ -100,14 +101,12 @@ class Store:
     def open(cls, path: str | os.PathLike[str], cache: Cache | None = None) -> Self:
         """Open the store at a path or URL, reading only its manifest. Other files are checked when first needed.
 
-        `cache` keeps local copies of a remote store's files.
+        `cache` keeps local copies of the files of a store that is at a URL or on a network file system.
         """
         folder = open_folder(path)
         manifest = read_manifest(folder)
-        if cache is None or not isinstance(folder.path, RemotePath):
-            return cls(folder, manifest)
-        store = cls(CachedFolder(folder.path, cache, manifest.part_names()), manifest)
-        store._cache = cache
+        store = cls(folder if cache is None else cached_folder(folder, cache, manifest.part_names()), manifest)
+        store._cache, store._uncached_folder = cache, folder
         return store
 
     def __reduce__(self) -> tuple[Callable[..., "Store"], tuple[Any, ...]]:
@@ -281,7 +280,7 @@ class Store:
 
         `on_bytes` is called, on the caller's thread, with counts that add up to `nbytes`.
         """
-        folder = open_folder(self.path) if self.is_remote else self.folder  # Bypass any cached copies.
+        folder = open_folder(self.path) if self.is_remote else self._uncached_folder
         return find_damage(folder, self.manifest, on_bytes, threads)
 
     def _locate_block(self, block: int) -> tuple[list[ArrayReader], int]:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
 
@@ -23,6 +23,9 @@ class Readable(Protocol):
 
     def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> int:
         """Read ascending ranges back to back into `out`. Return the bytes read, which may include gaps between them."""
+
+    def copy_into(self, file: IO[bytes], ranges: Iterable[tuple[int, int]]) -> None:
+        """Copy these (start, stop) ranges to the same offsets in a local file."""
 
 
 class StoreFolder(Protocol):
