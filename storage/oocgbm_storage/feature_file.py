@@ -5,6 +5,7 @@ avoids pyarrow's own conversions, which import pandas.
 """
 
 import contextlib
+import copy
 import io
 import weakref
 from collections.abc import Iterator, Sequence
@@ -75,7 +76,10 @@ def encode_features(segment: FeatureTable) -> list[Any]:
     batch = pa.record_batch(
         {
             "name": names,
-            **{field: numbers(getattr(segment, field).astype(dtype)) for field, dtype in NUMBER_FIELDS.items()},
+            **{
+                field: numbers(getattr(segment, field).astype(dtype, copy=False))
+                for field, dtype in NUMBER_FIELDS.items()
+            },
             "edges": column(pa.large_list(pa.float64()), [segment.edge_offsets], [numbers(segment.edges)]),
             "category_names": categories(pa.large_string(), text=True),
             "category_codes": categories(pa.int64(), text=False),
@@ -106,10 +110,18 @@ def read_features(folder: StoreFolder, entries: Sequence[ArrowEntry]) -> Feature
     table = _loaded.get(key)
     if table is None:
         table = _loaded[key] = FeatureTable.join([_read_segment(folder, entry) for entry in entries])
+        _release_arrow_memory()
     else:
         for entry in entries:
             check_arrow_file(folder, entry)
     return table
+
+
+def _release_arrow_memory() -> None:
+    """Hand back what Arrow has freed after decompressing. Its allocator would keep that, and NumPy cannot use it."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
 
 
 def _names_in(column: Any) -> Names:
@@ -142,8 +154,10 @@ def _read_segment(folder: StoreFolder, entry: ArrowEntry) -> FeatureTable:
             if values is not None
         }
         numbers = {} if "omitted_bin" in batch.schema.names else all_dense(len(batch))
+        # Models share the ranges and the names. As views, those would keep all the edges in memory.
+        numbers |= {field: _numbers(batch[field], np.float64).copy() for field in ("minimum", "maximum")}
         return FeatureTable(
-            _names_in(batch["name"]),
+            copy.deepcopy(_names_in(batch["name"])),
             _numbers(batch["edges"].values, np.float64),
             _numbers(batch["edges"].offsets, np.int64),
             categories,
