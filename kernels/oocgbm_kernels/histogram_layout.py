@@ -4,6 +4,9 @@ A *cell* holds one bin's sums. A group's histogram is lines of 32 cells, with a 
 that neighbouring GPU threads touch neighbouring cells. A byte may pack several b-bit features, and the bins of its k-th
 start at line k * 2**b. A *band* is the k-th feature of each of a group's 32 bytes. One warp searches a band, and a set
 of features (a *mask*) has one 32-bit word for each band.
+
+Sparse features follow the dense groups, each with just as many cells as it has bins. Each 32 of them are a band, and
+a few bands count as a group.
 """
 
 from collections.abc import Callable
@@ -28,18 +31,58 @@ from oocgbm_kernels.records import (
     Panel,
 )
 
+SPARSE_GROUP_CELLS = 4096
+"""A group of sparse features has at most this many cells before its last band."""
+
+
+def _unused_lanes(count: int) -> np.ndarray:
+    lanes = np.zeros(count, FEATURE_LANE)
+    lanes["feature"], lanes["omitted_bin"] = NO_FEATURE, -1
+    return lanes
+
+
+def describe_features(
+    features: np.ndarray,
+    num_bins: np.ndarray,
+    *,
+    has_nan_bin: np.ndarray | bool = False,
+    first_bin_is_commonest: np.ndarray | bool = False,
+    is_categorical: np.ndarray | bool = False,
+    directions: np.ndarray | int = 0,
+    missing_zero_bin: np.ndarray | int = -1,
+    omitted_bin: np.ndarray | int = -1,
+) -> np.ndarray:
+    """Returns the FEATURE_LANE records of `features`, for `HistogramLayout.with_features`.
+
+    `directions` are the monotone constraints. `missing_zero_bin` is the bin of the value 0 for a feature in which 0
+    counts as missing, and otherwise -1.
+    """
+    lanes = _unused_lanes(len(features))
+    lanes["feature"], lanes["num_bins"], lanes["omitted_bin"] = features, num_bins, omitted_bin
+    lanes["flags"] = (
+        HAS_NAN_BIN * has_nan_bin
+        + FIRST_BIN_IS_COMMONEST * first_bin_is_commonest
+        + IS_CATEGORICAL * is_categorical
+        + INCREASING * (directions > 0)
+        + DECREASING * (directions < 0)
+        + (ZERO_IS_MISSING + (missing_zero_bin << ZERO_BIN_SHIFT)) * (missing_zero_bin >= 0)
+    )
+    return lanes
+
 
 class LayoutTables(NamedTuple):
     """The tables from which the kernels learn where each feature lies, in a packed row and in a histogram."""
 
     groups: Buffer
-    """A `records.GROUP` for each group, with its width in bytes and the place of its cells in a histogram."""
+    """A `records.GROUP` for each dense group, with its width in bytes and the place of its cells in a histogram."""
     column_bits: Buffer
     """The width in bits of the features that start in each byte, or 0 if none does, as uint8 [groups, 32]."""
     lanes: Buffer
     """The features of each band (up to 32 of one group, searched together), as FEATURE_LANE [bands, 32]."""
     band_cells: Buffer
-    """For each band of features, the histogram cell at which its group starts, as int64."""
+    """For each band of features, the histogram cell from which their `first_cell` counts, as int64."""
+    sparse_cells: Buffer
+    """The int64 first cell of each feature that is sparse here, or else -1. It is empty if none is sparse."""
 
 
 @dataclass(frozen=True)
@@ -52,32 +95,17 @@ class HistogramLayout:
     band_starts: np.ndarray
     """The index in `tables.lanes` of each group's first band, as int64. A last entry is the total of bands."""
     feature_lanes: np.ndarray
-    """Each feature's int64 place in `tables.lanes` and in a mask, 32 * band + lane, or -1 if the layout lacks it."""
+    """Each feature's int32 place in `tables.lanes` and in a mask, 32 * band + lane, or -1 if the layout lacks it."""
 
     @classmethod
     def create(
-        cls,
-        *,
-        group_widths: np.ndarray,
-        byte_offset: np.ndarray,
-        bit_shift: np.ndarray,
-        bits: np.ndarray,
-        num_bins: np.ndarray,
-        has_nan_bin: np.ndarray | bool = False,
-        first_bin_is_commonest: np.ndarray | bool = False,
-        is_categorical: np.ndarray | bool = False,
-        directions: np.ndarray | int = 0,
-        missing_zero_bin: np.ndarray | int = -1,
+        cls, group_widths: np.ndarray, first_bits: np.ndarray, bits: np.ndarray, num_bins: np.ndarray
     ) -> "HistogramLayout":
-        """Lays out a histogram, given each feature's place in a packed row (`byte_offset`, `bit_shift` and `bits`).
-
-        `directions` are the monotone constraints. `missing_zero_bin` is the bin of the value 0 for a feature in which
-        0 counts as missing, and otherwise -1.
-        """
+        """Lays out dense features 0, 1, ..., which start at `first_bits` of a row. `with_features` says what they are."""
         group_count = len(group_widths)
-        group, column = np.divmod(byte_offset.astype(np.int64), LANES)
+        group, column = np.divmod(first_bits // 8, LANES)
         bits = bits.astype(np.int64)
-        rank = bit_shift // bits
+        rank = first_bits % 8 // bits
         first_line = rank << bits
 
         def largest_per_group(values: np.ndarray) -> np.ndarray:
@@ -101,40 +129,51 @@ class HistogramLayout:
         column_bits[group, column] = bits
 
         feature_lanes = (band_starts[group] + rank) * LANES + column
-        lanes = np.zeros(band_starts[-1] * LANES, FEATURE_LANE)
-        lanes["feature"] = NO_FEATURE
+        lanes = _unused_lanes(band_starts[-1] * LANES)
         lanes["feature"][feature_lanes] = np.arange(len(bits))
         lanes["first_cell"][feature_lanes] = first_line * LANES + column
         lanes["num_bins"][feature_lanes] = num_bins
-        lanes["flags"][feature_lanes] = (
-            HAS_NAN_BIN * has_nan_bin
-            + FIRST_BIN_IS_COMMONEST * first_bin_is_commonest
-            + IS_CATEGORICAL * is_categorical
-            + INCREASING * (directions > 0)
-            + DECREASING * (directions < 0)
-            + (ZERO_IS_MISSING + (missing_zero_bin << ZERO_BIN_SHIFT)) * (missing_zero_bin >= 0)
+
+        band_cells, none = np.repeat(cell_starts[:-1], band_counts), np.empty(0, np.int64)
+        tables = LayoutTables(groups, column_bits, lanes.reshape(-1, LANES), band_cells, none)
+        return cls(tables, cell_starts, band_starts, feature_lanes.astype(np.int32))
+
+    def with_features(self, dense: np.ndarray, sparse: np.ndarray, count: int) -> "HistogramLayout":
+        """Returns a layout of real features, numbered below `count`. The arrays come from `describe_features`.
+
+        `dense[i]` takes the place of this layout's feature i, which stays empty for NO_FEATURE. `sparse` is ascending.
+        """
+        is_filled, first_sparse = dense["feature"] != NO_FEATURE, self.bands * LANES
+        lanes = _unused_lanes(first_sparse + len(sparse) + -len(sparse) % LANES)
+        places, own = self.feature_lanes[is_filled], slice(first_sparse, first_sparse + len(sparse))
+        lanes[places], lanes[own] = dense[is_filled], sparse
+        lanes["first_cell"][:first_sparse], lanes["omitted_bin"][places] = self.tables.lanes["first_cell"].ravel(), -1
+        feature_lanes = np.full(count, -1, np.int32)
+        feature_lanes[dense["feature"][is_filled]] = places
+        layout = replace(self, tables=self.tables._replace(lanes=lanes.reshape(-1, LANES)), feature_lanes=feature_lanes)
+        if not len(sparse):
+            return layout
+
+        feature_lanes[sparse["feature"]] = np.arange(own.start, own.stop)
+        ends = self.cell_starts[-1] + np.cumsum(sparse["num_bins"], dtype=np.int64)
+        first_cells, sparse_cells = ends - sparse["num_bins"], np.full(count, -1)
+        sparse_cells[sparse["feature"]], band_cells = first_cells, first_cells[::LANES]
+        lanes["first_cell"][own] = first_cells - np.repeat(band_cells, LANES)[: len(sparse)]
+        first_bands = np.flatnonzero(np.diff(band_cells // SPARSE_GROUP_CELLS, prepend=-1))
+        return replace(
+            layout,
+            tables=layout.tables._replace(
+                band_cells=np.concatenate([self.tables.band_cells, band_cells]), sparse_cells=sparse_cells
+            ),
+            cell_starts=np.concatenate([self.cell_starts[:-1], band_cells[first_bands], ends[-1:]]),
+            band_starts=np.concatenate([self.band_starts[:-1], self.bands + np.append(first_bands, len(band_cells))]),
         )
 
-        tables = LayoutTables(groups, column_bits, lanes.reshape(-1, LANES), np.repeat(cell_starts[:-1], band_counts))
-        return cls(tables, cell_starts, band_starts, feature_lanes)
-
-    def with_features(self, features: np.ndarray, of: "HistogramLayout") -> "HistogramLayout":
-        """Returns a copy in which feature i's place holds feature `features[i]` of layout `of` (none if NO_FEATURE)."""
-        is_filled = features != NO_FEATURE
-        lanes, places = self.tables.lanes.copy(), self.feature_lanes[is_filled]
-        lanes["feature"] = NO_FEATURE
-        for field in ("feature", "num_bins", "flags"):
-            lanes.reshape(-1)[field][places] = of.tables.lanes.reshape(-1)[field][of.feature_lanes[features[is_filled]]]
-        feature_lanes = np.full(len(of.feature_lanes), -1)
-        feature_lanes[features[is_filled]] = places
-        return replace(self, tables=self.tables._replace(lanes=lanes), feature_lanes=feature_lanes)
-
-    def renumbered(self, features: np.ndarray, count: int) -> "HistogramLayout":
-        """Returns a copy in which feature i has the number `features[i]`, out of `count`. Other numbers are absent."""
-        lanes, feature_lanes = self.tables.lanes.copy(), np.full(count, -1)
-        lanes.reshape(-1)["feature"][self.feature_lanes] = features
-        feature_lanes[features] = self.feature_lanes
-        return replace(self, tables=self.tables._replace(lanes=lanes), feature_lanes=feature_lanes)
+    def lanes_of(self, features: np.ndarray) -> np.ndarray:
+        """Returns what `describe_features` gave for these features of the layout. NO_FEATURE stays as it is."""
+        lanes = self.tables.lanes.reshape(-1)[self.feature_lanes[features]]
+        lanes["feature"] = features
+        return lanes
 
     @property
     def bands(self) -> int:
@@ -158,7 +197,11 @@ class HistogramLayout:
         cells, bands = (
             range(starts[groups.start], starts[groups.stop]) for starts in (self.cell_starts, self.band_starts)
         )
-        return Panel(groups, cells, bands)
+        dense, features = len(self.tables.groups), self.tables.lanes["feature"]
+        if groups.stop <= dense:
+            return Panel(groups, cells, bands)
+        first = features[self.band_starts[max(groups.start, dense)], 0]
+        return Panel(range(min(groups.start, dense), dense), cells, bands, range(first, features[bands[-1]].max() + 1))
 
     def mask_of(self, features: np.ndarray) -> np.ndarray:
         """Returns `features` as a bit mask in the order of `tables.lanes`, without any that the layout lacks."""
@@ -168,5 +211,5 @@ class HistogramLayout:
         return np.packbits(chosen, bitorder="little").view("<u4")
 
     def groups_of(self, mask: np.ndarray) -> np.ndarray:
-        """Returns the numbers of the groups that hold a feature of `mask`."""
+        """Returns the numbers of the groups, dense or sparse, that hold a feature of `mask`."""
         return np.flatnonzero(np.bitwise_or.reduceat(mask, self.band_starts[:-1]))

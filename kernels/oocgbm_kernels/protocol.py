@@ -23,10 +23,13 @@ from numpy.typing import DTypeLike
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
     BestSplits,
+    BucketedRows,
     Buffer,
+    EntryFilter,
     LeafTotals,
     LossRules,
     Moves,
+    Packing,
     Page,
     Panel,
     RankRules,
@@ -121,20 +124,8 @@ class Kernels(Protocol):
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
         """Allocates the lists that `list_rows` fills, for `capacity` rows that go into up to `buckets` histograms."""
 
-    def list_rows(
-        self,
-        nodes: Buffer,
-        gradients: Buffer,
-        node_buckets: Buffer,
-        buckets: Buffer,
-        lists: RowLists,
-        bucket_rows: Buffer,
-    ) -> None:
-        """Lists the in-bag rows and their gradients by *bucket*, which is the rows that go into one histogram.
-
-        It fills `lists`, and adds each bucket's number of rows to `bucket_rows`. `buckets` is a table of BUCKET, and
-        `node_buckets` is int32 [trees, nodes], with each node's bucket or -1 to skip the node.
-        """
+    def list_rows(self, bucketed: BucketedRows, lists: RowLists, bucket_rows: Buffer) -> None:
+        """Fills `lists` with the in-bag rows and their gradients, by bucket. Adds their counts to `bucket_rows`."""
 
     def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
         """Zeroes the panel's part of each histogram that `buckets` names. `histograms` is int64 [slots, cells, 2]."""
@@ -143,6 +134,14 @@ class Kernels(Protocol):
         self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
     ) -> None:
         """Adds each listed row's scaled gradient and hessian to its bucket's histogram, for the groups of `page`."""
+
+    def add_entries(
+        self, chunks: Buffer, layout: LayoutTables, bucketed: BucketedRows, panel: Panel, histograms: Buffer
+    ) -> None:
+        """Like `build_histograms`, for the panel's sparse features. It visits their entries, and needs no row lists.
+
+        `chunks` is a table of SPARSE_CHUNK, which may hold other features too. The omitted bins get nothing.
+        """
 
     def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
         """Makes parents' histograms, and their entries in `bucket_rows`, by adding up those of their children.
@@ -167,6 +166,15 @@ class Kernels(Protocol):
     ) -> None:
         """Adds `node_values[tree, node]` to each row's score, and subtracts the words of `nodes` from `node_sums`."""
 
+    def pack_columns(self, packing: Packing, target: Page) -> None:
+        """Writes some ranges of rows of `target`, from the columns or entries that hold its features."""
+
+    def select_entries(self, chunks: Buffer, kept: EntryFilter, targets: Buffer | None) -> Buffer:
+        """Returns how many entries are `kept` in each of `chunks`, a table of SPARSE_CHUNK, as int32.
+
+        If `targets` is given, it also writes each chunk's kept entries to the same line of that table, with their new rows.
+        """
+
     def copy_bits(
         self, source: Page, source_rows: Buffer | int, moves: Moves, target: Page, first_target_row: int
     ) -> None:
@@ -178,8 +186,8 @@ class Kernels(Protocol):
     def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
         """Does `totals[i] += sign * words[i].sum() - expected[i]`, with None as 0. `words` is 2-D uint32 or uint8."""
 
-    def checksum_strips(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Returns the uint64 XXH3 of `sizes[i]` bytes (`LEAST_CHECKSUM_BYTES` or more) at `buffer[starts[i]]`."""
+    def checksum_ranges(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> Buffer:
+        """Returns the uint64 XXH3 of each range of `sizes[i]` bytes at `buffer[starts[i]]`."""
 
 
 class Marker(Protocol):
@@ -248,7 +256,8 @@ class Device(Protocol):
     def locate(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
         """Returns an int64 *location* for each of these byte offsets in `buffer`. It is valid while `buffer` lives.
 
-        Only the device knows what a location means, so it need not be an address. Callers only pass it to `page`.
+        Only the device knows what a location means, so it need not be an address. But adding n to a location moves it
+        n bytes on within its buffer, and no location is negative.
         """
 
     def page(self, locations: np.ndarray, groups: np.ndarray, rows: int) -> Page:

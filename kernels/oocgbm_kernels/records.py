@@ -13,6 +13,11 @@ Buffer = Any
 LANES = 32
 """The bytes in a full group of a packed row. It is also the number of cells in one line of a histogram."""
 
+GROUP_WORDS = LANES // 4
+
+ENTRY_BYTES, ENTRY_ROW_BITS = 4, 16
+"""A sparse *entry* is the uint32 `(feature << 16 | row) << bin_bits | bin`, counting from its chunk's first of each."""
+
 CELL_BYTES = 16
 """The size of a histogram's cell, which is an int64 sum of gradients and an int64 sum of hessians."""
 
@@ -21,9 +26,6 @@ EXPONENTS = 256
 
 MAX_BUCKETS = 4096
 """The most histograms that one call of `list_rows` lists rows for. Their counters must fit a GPU's shared memory."""
-
-LEAST_CHECKSUM_BYTES = 244
-"""The fewest bytes that `checksum_strips` takes. The GPU's XXH3 needs over 240, in whole 4-byte words."""
 
 MOST_RANKED_ROWS = 4096
 """The most rows in a query that a GPU ranks. Their order must fit the shared memory of a warp."""
@@ -71,9 +73,12 @@ GROUP = _record(
 # A FEATURE_LANE describes one feature to the split search.
 FEATURE_LANE = _record(
     feature="i4",  # An unused lane has NO_FEATURE.
-    first_cell="i4",  # This counts from the group's first cell. A feature's bins are LANES cells apart.
+    first_cell="i4",  # This counts from the band's first cell.
     num_bins="i4",
     flags="i4",
+    # A dense feature has -1 here, and its bins are LANES cells apart. A sparse feature's bins are adjacent, and this
+    # one has no entries. The search gives it the node's totals less the other bins.
+    omitted_bin="i4",
 )
 
 # A ROUTE is one node's split, in the form that sends the rows of a page to its children.
@@ -97,6 +102,28 @@ MOVE = _record(
     target_strip="i4",
     target_width="i4",
     target_bit="i4",
+)
+
+# A COLUMN says where one feature's bins lie for a range of rows, and where `pack_columns` puts them.
+COLUMN = _record(
+    location="i8",  # This comes from `Device.locate`.
+    entries="i4",  # For a sparse feature, a chunk of this many sorted entries lies at `location`.
+    first="i4",  # A dense feature's first row starts at this bit. A sparse feature has this number in its chunk.
+    stride="u2",  # A dense feature's rows are this many bits apart. A sparse feature has 0.
+    fill="u2",  # A sparse feature's rows start with this bin, and an entry XORs in its own bin and `omitted_bin`.
+    omitted_bin="u2",
+    bits="u1",  # A bin takes this many bits at `location`.
+    target_bit="u1",  # The feature starts at this bit of its strip's row.
+)
+
+# A SPARSE_CHUNK holds the entries of some neighbouring sparse features in one block, sorted by feature and then row.
+# It has at least one.
+SPARSE_CHUNK = _record(
+    location="i8",
+    entries="i4",
+    first_feature="i4",
+    first_row="i4",  # This counts from the start of the span.
+    bin_bits="i4",
 )
 
 # A BUCKET is the rows that are summed into one histogram: those of one node, or of several nodes of one tree.
@@ -335,12 +362,51 @@ class Moves(NamedTuple):
     """For each 32-bit target word, the int32 index in `table` of the first move into it. It ends with `len(table)`."""
 
 
+class Packing(NamedTuple):
+    """Where `pack_columns` finds the features of a page, for some ranges of its rows."""
+
+    columns: Buffer
+    """The COLUMN records, as [row ranges, features], sorted by target strip and bit."""
+    word_starts: Buffer
+    """The int32 index of the first feature in each of the `GROUP_WORDS` words of each strip, and then their count."""
+    widths: Buffer
+    """The bytes of a row in each strip, as int32."""
+    row_ranges: Buffer
+    """The start and stop of each range within the page, as int32 [row ranges, 2]."""
+    most_rows: int
+    """The length of the longest range."""
+    adds: bool
+    """Whether the bins are XORed into the strips. Otherwise they replace them, and all other bits become 0."""
+
+
+class EntryFilter(NamedTuple):
+    """The entries that `select_entries` keeps: those of features that are not 0 in `is_kept`, in rows that have a new row."""
+
+    is_kept: Buffer
+    new_rows: Buffer
+    """The int32 number that each row of the span gets, in ascending order, or -1 if it is left out."""
+
+
+class BucketedRows(NamedTuple):
+    """A span's rows, and the *bucket* of each, which is the rows that go into one histogram."""
+
+    nodes: Buffer
+    gradients: Buffer
+    node_buckets: Buffer
+    """Each node's bucket, or -1 to skip the node, as int32 [trees, nodes]."""
+    buckets: Buffer
+    """A BUCKET record for each bucket."""
+
+
 class Panel(NamedTuple):
     """A run of groups whose histograms are held together, with its ranges of `HistogramLayout`'s cells and bands."""
 
     groups: range
+    """The panel's dense groups."""
     cells: range
     bands: range
+    sparse: range = range(0)
+    """The range of feature numbers in which the panel's sparse features lie."""
 
 
 class RowLists(NamedTuple):

@@ -10,6 +10,7 @@ from oocgbm.boosting.lambdarank_rows import Lambdarank
 from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.modes.look_ahead import LookAhead
 from oocgbm.modes.plain import Mode
+from oocgbm.modes.tree_features import TreeFeatures
 from oocgbm.modes.working_features import WorkingFeatures
 from oocgbm.modes.working_rows import WorkingRows
 from oocgbm.modes.working_sets import WorkingSets
@@ -21,10 +22,12 @@ from oocgbm.scan.row_tables import CoupledLoss, ScoredRows, TrainingRows
 from oocgbm.scan.scanner import Scanner, Workspace
 from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.copied_bins import CopiedBins
-from oocgbm.streaming.pager import Pager, StoredBins
-from oocgbm.streaming.plan import Plan
-from oocgbm.streaming.reader import StripReader, reads_directly
+from oocgbm.streaming.pager import Pager
+from oocgbm.streaming.plan import Panels, Plan
+from oocgbm.streaming.reader import ChunkReader, reads_directly
+from oocgbm.streaming.repacking import PackBuffer
 from oocgbm.streaming.row_state import Memory, SpillFile
+from oocgbm.streaming.stored_bins import StoredBins
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
@@ -57,21 +60,23 @@ def open_engine(
     device.reset_peak()
     direct = reads_directly(resources.direct_io, sum(table.shape.stored_bytes for table in plan.tables))
     with (
-        contextlib.closing(StripReader(device, plan, direct, traffic)) as reader,
+        contextlib.closing(ChunkReader(device, plan, direct, traffic)) as reader,
         contextlib.closing(SpillFile(device, scratch_folder(resources), plan.transfer_bytes, traffic)) as spill,
     ):
         try:
+            pager, pack_buffer = Pager(device, plan, reader, traffic), PackBuffer(device, plan.pack_bytes)
+            stored = [StoredBins(cache, pager, pack_buffer) for cache in caches]
+            for cache, bins in zip(caches, stored, strict=True):
+                cache.load(bins, pager, traffic)
             workspace = _new_workspace(device, plan)
-            memory = Memory(
-                device, spill, traffic, plan.transfer_bytes, workspace.histograms.reshape(-1).view(np.uint8)
-            )
-            pager = Pager(device, plan, reader, traffic)
-            parts = [(cache.plan, memory, cache.store.features, StoredBins(cache, pager)) for cache in caches]
+            spare = workspace.histograms.reshape(-1).view(np.uint8)
+            memory = Memory(device, spill, traffic, plan.transfer_bytes, spare, pack_buffer, pager.load_bytes)
+            parts = [
+                (cache.plan, memory, cache.store.features, bins) for cache, bins in zip(caches, stored, strict=True)
+            ]
             training = TrainingRows(*parts[0], _losses(spec, device), share, _coupled_loss(spec, threads))
             others = [ScoredRows(*part) for part in parts[1:]]
-            mode = _Assembly(spec, design, training, memory, workspace, threads).mode()
-            for cache in caches:
-                cache.load(reader, traffic)
+            mode = _Assembly(spec, design, training, memory, workspace, threads).mode(stored[0])
             _load_targets(training, spec)
             yield Engine(training, others, mode, plan.trees_at_once)
         finally:
@@ -118,23 +123,28 @@ class _Assembly:
         self._rows, self._memory, self._workspace = rows, memory, workspace
         self._usable, self._threads = spec.usable_features, threads
 
-    def mode(self) -> Mode:
+    def mode(self, stored: StoredBins) -> Mode:
         plan, slots = self._plan, self._design.slots
         if plan.job.scans_rarely:
             return self._working_sets()
         plain = self._store_scanner(plan.job.leaves)
+        features, table, drawn = self._rows.features, plan.tables[0], None
+        if plan.job.narrows:
+            has_copy = table.shape.has_copies and not slots
+            copy = CopiedBins(stored.places, features, table, self._memory) if has_copy else None
+            drawn = TreeFeatures(stored, self._design.layout, features, copy)
         if slots is None:
-            return Mode(plain, self._usable)
-        copied = CopiedBins(slots.places, plan.tables[0], self._memory)
+            return Mode(plain, self._usable, drawn)
+        copied = CopiedBins(slots.places(), features, table, self._memory)
         guesser = self._scanner(self._rows, copied, slots.layout(), plan.job.leaves)
         surveyor = self._store_scanner(plan.job.survey_slots)
         always = bool(self._spec.choice.look_ahead)
-        return LookAhead(plain, surveyor, guesser, copied, slots, self._usable, always)
+        return LookAhead(plain, surveyor, guesser, copied, slots, self._usable, drawn, always)
 
     def _working_sets(self) -> WorkingSets:
         design, plan, rows, slots = self._design, self._plan, self._rows, self._design.slots
         table = plan.tables[-1 if design.samples_rows else 0]
-        copied = CopiedBins(slots.places if slots else rows.bins.places, table, self._memory)
+        copied = CopiedBins(slots.places() if slots else rows.bins.places, rows.features, table, self._memory)
         features = sample = None
         if slots and design.sizes.features:
             surveyor = self._store_scanner(plan.job.survey_slots)
@@ -157,7 +167,9 @@ class _Assembly:
         slots_per_tree: int,
         traffic: Traffic | None = None,
     ) -> Scanner:
-        # Workers that add up their histograms need the same panels, whatever their pages.
-        page_groups = bins.page_groups if rows.share.with_other_rows.size == 1 else 1
-        panels = self._plan.panels(layout.cell_starts, slots_per_tree, page_groups)
-        return Scanner(rows, bins, layout, panels, self._workspace, traffic)
+        def cut_panels(cell_starts: np.ndarray, page_groups: int) -> Panels:
+            # Workers that add up their histograms need the same panels, whatever their pages.
+            return plan.panels(cell_starts, slots_per_tree, page_groups if is_alone else 1)
+
+        plan, is_alone = self._plan, rows.share.with_other_rows.size == 1
+        return Scanner(rows, bins, layout, cut_panels, self._workspace, traffic)

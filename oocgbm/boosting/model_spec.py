@@ -65,7 +65,8 @@ class RunSpec:
         tables = [Table(rows.store, self.data.selections(number)) for number, rows in enumerate(self.data.sets)]
         shapes = [ModelShape(model.rows.count, len(model.trees), model.settings) for model in self.models]
         is_weighted = any(targets.weights for targets in self.targets)
-        return Workload(tables, shapes, len(self.targets), is_weighted, self.constraints, self.choice, self.rounds)
+        labels = len(self.targets), is_weighted
+        return Workload(tables, self.usable_features, shapes, *labels, self.constraints, self.choice, self.rounds)
 
     def new_strategies(self) -> list[Strategy]:
         """Return a new `Strategy` for each model, in its state before the run's first round."""

@@ -138,7 +138,7 @@ class Trainer:
 
     def verify(self) -> None:
         for held in self._caches:
-            held.verify(thread_count(self._resources))
+            held.verify()
         if self._running:
             self._running.mode.verify()
             for rows in self._running.others:

@@ -22,7 +22,6 @@ from oocgbm.planning.shares import divide
 from oocgbm.runtime.faults import DamagedCache, UncheckedRounds
 from oocgbm.runtime.resources import Resources
 from oocgbm.runtime.team import Share
-from oocgbm.streaming.bins import Places
 from oocgbm.trees.settings import TreeSettings
 
 _MOST_ATTEMPTS_AT_A_STEP = 6
@@ -182,9 +181,9 @@ class ClusterTrainer:
     def _describe(self, share: Share | None) -> str:
         if share is None or share.rows is None:
             return "none"
-        if share.groups is None:
+        if share.features is None:
             return f"rows {share.rows[0].start:,} to {share.rows[0].stop:,}"
-        return f"{len(Places.of_store(self._spec.data.store.features, share.groups).present_features()):,} features"
+        return f"{len(share.features):,} features"
 
 
 def _is_same_tree(one: Tree, other: Tree) -> bool:

@@ -2,55 +2,57 @@
 
 import numpy as np
 
-from oocgbm.streaming.bins import Places
-from oocgbm.streaming.copied_bins import BitRanges
+from oocgbm.streaming.copied_bins import CopiedBins
+from oocgbm.streaming.places import Places, place_features
 from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import NO_FEATURE
 from oocgbm_storage import FeatureTable
-from oocgbm_storage.features import group_widths_of, place_features
 
 
 class FeatureSlots:
     """Assigns features to *feature slots*: the places in a row of `CopiedBins`, each with room for one feature's bin.
 
     Any `count` features fit: there are `count` slots of each bit width, or fewer if fewer features have that width.
+    With `keeps_sparse`, sparse features take no slot, and are held as entries.
     """
 
-    def __init__(self, features: FeatureTable, layout: HistogramLayout, count: int) -> None:
+    def __init__(self, features: FeatureTable, layout: HistogramLayout, count: int, keeps_sparse: bool) -> None:
         self.count = count
         self._features, self._store_layout = features, layout
         self.is_own = layout.feature_lanes >= 0
-        """Whether this worker owns each feature. Only those that it owns are given slots."""
-        widths, available = np.unique(features.bits[self.is_own], return_counts=True)
-        most_bins = [features.num_bins[features.bits == width].max() for width in widths]
+        """Whether this worker scans each feature. It holds no others."""
+        self.is_sparse = self.is_own & features.is_sparse & keeps_sparse
+        bits, bins = features.bits[self.is_own & ~self.is_sparse], features.num_bins[self.is_own & ~self.is_sparse]
+        widths, available = np.unique(bits, return_counts=True)
+        most_bins = np.array([bins[bits == width].max() for width in widths], np.int64)
         self._bits, num_bins = (np.repeat(values, np.minimum(available, count)) for values in (widths, most_bins))
-        byte_offset, bit_shift = place_features(self._bits)
-        self._first_bits = 8 * byte_offset + bit_shift
-        self._holders = np.full(len(self._bits), NO_FEATURE)
-        self.is_held = np.zeros(len(features), bool)
-        self.places = Places(np.full(len(features), -1), group_widths_of(byte_offset, self._bits))
-        """Where the features that have a slot lie in a copied row. `admit` and `clear` change it in place."""
-        self._geometry = HistogramLayout.create(
-            group_widths=self.places.group_widths,
-            byte_offset=byte_offset,
-            bit_shift=bit_shift,
-            bits=self._bits,
-            num_bins=num_bins,
-        )
-
-    def layout(self) -> HistogramLayout:
-        return self._geometry.with_features(self._holders, self._store_layout)
+        self._first_bits, self.group_widths = place_features(self._bits)
+        self._geometry = HistogramLayout.create(self.group_widths, self._first_bits, self._bits, num_bins)
+        self.clear()
 
     def clear(self) -> None:
-        self._holders[:], self.is_held[:], self.places.first_bits[:] = NO_FEATURE, False, -1
+        self._holders, self._sparse = np.full(len(self._bits), NO_FEATURE), np.empty(0, np.int64)
+        self.is_held = np.zeros(len(self._features), bool)
 
-    def admit(self, wanted: np.ndarray, worth: np.ndarray) -> np.ndarray:
-        """Give slots to the `wanted` features (at most `count`) that this worker owns. Return those newly placed.
+    def places(self) -> Places:
+        """Return where the features that are held lie in a copied row."""
+        filled = np.argsort(self._holders)[np.count_nonzero(self._holders == NO_FEATURE) :]
+        return Places(self._holders[filled], self._first_bits[filled], self.group_widths, self._sparse)
 
-        To make room it evicts features that are not wanted, starting with the lowest `worth[feature]`.
+    def layout(self, sparse: np.ndarray | None = None) -> HistogramLayout:
+        """Return the histogram of the features that are held, or with these `sparse` ones in place of those held."""
+        lanes = map(self._store_layout.lanes_of, (self._holders, self._sparse if sparse is None else sparse))
+        return self._geometry.with_features(next(lanes), next(lanes), len(self._features))
+
+    def admit(self, wanted: np.ndarray, worth: np.ndarray, copied: CopiedBins) -> np.ndarray:
+        """Hold the `wanted` features (at most `count`) that this worker scans. Return those newly given a slot.
+
+        To make room it evicts features that are not wanted, starting with the lowest `worth[feature]`. The bins of the
+        new features, and all the entries, are then still to be copied into `copied`.
         """
         wanted = np.unique(wanted)
-        new = wanted[self.is_own[wanted] & ~self.is_held[wanted]]
+        self._sparse = wanted[self.is_sparse[wanted]]
+        new = wanted[self.is_own[wanted] & ~self.is_held[wanted] & ~self.is_sparse[wanted]]
         for width in np.unique(self._features.bits[new]):
             arriving = new[self._features.bits[new] == width]
             slots = np.flatnonzero((self._bits == width) & ~np.isin(self._holders, wanted))
@@ -59,11 +61,8 @@ class FeatureSlots:
             slots = np.sort(slots[cheapest[: len(arriving)]])
             self.is_held[self._holders[slots][self._holders[slots] != NO_FEATURE]] = False
             self._holders[slots], self.is_held[arriving] = arriving, True
-            self.places.first_bits[arriving] = self._first_bits[slots]
+        copied.places = self.places()
         return new
-
-    def bit_ranges(self, features: np.ndarray, source: Places) -> BitRanges:
-        return BitRanges.of_features(features, self._features.bits, source, self.places)
 
 
 def best_of(scores: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 
 from oocgbm.modes.feature_slots import FeatureSlots, best_of
 from oocgbm.modes.plain import Mode
+from oocgbm.modes.tree_features import TreeFeatures
 from oocgbm.runtime.faults import Mismatch
 from oocgbm.scan.finder import Question, ScanningFinder, survey
 from oocgbm.scan.scanner import Scanner, unused
@@ -24,8 +25,8 @@ from oocgbm_kernels.records import LANES, NO_FEATURE
 
 # The weight of the latest tree in a feature's average gain, and in the average cost of guessing.
 _GAIN_WEIGHT, _COST_WEIGHT = 0.3, 0.3
-# A fetched feature costs the read of its group. These shares of the groups may go to features that only look good.
-_FIRST_FETCH_SHARE, _FETCH_SHARE = 0.25, 0.02
+# Features that only look good are fetched too, up to these shares of the features.
+_FIRST_FETCH_SHARE, _FETCH_SHARE = 0.01, 0.001
 # A confirming scan costs this many plain ones, with the guess and the fetches. A GPU mostly waits for the link.
 _GPU_SCAN_COST, _CPU_SCAN_COST = 1.2, 1.8
 
@@ -134,13 +135,14 @@ class LookAhead(Mode):
         copied: CopiedBins,
         slots: FeatureSlots,
         usable: np.ndarray,
+        drawn: TreeFeatures | None,
         always: bool,
     ) -> None:
         """`guesser` scans `copied`, `surveyor` checks guesses on the store, and `plain` grows trees without guessing.
 
         Unless `always` is set, the mode guesses only while the recent trees show that guessing saves scans.
         """
-        super().__init__(plain, usable)
+        super().__init__(plain, usable, drawn)
         self._plain, self._surveyor, self._guesser, self._copied = plain, surveyor, guesser, copied
         self._slots, self._usable, self._always = slots, usable[slots.is_own[usable]], always
         self._team = plain.rows.share.team
@@ -156,6 +158,7 @@ class LookAhead(Mode):
         self._copied.verify()
 
     def grow(self, batch: TreeBatch) -> list[GrownTree]:
+        self._narrow(batch, self._plain, self._surveyor)
         pays = self._always or (self._cost is not None and self._cost < 1)
         has_room = 2 * batch.total_leaves <= min(self._surveyor.slots, self._slots.count // 2)
         if all(self._team.gather(pays and has_room and self._batches > 0)):
@@ -192,24 +195,24 @@ class LookAhead(Mode):
             self._fetch(evidence.winners, self._current_gains(), _FETCH_SHARE if scanned else 0)
 
     def _current_gains(self) -> np.ndarray:
-        latest = self._plain.gains_of(self._gains)[0]
-        return self._average_gains + np.float32(_GAIN_WEIGHT) * (latest - self._average_gains)
+        latest, average = self._plain.gains_of(self._gains)[0], self._average_gains
+        is_scanned = self._plain.layout.feature_lanes >= 0
+        return np.where(is_scanned, average + np.float32(_GAIN_WEIGHT) * (latest - average), average)
 
     def _promising(self, gains: np.ndarray, room: int, share: float) -> np.ndarray:
         """Return the features to copy next: of the `room` with the highest positive `gains`, those not copied yet.
 
-        Each costs the read of a group, so their number is limited to `share` times the store's groups.
+        Each costs the read of its column, so their number is limited to a `share` of the features.
         """
         best = best_of(gains, self._usable, max(room, 1))[:room]
-        groups = len(self._plain.bins.places.group_widths)
-        return best[~self._slots.is_held[best] & (gains[best] > 0)][: int(np.ceil(share * groups))]
+        return best[~self._slots.is_held[best] & (gains[best] > 0)][: int(np.ceil(share * len(self._usable)))]
 
     def _fetch(self, winners: list[int], gains: np.ndarray, share: float) -> None:
         promising = self._promising(gains, self._slots.count - len(set(winners)), share)
-        new = self._slots.admit(np.concatenate([np.array(winners, np.int64), promising]), gains)
+        new = self._slots.admit(np.concatenate([np.array(winners, np.int64), promising]), gains, self._copied)
         if len(new):
-            self._copied.copy(self._plain.bins, self._slots.bit_ranges(new, self._plain.bins.places))
-            self._guesser.set_layout(self._slots.layout())
+            self._copied.copy(*self._copied.reading(self._plain.bins, new))
+            self._guesser.use(self._copied, self._slots.layout())
 
     def _most_misses(self, tree: GrownTree) -> int:
         """Estimate the extra scans to guess `tree`: the most splits on uncopied features along any one branch."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oocgbm.modes.tree_features import TreeFeatures
 from oocgbm.scan.finder import ScanningFinder
 from oocgbm.scan.finished_trees import FinishedTrees
 from oocgbm.scan.row_tables import TrainingRows
@@ -37,7 +38,9 @@ class EarlierRounds(NamedTuple):
 class Mode:
     """The plain mode, which scans the store once for each level of the trees. The other modes extend it."""
 
-    def __init__(self, scanner: Scanner, usable: np.ndarray) -> None:
+    def __init__(self, scanner: Scanner, usable: np.ndarray, drawn: TreeFeatures | None = None) -> None:
+        """With `drawn`, each batch of trees scans only its own features."""
+        self._drawn = drawn
         self.scanner = scanner
         """The scanner that grew the latest trees. Its `rows` are all the training rows, or a working set of them."""
         self.candidates = [usable] * len(scanner.rows.models)
@@ -54,11 +57,14 @@ class Mode:
     def verify(self) -> None:
         """Raise `DamagedCache` if the training rows' state, or the bins that the mode has copied, are damaged."""
         self.scanner.rows.verify()
+        if self._drawn:
+            self._drawn.verify()
 
     def begin_round(self, sampling: Sampling, index: int, batches: Batches) -> None:
         pass
 
     def grow(self, batch: TreeBatch) -> list[GrownTree]:
+        self._narrow(batch, self.scanner)
         return grow_trees(ScanningFinder(self.scanner, batch), batch)
 
     def end_round(self, done: Round) -> None:
@@ -66,3 +72,9 @@ class Mode:
 
     def update_training_scores(self) -> None:
         """Make sure that every training row's score includes every finished tree."""
+
+    def _narrow(self, batch: TreeBatch, *scanners: Scanner) -> None:
+        if self._drawn:
+            bins, layout = self._drawn.of(batch)
+            for scanner in scanners:
+                scanner.use(bins, layout)

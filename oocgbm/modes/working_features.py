@@ -18,7 +18,7 @@ from oocgbm_kernels.records import LANES
 # already, which need not be fetched.
 _USED_BONUS, _MEMBER_BONUS = np.float32(2), np.float32(1.125)
 
-# Newcomers are fetched in a second sweep, each at the cost of its whole group, and the least promising are noise.
+# Newcomers must be fetched in a second sweep, and the least promising are noise.
 # So a refresh admits only a share of the set: a half, but a quarter in the first two, whose sets last for a few trees.
 _FIRST_TURNOVERS, _TURNOVER, _LEAST_NEWCOMERS = (0.25, 0.25), 0.5, 32
 

@@ -14,7 +14,9 @@ import numpy as np
 
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.selection import RowSelection
+from oocgbm.streaming.bins import Pages
 from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy, copy_row_values
+from oocgbm.streaming.copied_entries import CopiedRows
 from oocgbm.streaming.gathered_bins import GatheredSpan
 from oocgbm.training_data.targets import Targets
 from oocgbm.trees.fixed_point import choose_scales
@@ -86,6 +88,8 @@ class _SampleFiller:
         self._span, self._filled = -1, 0
         self._arrays: dict[str, Buffer] = {}
         self._placed: list[_Placed] = []
+        self.all_rows: list[CopiedRows] = []
+        """Where every drawn row has gone. It is recorded only if there are sparse features to copy."""
         self._next_span()
 
     def add(self, source_span: int, parts: Iterable[_Drawn]) -> None:
@@ -102,12 +106,12 @@ class _SampleFiller:
         if self._arrays:
             self._next_span()
 
-    def copy_full_spans(self, copied: CopiedBins, ranges: BitRanges) -> None:
-        """Copy the bins of the sample's newly filled spans from the store to `copied`. `ranges` says which bits."""
+    def copy_full_spans(self, copied: CopiedBins, source: Pages, ranges: BitRanges) -> None:
+        """Copy the bins of the sample's newly filled spans from `source` to `copied`. `ranges` says which bits."""
         full = [placed for placed in self._placed if placed.target_span < self._span]
         self._placed = self._placed[len(full) :]
         for span, own in itertools.groupby(full, lambda placed: placed.target_span):
-            copied.copy(self._source.bins, ranges, {span: [placed.copy for placed in own]})
+            copied.copy(source, ranges, {span: [placed.copy for placed in own]})
 
     def copy_from(self, held: GatheredSpan, copied: CopiedBins, ranges: BitRanges) -> None:
         """Copy the newly added rows' bins from `held`, their loaded span, to `copied`. `ranges` says which bits."""
@@ -141,6 +145,8 @@ class _SampleFiller:
         for name in ("scores", "labels"):
             copy_row_values(device, self._source.state[name].load(source_span), self._arrays[name], copy)
         self._placed.append(_Placed(self._span, copy, rows))
+        if len(self._source.bins.places.sparse):
+            self.all_rows.append(CopiedRows(source_span, rows, self._span, self._filled))
         self._filled += len(numbers)
 
 
@@ -162,15 +168,16 @@ class WorkingRows:
         self.state: dict[str, Any] = {}
         """JSON for a checkpoint, never changed in place: the last draw's round, key, and chances (see `_rules`)."""
 
-    def draw(self, round_index: int, key: int, copied: CopiedBins, ranges: BitRanges) -> None:
-        """Draw rows by their gradients and the random `key`. Copy their bins to `copied`; `ranges` says which bits."""
+    def draw(self, round_index: int, key: int, copied: CopiedBins, source: Pages, ranges: BitRanges) -> None:
+        """Draw rows by their gradients and the random `key`. Copy the `ranges` of their bits in `source` to `copied`."""
         self.state = {"round": round_index, "key": key, "rules": self._rules()}
         filler = _SampleFiller(self._source, self._sample)
         for span in self._source.spans:
             filler.add(span, self._draw_span(span))
-            filler.copy_full_spans(copied, ranges)
+            filler.copy_full_spans(copied, source, ranges)
         filler.finish()
-        filler.copy_full_spans(copied, ranges)
+        filler.copy_full_spans(copied, source, ranges)
+        copied.entries.fill(self._source.bins, copied.places, filler.all_rows)
 
     def draw_again(
         self, state: dict[str, Any], spans: Iterable[tuple[int, GatheredSpan]], copied: CopiedBins, ranges: BitRanges
@@ -184,6 +191,7 @@ class WorkingRows:
             filler.add(span, self._draw_span(span))
             filler.copy_from(held, copied, ranges)
         filler.finish()
+        copied.entries.fill(source.bins, copied.places, filler.all_rows)
 
     def _rules(self) -> list[tuple[float, float]]:
         """Return (floor, slope) for each model: a row's chance of being drawn is floor + slope * |gradient|."""

@@ -43,7 +43,7 @@ class WorkingSets(Mode):
             if not sample:
                 rows.advance()
             return
-        wanted = np.arange(len(rows.features))
+        wanted = self._copied.places.features
         if self._features:
             self._features[0].state = earlier.state["features"]
             wanted, _ = self._admit(*self._features)
@@ -60,6 +60,7 @@ class WorkingSets(Mode):
             for span, held in spans:
                 copies = [RowCopy(index, len(own), own.start) for index, own in enumerate(held.row_ranges)]
                 self._copied.copy(held, ranges, {span: copies})
+            self._copied.entries.fill(rows.bins, self._copied.places)
         self.scanner.rows.advance()
 
     def state(self) -> ModeState:
@@ -78,18 +79,19 @@ class WorkingSets(Mode):
         if self._sample:
             self.update_training_scores()
             rows.advance()
+        missing = None
         if self._features:
             every_feature = batches(rows, [self._usable] * len(rows.trees))
             self._features[0].choose(every_feature, rows.bins if self._sample else self._copied)
             wanted, new = self._admit(*self._features)
-            ranges = self._features[1].bit_ranges(wanted if self._sample else new, rows.bins.places)
-        else:
-            ranges = BitRanges.of_whole_rows(rows.bins.places.group_widths)
+            missing = wanted if self._sample else new
+        source, ranges = self._copied.reading(rows.bins, missing)
         if self._sample:
-            self._sample.draw(index, sampling.working_rows_key(index), self._copied, ranges)
+            self._sample.draw(index, sampling.working_rows_key(index), self._copied, source, ranges)
             self.scanner.rows.advance()
         else:
-            self._copied.copy(rows.bins, ranges)
+            self._copied.copy(source, ranges)
+            self._copied.entries.fill(rows.bins, self._copied.places)
 
     def end_round(self, done: Round) -> None:
         super().end_round(done)
@@ -103,9 +105,9 @@ class WorkingSets(Mode):
         self._unapplied = []
 
     def _admit(self, chooser: WorkingFeatures, slots: FeatureSlots) -> tuple[np.ndarray, np.ndarray]:
-        """Put `chooser`'s features in `slots`. Return those that this worker owns, and those newly given a slot."""
+        """Put `chooser`'s features in `slots`. Return those that have a slot, and those that were newly given one."""
         self.candidates = chooser.chosen
         wanted = np.unique(np.concatenate(self.candidates))
-        new = slots.admit(wanted, np.zeros(len(self._all_rows.features)))
-        self.scanner.set_layout(slots.layout())
-        return wanted[slots.is_own[wanted]], new
+        new = slots.admit(wanted, np.zeros(len(self._all_rows.features)), self._copied)
+        self.scanner.use(self._copied, slots.layout())
+        return wanted[slots.is_held[wanted]], new

@@ -10,21 +10,22 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.modes.feature_slots import FeatureSlots
+from oocgbm.modes.feature_slots import FeatureSlots, best_of
 from oocgbm.modes.working_rows import sample_capacity
+from oocgbm.planning.narrowing import plan_narrowing
 from oocgbm.planning.planner import make_plan
-from oocgbm.planning.workload import Workload
+from oocgbm.planning.workload import Workload, scanned_features
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import Resources, format_bytes, host_budget, memory_of_features, thread_count
 from oocgbm.runtime.team import Share
 from oocgbm.scan.row_tables import state_bytes
-from oocgbm.streaming.bins import Places
+from oocgbm.streaming.places import Places
 from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels import Device
-from oocgbm_kernels.histogram_layout import HistogramLayout
-from oocgbm_kernels.records import MAX_BUCKETS
-from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable
+from oocgbm_kernels.histogram_layout import SPARSE_GROUP_CELLS, HistogramLayout, describe_features
+from oocgbm_kernels.records import LANES, MAX_BUCKETS
+from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable, Store
 
 _LOOK_AHEAD_SHARE = 0.02
 # Look-ahead that copies more of the store than this share saves too little.
@@ -33,6 +34,10 @@ _MOST_LOOK_AHEAD_SHARE = 0.25
 # share of the store.
 _AUTO_SHARE_OF_BUDGET, _LEAST_AUTO_SHARE = 0.5, 0.02
 _SAMPLE_STATE_BYTES = 48
+# Rows with many entries tend to have large gradients, so a sample has more entries than its share.
+_SAMPLE_ENTRY_MARGIN = 1.25
+# A store keeps the checksum of each chunk in RAM.
+_BYTES_PER_CHUNK = 8
 _MOST_SURVEYED_LEAVES = 128
 _SHARE_OF_FREE_GPU_MEMORY = 0.9
 # An integrated GPU's memory is the RAM, so by default it gets this share of `host_memory`.
@@ -59,31 +64,34 @@ class Design:
     samples_rows: bool
 
 
-def histogram_layout(
-    features: FeatureTable, groups: range | None = None, directions: np.ndarray | None = None
-) -> HistogramLayout:
-    """Return where the features of `groups` (None: all) lie in a histogram. `directions` are monotone constraints."""
-    places = Places.of_store(features, groups)
-    present = places.present_features()
-    layout = HistogramLayout.create(
-        group_widths=places.group_widths,
-        byte_offset=places.first_bits[present] // 8,
-        bit_shift=features.bit_shift[present],
-        bits=features.bits[present],
-        num_bins=features.num_bins[present],
-        has_nan_bin=features.missing[present] == MISSING_NAN,
-        first_bin_is_commonest=features.most_frequent_bin[present] == 0,
-        is_categorical=features.categorical[present],
-        directions=0 if directions is None else directions[present],
-        missing_zero_bin=np.where(features.missing == MISSING_ZERO, features.nan_bins, -1)[present],
+def histogram_layout(features: FeatureTable, places: Places, directions: np.ndarray | None = None) -> HistogramLayout:
+    """Return where the features of `places` lie in a histogram. `directions` are the monotone constraints."""
+
+    def describe(some: np.ndarray) -> np.ndarray:
+        missing = features.missing[some]
+        return describe_features(
+            some,
+            features.num_bins[some],
+            has_nan_bin=missing == MISSING_NAN,
+            first_bin_is_commonest=features.most_frequent_bin[some] == 0,
+            is_categorical=features.categorical[some],
+            directions=0 if directions is None else directions[some],
+            missing_zero_bin=np.where(missing == MISSING_ZERO, features.nan_bins[some], -1),
+            omitted_bin=features.omitted_bin[some],
+        )
+
+    dense = places.features
+    blank = HistogramLayout.create(
+        places.group_widths, places.first_bits, features.bits[dense], features.num_bins[dense]
     )
-    return layout.renumbered(present, len(features))
+    return blank.with_features(describe(dense), describe(places.sparse), len(features))
 
 
 def design_run(workload: Workload, budgets: Budgets, sizes: WorkingSizes | None = None) -> Design:
     """Choose a mode and plan its memory. A run that has begun passes `sizes`, to keep its working sets' sizes."""
-    layout = histogram_layout(workload.store.features, workload.tables[0].groups, workload.constraints.directions)
-    job = _plain_job(workload, layout)
+    shapes = [table.shape(workload.usable_features, state_bytes(scores=workload.trees)) for table in workload.tables]
+    layout = histogram_layout(workload.store.features, shapes[0].places, workload.constraints.directions)
+    job = _plain_job(workload, shapes, layout)
     design, sizes_within = partial(_design, workload, job, layout, budgets), partial(_working_sizes, workload, job)
     # An automatic working set shrinks until it fits, so that the budget which a "too small" error suggests works.
     room, choice = budgets, workload.choice
@@ -104,6 +112,9 @@ def design_in_team(share: Share, workload: Workload, budgets: Budgets, sizes: Wo
     sizes = WorkingSizes(features[0] and min(features), rows[0] and list(map(min, zip(*rows, strict=True))))
     if sizes != design.sizes:
         design = design_run(workload, budgets, sizes)
+    # Workers that add up their histograms must lay them out alike.
+    if len(set(share.with_other_rows.gather((design.plan.job.narrows, design.plan.job.most_trees)))) > 1:
+        design = design_run(workload := replace(workload, may_narrow=False), budgets, sizes)
     if not all(team.gather(design.slots is not None)) and design.slots:
         design = design_run(replace(workload, choice=replace(workload.choice, look_ahead=False)), budgets, sizes)
     trees = min(team.gather(design.plan.trees_at_once))
@@ -116,21 +127,22 @@ def _design(workload: Workload, job: Job, layout: HistogramLayout, budgets: Budg
     samples_rows = any(size < model.rows for size, model in zip(sizes.rows or (), models, strict=False))
     slots = None
     if sizes.features is not None and sizes.features < len(features):
-        slots = FeatureSlots(features, layout, len(models) * sizes.features)
+        slots = FeatureSlots(features, layout, len(models) * sizes.features, keeps_sparse=True)
         survey_slots = 2 * min(job.leaves, _MOST_SURVEYED_LEAVES)
-        job = replace(_with_copies(job, slots), survey_slots=survey_slots, scans_rarely=True)
+        job = replace(_with_copies(job, slots, workload.store), survey_slots=survey_slots, scans_rarely=True)
     if sizes.rows and samples_rows:
         job = _with_sample(job, workload.label_lines, sizes.rows)
-    if job.scans_rarely or look_ahead is False or not 3 <= job.leaves <= MAX_BUCKETS:
-        plan = make_plan(job, budgets)
-    else:
-        plan, slots = _plan_look_ahead(job, features, layout, budgets, bool(look_ahead))
+    if job.scans_rarely:
+        return Design(workload, make_plan(job, budgets), layout, slots, sizes, samples_rows)
+    may_look_ahead = look_ahead is not False and 3 <= job.leaves <= MAX_BUCKETS
+    plan = plan_narrowing(job, workload, budgets, may_copy=not (may_look_ahead and look_ahead))
+    if may_look_ahead and not plan.job.tables[0].has_copies:
+        plan, slots = _plan_look_ahead(plan, workload.store, layout, budgets, bool(look_ahead))
     return Design(workload, plan, layout, slots, sizes, samples_rows)
 
 
-def _plain_job(workload: Workload, layout: HistogramLayout) -> Job:
+def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLayout) -> Job:
     tables, models, trees, leaves = workload.tables, workload.models, workload.trees, workload.settings.leaves
-    shapes = [table.shape(state_bytes(scores=trees)) for table in tables]
     used_rows = np.diff(shapes[0].block_starts)[tables[0].used_blocks()].sum()
     state = state_bytes(
         nodes=trees,
@@ -143,13 +155,19 @@ def _plain_job(workload: Workload, layout: HistogramLayout) -> Job:
     shapes[0] = replace(shapes[0], state_bytes=state, grows_trees=True)
     allowed_masks = 2 * trees * leaves if workload.constraints.every_set else 0
     feature_tables = {id(table.store): table.store.features for table in tables}
+    most_sparse_bins = int(workload.store.features.num_bins[shapes[0].places.sparse].max(initial=0))
+    sparse_group_cells = min(SPARSE_GROUP_CELLS + LANES * most_sparse_bins, layout.cell_starts[-1]) * (
+        most_sparse_bins > 0
+    )
     return Job(
         tables=tuple(shapes),
         cell_starts=layout.cell_starts,
         copied_cell_starts=None,
+        group_cells=int(max(np.diff(layout.cell_starts).max(), sparse_group_cells)),
         bands=layout.bands,
         layout_bytes=layout.table_bytes + 4 * layout.bands * allowed_masks,
-        feature_bytes=memory_of_features(list(feature_tables.values()), len(models)),
+        feature_bytes=memory_of_features(list(feature_tables.values()), len(models))
+        + _BYTES_PER_CHUNK * sum(shape.chunks for shape in shapes),
         has_16_bit_bins=bool(np.any(workload.store.features.bits == 16)),
         trees=trees,
         leaves=leaves,
@@ -158,11 +176,18 @@ def _plain_job(workload: Workload, layout: HistogramLayout) -> Job:
     )
 
 
-def _with_copies(job: Job, slots: FeatureSlots) -> Job:
-    training, layout = replace(job.tables[0], copied_widths=slots.places.group_widths), slots.layout()
-    layout_bytes = 2 * job.layout_bytes + 2 * layout.table_bytes + job.trees * job.bands * 128
+def _with_copies(job: Job, slots: FeatureSlots, store: Store) -> Job:
+    """Return `job` with room for the features in `slots`, which may be the sparse ones with the most bins or entries."""
+    sparse, source = np.flatnonzero(slots.is_sparse), job.tables[0]
+    layout = slots.layout(np.sort(best_of(store.features.num_bins, sparse, slots.count)))
+    entry_bytes = store.feature_bytes[best_of(store.feature_bytes, sparse, slots.count)].sum() if len(sparse) else 0
+    entry_bytes = min(math.ceil(entry_bytes * source.rows / store.rows), source.entry_bytes)
     return replace(
-        job, tables=(training, *job.tables[1:]), copied_cell_starts=layout.cell_starts, layout_bytes=layout_bytes
+        job,
+        tables=(replace(source, copied_widths=slots.group_widths, copied_entry_bytes=entry_bytes), *job.tables[1:]),
+        copied_cell_starts=layout.cell_starts,
+        group_cells=int(np.diff(layout.cell_starts).max(initial=job.group_cells)),
+        layout_bytes=2 * job.layout_bytes + 2 * layout.table_bytes + job.trees * job.bands * 128,
     )
 
 
@@ -175,37 +200,43 @@ def _with_sample(job: Job, labels: int, sizes: list[int]) -> Job:
     source, trees, models = job.tables[0], job.trees, len(sizes)
     capacity = sample_capacity(sizes, source.rows)
     blocks = -(-capacity // source.block_rows)
+    entry_bytes = source.copied_entry_bytes if job.survey_slots else source.entry_bytes
     sample = TableShape(
         block_starts=np.arange(blocks + 1) * capacity // blocks,
         live_blocks=np.ones(blocks, bool),
-        group_widths=source.group_widths[:0],
-        tile_groups=1,
+        places=Places(*np.empty((3, 0), np.int64)),
         state_bytes=state_bytes(
             nodes=trees, gradients=trees, scores=trees, labels=labels, weights=models, selected=models, row_numbers=1
         ),
         grows_trees=True,
-        copied_widths=source.copied_widths if len(source.copied_widths) else source.group_widths,
+        copied_widths=source.copied_widths if job.survey_slots else source.group_widths,
+        copied_entry_bytes=min(entry_bytes, math.ceil(_SAMPLE_ENTRY_MARGIN * entry_bytes * capacity / source.rows)),
     )
-    source = replace(source, copied_widths=source.group_widths[:0], grows_trees=job.survey_slots > 0)
+    source = replace(
+        source, copied_widths=source.group_widths[:0], copied_entry_bytes=0, grows_trees=job.survey_slots > 0
+    )
     return replace(job, tables=(source, *job.tables[1:], sample), scans_rarely=True)
 
 
 def _plan_look_ahead(
-    job: Job, features: FeatureTable, layout: HistogramLayout, budgets: Budgets, forced: bool
+    plain: Plan, store: Store, layout: HistogramLayout, budgets: Budgets, forced: bool
 ) -> tuple[Plan, FeatureSlots | None]:
     """Return the plan for look-ahead, and the `FeatureSlots` that say where it keeps the features that it copies.
 
-    Unless `forced`, return a plain plan and None where look-ahead would not pay, as when the bins fit the device.
+    Unless `forced`, return the `plain` plan and None where look-ahead would not pay, as when the bins fit the device.
     """
-    # There are slots for the feature of every known split, and as many again for features that look promising.
-    promising = int(_LOOK_AHEAD_SHARE * np.count_nonzero(layout.feature_lanes >= 0))
-    slots = FeatureSlots(features, layout, max(4 * job.leaves * job.trees, promising))
-    guessing = replace(_with_copies(job, slots), survey_slots=2 * job.leaves)
+    job, shape = plain.job, plain.job.tables[0]
+    if plain.tables[0].is_resident and not forced:
+        return plain, None
+    # There are slots for the feature of every known split, and as many again for features that look promising. Sparse
+    # features are unpacked into their slots, so they add none.
+    promising = int(_LOOK_AHEAD_SHARE * len(shape.places.features))
+    count = max(4 * job.leaves * (job.most_trees or job.trees), promising)
+    slots = FeatureSlots(store.features, layout, count, keeps_sparse=False)
+    guessing = replace(_with_copies(job, slots, store), survey_slots=2 * job.leaves)
     if forced:
         return make_plan(guessing, budgets), slots
-    plain, shape = make_plan(job, budgets), job.tables[0]
-    is_paged = plain.tables[0].bin_bytes(Tier.DEVICE) < shape.page_bytes
-    if is_paged and slots.places.group_widths.sum() <= _MOST_LOOK_AHEAD_SHARE * shape.row_bytes:
+    if int(slots.group_widths.sum()) * shape.rows <= _MOST_LOOK_AHEAD_SHARE * shape.page_bytes:
         with contextlib.suppress(ParameterError):
             plan = make_plan(guessing, budgets)
             # Sharing each scan among far fewer trees would undo the gain.
@@ -222,7 +253,9 @@ def _working_sizes(workload: Workload, job: Job, budgets: Budgets) -> WorkingSiz
     def given_share(size: float | str | None, total: int) -> float:
         return 1 if not size or isinstance(size, str) else _count(size, total) / total
 
-    row_bytes = shape.row_bytes * given_share(wanted_features, features) + (_SAMPLE_STATE_BYTES if wanted_rows else 0)
+    scanned = len(scanned_features(workload.store.features, workload.usable_features))
+    feature_share = min(given_share(wanted_features, features) * features / scanned, 1)
+    row_bytes = max(shape.page_bytes / shape.rows * feature_share, 1) + (_SAMPLE_STATE_BYTES if wanted_rows else 0)
     whole = len(model_rows) * shape.rows * given_share(wanted_rows, max(model_rows)) * row_bytes / _AUTO_SHARE_OF_BUDGET
     fitting = max(budgets.device_bytes / whole, min(budgets.host_bytes / whole, _LEAST_AUTO_SHARE))
     # If both sizes are automatic, each takes the square root of the share that fits.
@@ -232,7 +265,9 @@ def _working_sizes(workload: Workload, job: Job, budgets: Budgets) -> WorkingSiz
         return max(1, int(auto_share * total)) if isinstance(size, str) else _count(size, total)
 
     return WorkingSizes(
-        resolved(wanted_features, features) if wanted_features else None,
+        resolved(wanted_features, scanned if wanted_features == "auto" and auto_share < 1 else features)
+        if wanted_features
+        else None,
         [resolved(wanted_rows, total) for total in model_rows] if wanted_rows else None,
     )
 
@@ -256,7 +291,10 @@ def find_budgets(resources: Resources, device: Device, caches: Sequence[TileCach
         free = device.free_bytes() + on_device
         limit = f"the GPU has only {format_bytes(free)} free"
         gpu_bytes = _gpu_budget(resources, int(free * _SHARE_OF_FREE_GPU_MEMORY), free, limit)
-    return Budgets(gpu_bytes, host_bytes, thread_count(resources), device.kernels.row_list_bytes, device.is_integrated)
+    machine = (thread_count(resources), device.kernels.row_list_bytes, device.is_integrated)
+    return Budgets(
+        gpu_bytes, host_bytes, *machine, on_device + on_host > 0, any(cache.pages.buffers for cache in caches[:1])
+    )
 
 
 def _gpu_budget(resources: Resources, default: int, most: int, limit: str) -> int:

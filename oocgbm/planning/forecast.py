@@ -14,16 +14,19 @@ from oocgbm.planning.design import Design
 from oocgbm.planning.rates import Rates, measure_kernel, measure_pcie, measure_read
 from oocgbm.runtime import progress
 from oocgbm.runtime.resources import Resources, format_bytes
-from oocgbm.streaming.plan import COPIED_BINS, Budgets, Plan, TablePlan, Tier
+from oocgbm.streaming.plan import Budgets, Plan, TablePlan, Tier
 from oocgbm.streaming.reader import reads_directly
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels import Device
+from oocgbm_kernels.records import ENTRY_BYTES
 
 # Leaf-wise trees are deeper than balanced ones, and the smaller child holds this share of a node's rows.
 _DEPTH_FACTOR, _SMALLER_CHILD = 1.5, 0.42
 _CONFIRMING_SCANS, _PLAIN_TREES_FIRST = 1.3, 2
 # The other work of a scan, in bytes through the histogram kernel: for each row, and for each cell of a histogram.
 _GPU_COSTS, _CPU_COSTS = (40, 25), (12, 12)
+# The work for each entry of a sparse feature in a scan, in the same unit, on a GPU and on the CPU.
+_GPU_ENTRY_COST, _CPU_ENTRY_COST = 12, 1.5
 _SECONDS_PER_SCAN = 0.0008
 # Drawing a working set of rows takes this long for each row.
 _SECONDS_PER_DRAW = 3e-9
@@ -71,6 +74,7 @@ class _Forecaster:
         self._sampling = settings.sampling
         self._plan, self._job, self._training = design.plan, design.plan.job, design.plan.tables[0]
         self._row_cost, self._cell_cost = _CPU_COSTS if math.isinf(rates.pcie) else _GPU_COSTS
+        self._entry_cost = (_CPU_ENTRY_COST if math.isinf(rates.pcie) else _GPU_ENTRY_COST) / ENTRY_BYTES
         self._batches = math.ceil(self._job.trees / self._plan.trees_at_once)
         leaves, depth = self._job.leaves, settings.max_depth if settings.max_depth > 0 else math.inf
         self._balanced_depth = math.log2(leaves)
@@ -87,6 +91,10 @@ class _Forecaster:
             plain_share = min(_PLAIN_TREES_FIRST / rounds, 1)
             guess = (self._trees(training, copied=True) + self._survey()) * _CONFIRMING_SCANS
             cost = self._trees(training, copied=False) * plain_share + guess * (1 - plain_share)
+        elif training.shape.has_copies:
+            cost = (
+                self._trees(training, copied=True) + self._scan(training, False, job.tree_share, 0, {}) * self._batches
+            )
         else:
             cost = self._trees(training, copied=False)
         for table in (table for table in self._plan.tables[1 : -1 if sample else None] if table.shape.is_cached):
@@ -95,20 +103,28 @@ class _Forecaster:
 
     def _trees(self, table: TablePlan, copied: bool) -> Cost:
         job, at_once = self._job, self._plan.trees_at_once
-        cell_starts = job.copied_cell_starts if copied and job.copied_cell_starts is not None else job.cell_starts
+        is_slotted = copied and job.copied_cell_starts is not None
+        share, shape = 1 if is_slotted else job.tree_share, table.shape
+        cell_starts = job.cell_starts[: math.ceil(share * (len(job.cell_starts) - 1)) + 1]
+        if copied and job.copied_cell_starts is not None:
+            cell_starts = job.copied_cell_starts
         page_groups = table.copied_page_groups if copied else table.page_groups
         panels = self._plan.panels(cell_starts, job.leaves, page_groups)
         subtracts = len(panels.runs) == 1 and panels.slots >= at_once * job.leaves
         scans = max(self._levels, job.leaves * at_once / panels.slots) * self._batches
-        widths = table.shape.copied_widths if copied else table.shape.group_widths
+        widths = shape.copied_widths if copied else shape.group_widths[: math.ceil(share * len(shape.group_widths))]
+        entry_bytes = shape.copied_entry_bytes if copied else share * shape.entry_bytes
         bag_share = self._sampling.bagging_fraction if self._sampling.bagging_freq > 0 else 1
         listed = 1 + (self._balanced_depth + self._levels - 2) / 2 * (_SMALLER_CHILD if subtracts else 1)
-        sums = listed * bag_share * table.shape.rows * int(widths.sum())
+        sums = listed * bag_share * shape.rows * int(widths.sum()) + self._levels * entry_bytes * self._entry_cost
         searches = job.leaves * int(cell_starts[-1]) * self._cell_cost
         work = sums + searches + self._levels * table.shape.rows * self._row_cost
-        cost = self._scan(table, copied, 1, job.trees * work / scans, _SCAN_TRIPS, 1 / self._batches) * scans
+        cost = (
+            self._scan(table, copied, 1 if copied else share, job.trees * work / scans, _SCAN_TRIPS, 1 / self._batches)
+            * scans
+        )
         # If a page holds whole rows, only the last level's splits need a read of their own; otherwise each level's do.
-        rides_along = len(panels.runs) == 1 and len(widths) <= page_groups
+        rides_along = len(panels.runs) == 1 and len(widths) <= page_groups and not entry_bytes
         levels = 1 if rides_along else self._levels
         touched = self._touched(table, at_once * (job.leaves - 1) / (2 if rides_along else levels), copied)
         routing = self._scan(table, copied, touched, 0, _SCAN_TRIPS if rides_along else {}, 1 / self._batches)
@@ -117,8 +133,9 @@ class _Forecaster:
 
     def _survey(self) -> Cost:
         job, shape = self._job, self._training.shape
-        work = shape.page_bytes + job.survey_slots * int(job.cell_starts[-1]) * self._cell_cost
-        return self._scan(self._training, False, 1, job.trees * work / self._batches, _SCAN_TRIPS) * self._batches
+        sums = shape.rows * shape.row_bytes + shape.entry_bytes * self._entry_cost
+        work = job.tree_share * (sums + job.survey_slots * int(job.cell_starts[-1]) * self._cell_cost) * job.trees
+        return self._scan(self._training, False, job.tree_share, work / self._batches, _SCAN_TRIPS) * self._batches
 
     def _refresh(self) -> Cost:
         training, slots, cost = self._training, self._design.slots, Cost()
@@ -133,9 +150,9 @@ class _Forecaster:
 
     @staticmethod
     def _touched(table: TablePlan, features: float, copied: bool = False) -> float:
-        """Return the expected share of groups (of the copy, if `copied`) holding any of `features` random features."""
-        groups = len(table.shape.copied_widths if copied else table.shape.group_widths)
-        return 1 - (1 - 1 / groups) ** features
+        """Return the expected share of chunks (or of the copy's groups) that hold any of `features` random features."""
+        units = len(table.shape.copied_widths) if copied else table.shape.chunks / table.shape.live_blocks.sum()
+        return 1 - (1 - 1 / max(units, 1)) ** features
 
     def _scan(self, table: TablePlan, copied: bool, share: float, work: float, trips: _Trips, lines: float = 1) -> Cost:
         """Return the cost of one scan over a `share` of the table's bins: the stored ones, or if `copied`, the copy.
@@ -144,16 +161,14 @@ class _Forecaster:
         downloads), and `lines` is the share of each array that moves.
         """
         host, disk = (
-            share * (table.array_bytes(tier, [COPIED_BINS]) if copied else table.bin_bytes(tier))
-            for tier in (Tier.HOST, Tier.DISK)
+            share * (table.copied_bytes(tier) if copied else table.bin_bytes(tier)) for tier in (Tier.HOST, Tier.DISK)
         )
         up = down = spilled = 0.0
         for name, (ups, downs) in trips.items():
             in_ram, on_disk = (lines * table.array_bytes(tier, [name]) for tier in (Tier.HOST, Tier.DISK))
             up, down = up + ups * (in_ram + on_disk), down + downs * (in_ram + on_disk)
             spilled += (ups + downs) * on_disk
-        stored = disk if copied else disk * table.shape.stored_bytes / max(table.shape.page_bytes, 1)
-        read = (stored + spilled) / self._rates.read
+        read = (disk + spilled) / self._rates.read
         # Row state goes up and comes down in turn, while bins can go up all the time.
         pcie = (up + max(host + disk, down)) / self._rates.pcie
         kernel = work / self._rates.kernel
@@ -199,7 +214,7 @@ def log_expectations(expectations: Sequence[Expectation], rounds: int) -> None:
 def find_rates(resources: Resources, device: Device, design: Design, budgets: Budgets) -> Rates:
     """Measure the machine's rates, apart from those that the user has given."""
     plan, store, room = design.plan, design.workload.store, min(budgets.device_bytes, budgets.host_bytes)
-    direct = reads_directly(resources.direct_io, store.nbytes)
+    direct = reads_directly(resources.direct_io, plan.tables[0].shape.stored_bytes)
     return Rates(
         read=resources.read_rate * 1e9 if resources.read_rate else measure_read(device, store, plan, direct),
         pcie=resources.pcie_rate * 1e9 if resources.pcie_rate and budgets.gpu_bytes else measure_pcie(device, room),
@@ -209,15 +224,14 @@ def find_rates(resources: Resources, device: Device, design: Design, budgets: Bu
 
 def bytes_by_tier(plan: Plan) -> dict[str, dict[Tier, int]]:
     """Return the bytes that `plan` keeps in each tier, for each kind of data in use, such as "bins" or "row state"."""
-    tables = plan.tables
+    tables, job = plan.tables, plan.job
+    copies = "working set" if job.scans_rarely else "look-ahead features" if job.survey_slots else "a tree's features"
     kinds = {
         "bins": {tier: tables[0].bin_bytes(tier) for tier in Tier},
         "validation bins": {
             tier: sum(table.bin_bytes(tier) for table in tables[1:] if table.shape.is_cached) for tier in Tier
         },
-        "working set" if plan.job.scans_rarely else "look-ahead features": {
-            tier: sum(table.array_bytes(tier, [COPIED_BINS]) for table in tables) for tier in Tier
-        },
+        copies: {tier: sum(table.copied_bytes(tier) for table in tables) for tier in Tier},
         "row state": {tier: sum(table.array_bytes(tier, table.shape.state_bytes) for table in tables) for tier in Tier},
     }
     return {kind: sizes for kind, sizes in kinds.items() if any(sizes.values())}

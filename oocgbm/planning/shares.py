@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.planning.design import histogram_layout
-from oocgbm.planning.workload import Table, Workload
+from oocgbm.planning.workload import Table, Workload, scanned_features
 from oocgbm.runtime.team import Share
 from oocgbm.scan.row_tables import state_bytes
 from oocgbm.streaming.plan import Budgets
@@ -21,6 +20,8 @@ _SHARE_FOR_DATA = 0.8
 _SECONDS_PER_SENT_BYTE, _SECONDS_PER_SCANNED_BYTE, _SECONDS_PER_ROUTED_ROW = 1e-9, 0.1e-9, 4e-9
 _SECONDS_PER_EXCHANGE = 0.002
 _BISECTIONS = 60
+# Workers own features in runs of about this many bytes a row, since a narrower page is no quicker to scan.
+_RUN_BYTES = 32
 
 
 class Offer(NamedTuple):
@@ -42,11 +43,11 @@ class Division(NamedTuple):
 def divide(workload: Workload, offers: Sequence[Offer]) -> Division:
     """Share the workload out among the workers that made `offers`, by features or by rows."""
     tables, store, trees, choice = workload.tables, workload.store, workload.trees, workload.choice
-    widths, block_rows = store.features.group_widths.astype(np.int64), _rows_by_block(tables[0])
+    (first_features, widths), block_rows = _cut_features(workload), _rows_by_block(tables[0])
     rows, blocks = int(block_rows.sum()), np.count_nonzero(block_rows)
     leaves = workload.settings.leaves
     levels = min(1.5 * math.log2(leaves), leaves - 1)
-    histogram_bytes = int(histogram_layout(store.features).cell_starts[-1]) * CELL_BYTES
+    histogram_bytes = int(store.features.num_bins[workload.usable_features].sum()) * CELL_BYTES
     exchanges = 2 * levels * _SECONDS_PER_EXCHANGE
     by_features_seconds = exchanges + trees * levels * rows * _SECONDS_PER_ROUTED_ROW
     by_rows_seconds = exchanges + trees * 2 * leaves * histogram_bytes * _SECONDS_PER_SENT_BYTE
@@ -72,11 +73,25 @@ def divide(workload: Workload, offers: Sequence[Offer]) -> Division:
     amounts = _amounts(offers, int(sizes.sum()), held_by_all)
     chosen = np.sort(np.argsort(-amounts, kind="stable")[: np.count_nonzero(sizes)]).tolist()
     weights = _amounts([offers[index] for index in chosen], int(sizes.sum()), held_by_all)
-    groups = _cut(sizes, weights) if by_features and len(chosen) > 1 else [None] * len(chosen)
+    features: list[range | None] = [None] * len(chosen)
+    if by_features and len(chosen) > 1:
+        features = [range(first_features[own.start], first_features[own.stop]) for own in _cut(sizes, weights)]
     own_rows = zip(*(_cut_rows(table, weights) for table in tables), strict=True)
-    shares = {index: Share(groups=own, rows=rows) for index, own, rows in zip(chosen, groups, own_rows, strict=True)}
+    shares = {
+        index: Share(features=own, rows=rows) for index, own, rows in zip(chosen, features, own_rows, strict=True)
+    }
     exchanging = by_features_seconds if by_features else by_rows_seconds
     return Division(shares, by_features, exchanging if len(chosen) > 1 else 0.0)
+
+
+def _cut_features(workload: Workload) -> tuple[list[int], np.ndarray]:
+    """Cut the features into runs. Return the first feature of each, then the number of features; and their row bytes."""
+    store = workload.store
+    scanned = scanned_features(store.features, workload.usable_features)
+    sizes = np.where(store.features.is_sparse, store.feature_bytes / store.rows, store.features.bits / 8)[scanned]
+    firsts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _RUN_BYTES, prepend=-1))
+    widths = np.ceil(np.add.reduceat(sizes, firsts)).astype(np.int64)
+    return [0, *scanned[firsts[1:]].tolist(), len(store.features)], np.maximum(widths, 1)
 
 
 def _rows_by_block(table: Table) -> np.ndarray:

@@ -9,11 +9,15 @@ import numpy as np
 from oocgbm.params import Params
 from oocgbm.runtime.team import Share
 from oocgbm.selection import RowSelection
+from oocgbm.streaming.chunks import chunks_by_block
+from oocgbm.streaming.places import Places
 from oocgbm.streaming.plan import TableShape
-from oocgbm.streaming.reader import stored_size
 from oocgbm.trees.node_rules import Constraints
 from oocgbm.trees.settings import TreeSettings
-from oocgbm_storage import Store
+from oocgbm_storage import FeatureTable, Store
+
+# A few unusable features are kept with the rest, so that runs which leave out different ones can share a cache.
+_MOST_UNUSED_SHARE = 1 / 32
 
 
 class Table(NamedTuple):
@@ -24,23 +28,44 @@ class Table(NamedTuple):
     """The rows that the run uses. Blocks that hold none of them are never read."""
     rows: range | None = None
     """This worker's rows, in whole blocks, or None for all. If the range is empty, the plan still has one block."""
-    groups: range | None = None
-    """The groups of features that this worker owns, or None for all."""
+    features: range | None = None
+    """The range of features that this worker owns, or None for all."""
     is_cached: bool = True
 
     def used_blocks(self) -> np.ndarray:
         return np.logical_or.reduce([selection.live_blocks(self.store.block_starts) for selection in self.selections])
 
-    def shape(self, state_bytes: dict[str, int]) -> TableShape:
+    def shape(self, usable: np.ndarray, state_bytes: dict[str, int]) -> TableShape:
+        """Return the table's sizes in a run whose trees may split on the `usable` features."""
         store, live = self.store, self.used_blocks()
         if self.rows is not None:
             own = live & (store.block_starts[:-1] >= self.rows.start) & (store.block_starts[:-1] < self.rows.stop)
             live = own if own.any() else np.arange(len(live)) == live.argmax()
-        groups = self.groups or range(len(store.features.group_widths))
-        widths = store.features.group_widths[groups.start : groups.stop]
-        shape = TableShape(store.block_starts, live, widths, store.tile_groups, state_bytes, grows_trees=False)
-        stored = stored_size(store, live, groups)
-        return replace(shape, first_group=groups.start, is_cached=self.is_cached, stored_bytes=stored)
+        features, blocks = scanned_features(store.features, usable), np.flatnonzero(live).tolist()
+        if self.features is not None:
+            features = features[(features >= self.features.start) & (features < self.features.stop)]
+        places = Places.of(store.features, features)
+        (dense_bytes, dense), (entry_bytes, sparse) = (
+            _count(store, blocks, own) for own in (places.features, places.sparse)
+        )
+        largest = max(int(store.chunk_sizes(block).max()) for block in blocks)
+        sizes = (dense_bytes, entry_bytes, dense + sparse, largest)
+        return TableShape(store.block_starts, live, places, state_bytes, False, *sizes, is_cached=self.is_cached)
+
+
+def scanned_features(features: FeatureTable, usable: np.ndarray) -> np.ndarray:
+    """Return the features that a run lays out in pages and histograms: the `usable` ones, and at least one."""
+    is_scanned, is_dense = np.zeros(len(features), bool), ~features.is_sparse
+    is_scanned[usable if len(usable) else 0] = True
+    if features.bits[is_dense & ~is_scanned].sum() <= _MOST_UNUSED_SHARE * features.bits[is_dense].sum():
+        is_scanned |= is_dense
+    return np.flatnonzero(is_scanned)
+
+
+def _count(store: Store, blocks: list[int], features: np.ndarray) -> tuple[int, int]:
+    """Return the bytes and the number of the chunks that hold `features` in `blocks`."""
+    counts = [(own.nbytes, len(own.ids)) for own in chunks_by_block(store, blocks if len(features) else [], features)]
+    return sum(size for size, _ in counts), sum(count for _, count in counts)
 
 
 @dataclass(frozen=True)
@@ -75,6 +100,7 @@ class Workload:
 
     tables: Sequence[Table]
     """The training data, and then the validation sets."""
+    usable_features: np.ndarray
     models: Sequence[ModelShape]
     label_lines: int
     """The number of labels that a row has: 1, or one for each model."""
@@ -82,14 +108,18 @@ class Workload:
     constraints: Constraints
     choice: ModeChoice
     rounds: int
+    may_narrow: bool = True
+    """Whether trees may scan only the features that `feature_fraction` draws for them."""
 
     @classmethod
-    def from_params(cls, params: Params, tables: Sequence[Table], is_weighted: bool = False) -> Self:
+    def from_params(
+        cls, params: Params, tables: Sequence[Table], usable: np.ndarray, is_weighted: bool = False
+    ) -> Self:
         """Return the workload of a run that trains one model on the first table."""
         store, (rows,) = tables[0][:2]
         model = ModelShape(rows.count, params.num_class, TreeSettings.from_params(params, store.rows))
         constraints, choice = Constraints.from_params(params, store.features), ModeChoice.from_params(params)
-        return cls(tables, [model], 1, is_weighted, constraints, choice, params.num_iterations)
+        return cls(tables, usable, [model], 1, is_weighted, constraints, choice, params.num_iterations)
 
     @property
     def store(self) -> Store:
@@ -114,7 +144,7 @@ class Workload:
         if share.rows is None:
             return self
         own = [table._replace(rows=rows) for table, rows in zip(self.tables, share.rows, strict=True)]
-        if share.groups is None:
+        if share.features is None:
             return replace(self, tables=own)
         scored = [own[0]._replace(is_cached=False)] if has_earlier_trees else []
-        return replace(self, tables=[self.tables[0]._replace(groups=share.groups), *own[1:], *scored])
+        return replace(self, tables=[self.tables[0]._replace(features=share.features), *own[1:], *scored])

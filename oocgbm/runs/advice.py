@@ -5,9 +5,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.freezing import rows_to_plan
+from oocgbm.datasets.store_columns import used_features
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.planning.design import Design, design_run, find_budgets
@@ -15,6 +18,7 @@ from oocgbm.planning.forecast import Cost, find_rates, forecast
 from oocgbm.planning.rates import Rates
 from oocgbm.planning.shares import Division, Offer, divide
 from oocgbm.planning.workload import Table, Workload
+from oocgbm.runs.setup import splittable_features
 from oocgbm.runtime.devices import GPU_ROW_LIST_BYTES, check_device, choose_device
 from oocgbm.runtime.resources import Resources, format_bytes, host_budget, thread_count
 from oocgbm.streaming.plan import Budgets, Tier
@@ -93,6 +97,7 @@ def assess(data: Dataset, params: Params) -> Outlook:
     params = params.updated({"num_workers": 0})
     sets, is_weighted = rows_to_plan(data, params)
     tables, store, resources = [Table(store, [rows]) for store, rows in sets], sets[0][0], Resources.from_params(params)
+    usable = np.intersect1d(splittable_features(params, store), used_features(store, params), assume_unique=True)
     absent_gpu = _describes_absent_gpu(params)
     device = choose_device(params.updated({"device_type": "cpu"}) if absent_gpu else params)
     with device.activate():
@@ -102,7 +107,7 @@ def assess(data: Dataset, params: Params) -> Outlook:
             budgets = Budgets(params.gpu_memory, host_bytes, thread_count(params), GPU_ROW_LIST_BYTES)
 
         def design(settings: dict[str, Any]) -> tuple[Design, Division]:
-            workload = Workload.from_params(params.updated(settings), tables, is_weighted)
+            workload = Workload.from_params(params.updated(settings), tables, usable, is_weighted)
             division = divide(workload, [Offer(budgets)] * workers)
             return design_run(workload.of_share(division.shares[0]), budgets), division
 

@@ -77,12 +77,12 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
         models.append(
             ModelSpec(objective, metrics, settings, strategy, targets, train_rows, held_out, baseline, initial, trees)
         )
-    usable = np.setdiff1d(_splittable_features(params, store), data.ignored_features, assume_unique=True)
+    usable = np.setdiff1d(splittable_features(params, store), data.ignored_features, assume_unique=True)
     mode = ModeChoice.from_params(params)
     return RunSpec(data, models, usable, constraints, mode, params.num_iterations, input_trees)
 
 
-def _splittable_features(params: Params, store: Store) -> np.ndarray:
+def splittable_features(params: Params, store: Store) -> np.ndarray:
     """Return the features with 2+ bins; with `feature_pre_filter`, only if a split can meet `min_data_in_leaf`."""
     usable = store.features.num_bins > 1
     if params.feature_pre_filter:

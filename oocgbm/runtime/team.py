@@ -46,18 +46,18 @@ class Share(NamedTuple):
     """The part of a run's data that one worker has: some of the features, or some of the rows."""
 
     team: Team = ALONE
-    groups: range | None = None
-    """The worker's groups of features in the training store, for all rows. None if it has all the groups."""
+    features: range | None = None
+    """The worker's range of feature numbers in the training store, for all rows. None if it has all the features."""
     rows: Sequence[range] | None = None
     """The worker's range of whole blocks in the training data and in each validation set; later workers have later
-    rows. Only this worker evaluates those rows. If `groups` is None, it also trains on just its own range."""
+    rows. Only this worker evaluates those rows. If `features` is None, it also trains on just its own range."""
 
     @property
     def with_other_rows(self) -> Team:
         """The team that divides the training rows, this worker included. It is this worker alone if it has all rows."""
-        return self.team if self.groups is None else ALONE
+        return self.team if self.features is None else ALONE
 
     @property
     def with_other_features(self) -> Team:
         """The team that divides the features, this worker included. It is this worker alone if it has all features."""
-        return ALONE if self.groups is None else self.team
+        return ALONE if self.features is None else self.team

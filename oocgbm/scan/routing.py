@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.streaming.bins import BinPage, Bins, Places
+from oocgbm.streaming.bins import BinPage, Bins, PageRequest
+from oocgbm.streaming.places import Places
 from oocgbm.trees.nodes import Cut, Node
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import ROUTE, Buffer, Routes
@@ -35,8 +36,9 @@ class Junctions(NamedTuple):
 class RouteStep(NamedTuple):
     """Splits that can be applied to rows from one page of bins. `placed` uploads them as a table for the kernel."""
 
+    places: Places
     groups: np.ndarray
-    """The groups that the step's page must hold."""
+    """The groups of `places` that the step's page must hold."""
     shape: tuple[int, ...]
     """The shape of the table, with an entry a node, that `placed` makes anew: keeping all could outgrow the budget."""
     entries: np.ndarray
@@ -59,7 +61,10 @@ class RouteStep(NamedTuple):
         place = (*places.in_page(groups, feature), features.bits[feature])
         sides = (junctions.thresholds, np.where(is_flipped, missing_bins, -1), left_set)
         fields = np.array([junctions.left_children, *place, *sides], np.int32).T.copy()
-        return cls(groups, shape, junctions.parents, fields.view(ROUTE)[:, 0], np.array(sets, np.int32))
+        return cls(places, groups, shape, junctions.parents, fields.view(ROUTE)[:, 0], np.array(sets, np.int32))
+
+    def request(self, span: int) -> PageRequest:
+        return PageRequest(span, self.groups, self.places)
 
     def placed(self, device: Device) -> Routes:
         table = np.zeros(self.shape, ROUTE)
@@ -67,6 +72,10 @@ class RouteStep(NamedTuple):
         on_device = device.put(table)
         # Without sets any array will do, which saves an upload.
         return Routes(on_device, device.put(self.sets) if len(self.sets) > 1 else device.empty(1, np.int32))
+
+
+def split_features(parents: Sequence[Node]) -> np.ndarray:
+    return np.array([node.split.feature for node in parents], np.int64)
 
 
 def is_nested(parents: Sequence[Node]) -> bool:
@@ -82,33 +91,35 @@ class Router:
         self._device, self._features, self._bins = device, features, bins
         self._placed: tuple[RouteStep, Routes] | None = None
 
-    def groups_of(self, parents: Sequence[Node]) -> np.ndarray:
-        """Return the group that holds each parent's split feature, or -1 if the bins lack that feature."""
-        return self._bins.places.groups_of([node.split.feature for node in parents])
-
-    def step(self, parents: Sequence[Node], trees: range, nodes: int, groups: np.ndarray) -> RouteStep:
+    def step(self, parents: Sequence[Node], trees: range, nodes: int, places: Places, groups: np.ndarray) -> RouteStep:
         """Return the splits of `parents` as a step on a page of `groups`. Each of `trees` has up to `nodes` nodes."""
         junctions = Junctions.of(
             [(node.tree - trees.start) * nodes + node.number for node in parents],
             [node.children[0].number for node in parents],
             [node.split.cut for node in parents],
         )
-        return RouteStep.of(junctions, (len(trees), nodes), self._features, self._bins.places, groups)
+        return RouteStep.of(junctions, (len(trees), nodes), self._features, places, groups)
 
     def steps(self, parents: Sequence[Node], trees: range, nodes: int) -> list[RouteStep]:
-        """Pack the splits of `parents` into few steps of one page each, parents first. The rest is as in `step`."""
-        nested = is_nested(parents)
+        """Pack the splits of `parents` into few steps of one page each, parents first. They read only their features."""
+        if not parents:
+            return []
+        features, nested = split_features(parents), is_nested(parents)
+        narrowed = self._bins.narrowed(np.array(sorted(set(features.tolist()))))
         pairs = sorted(
-            zip(self.groups_of(parents).tolist(), parents, strict=True),
+            zip(narrowed.places.groups_of(features).tolist(), parents, strict=True),
             key=lambda pair: (pair[1].depth if nested else 0, pair[0]),
         )
         pages: list[tuple[set[int], list[Node]]] = []
         for group, parent in pairs:
-            if not pages or (len(pages[-1][0]) == self._bins.page_groups and group not in pages[-1][0]):
+            if not pages or (len(pages[-1][0]) == narrowed.page_groups and group not in pages[-1][0]):
                 pages.append((set(), []))
             pages[-1][0].add(group)
             pages[-1][1].append(parent)
-        return [self.step(splits, trees, nodes, np.array(sorted(groups), np.int32)) for groups, splits in pages]
+        return [
+            self.step(splits, trees, nodes, narrowed.places, np.array(sorted(groups), np.int32))
+            for groups, splits in pages
+        ]
 
     def apply(self, steps: Sequence[RouteStep], pages: Iterator[BinPage], nodes: Buffer, sums: Buffer) -> None:
         """Apply each step with the next of `pages`, updating `nodes` (each row's node) and its word sums, `sums`."""

@@ -14,7 +14,7 @@ from oocgbm.scan.losses import ModelLoss
 from oocgbm.scan.routing import Router, RouteStep
 from oocgbm.scan.team_routing import TeamRouter
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.bins import Bins, PageRequest
+from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.gathered_bins import GatheredBins, GatheredSpan
 from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import Memory, RowArray
@@ -115,9 +115,10 @@ class ScoredRows:
             array.save(loaded, lines)
 
     def add_trees(self, trees: Sequence[FinishedTrees]) -> None:
-        """Add finished trees to the scores. Only the groups that they use are read, and each only once."""
-        if trees:
-            for _ in self.adding_trees(trees, self.gather(features_of(trees))):
+        """Add finished trees to the scores. Only the features that they use are read, and dense ones only once."""
+        # Sparse features are unpacked to walk a tree. Those of a whole model could take far more room than the store.
+        for some in [[one] for one in trees] if len(self.bins.places.sparse) else filter(None, [trees]):
+            for _ in self.adding_trees(some, self.gather(features_of(some))):
                 pass
 
     def verify(self) -> None:
@@ -225,7 +226,7 @@ class TrainingRows(ScoredRows):
         totals = device.zeros((len(trees), int(table.max()) + 1, 3), np.int64)
         steps = router.steps(self.apply_with_team(bins, parents, trees, table.shape[1]), trees, table.shape[1])
         by_leaf = LeafTotals(device.put(table), device.put(scales), totals)
-        with bins.pages([PageRequest(span, step.groups) for span in self.spans for step in steps]) as pages:
+        with bins.pages([step.request(span) for span in self.spans for step in steps]) as pages:
             for span in self.spans:
                 nodes = self.state["nodes"].load(span, trees)
                 router.apply(steps, pages, nodes, self.state["nodes"].sums(span, trees))

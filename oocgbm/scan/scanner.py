@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,18 +13,19 @@ from oocgbm.scan.order import ScanOrder
 from oocgbm.scan.routing import Router, RouteStep
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.team_histograms import add_over_team, searched_by
-from oocgbm.streaming.bins import BinPage, Bins, PageRequest
+from oocgbm.streaming.bins import NO_GROUPS, BinPage, Bins, PageRequest
 from oocgbm.streaming.plan import Panels
 from oocgbm.streaming.traffic import Traffic
 from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.nodes import Node, Split
-from oocgbm_kernels.histogram_layout import HistogramLayout
+from oocgbm_kernels.histogram_layout import HistogramLayout, LayoutTables
 from oocgbm_kernels.records import (
     BUCKET,
     ONE_CATEGORY,
     SPLIT,
     WRONG_SUMS,
     BestSplits,
+    BucketedRows,
     Buffer,
     Panel,
     RowLists,
@@ -53,34 +54,40 @@ class Scanner:
         rows: TrainingRows,
         bins: Bins,
         layout: HistogramLayout,
-        panels: Panels,
+        cut_panels: Callable[[np.ndarray, int], Panels],
         workspace: Workspace,
         traffic: Traffic | None = None,
     ) -> None:
-        """The scanner reads the bins of `rows` from `bins`. `traffic`, if given, counts the scans."""
-        self.rows, self.bins, self.slots = rows, bins, panels.slots
-        self.holds_whole_histograms = len(panels.runs) == 1
-        self._device, self._kernels, self._traffic = rows.device, rows.device.kernels, traffic
-        self._router = Router(rows.device, rows.features, bins)
-        self._panels = [layout.panel(groups) for groups in panels.runs]
-        self._histograms = workspace.histograms[: panels.slots * panels.cells].reshape(panels.slots, panels.cells, 2)
-        self._lists = workspace.lists
-        self._masks = self._device.empty((0, layout.bands), np.uint32)
-        self.set_layout(layout)
+        """The scanner reads the bins of `rows` from `bins`. `traffic`, if given, counts the scans.
 
-    def set_layout(self, layout: HistogramLayout) -> None:
-        self.layout = layout
-        self._tables = layout.placed(self._device.put)
+        `cut_panels` divides a histogram, given its `cell_starts` and the most groups in a page.
+        """
+        self.rows, self._cut_panels, self._workspace = rows, cut_panels, workspace
+        self._device, self._kernels, self._traffic = rows.device, rows.device.kernels, traffic
+        self._masks = self._device.empty((0, 0), np.uint32)
+        self.use(bins, layout)
+
+    def use(self, bins: Bins, layout: HistogramLayout) -> None:
+        """Scan `bins` from now on, whose features lie in a histogram as `layout` says."""
+        self.bins, self.layout, self._router = bins, layout, Router(self._device, self.rows.features, bins)
+        self._runs, cells, self.slots = self._cut_panels(layout.cell_starts, bins.page_groups)
+        self.holds_whole_histograms = len(self._runs) == 1
+        self._histograms = self._workspace.histograms[: self.slots * cells].reshape(self.slots, cells, 2)
         self._most_categories = layout.most_categories
         self._features: list[np.ndarray] = []
         self._allowed: dict[frozenset[int], np.ndarray] = {}
+        vars(self).pop("_tables", None)
+
+    @functools.cached_property
+    def _tables(self) -> LayoutTables:
+        return self.layout.placed(self._device.put)
 
     def begin(self, batch: TreeBatch, mask_count: int) -> None:
         """Prepare to scan for `batch`: list the pages with its features, and allocate `mask_count` feature masks."""
         self._batch = batch
         features = [spec.features for spec in batch.own_specs]
         is_known = len(features) == len(self._features) and all(map(operator.is_, features, self._features))
-        if len(self._masks) < mask_count:
+        if len(self._masks) < mask_count or self._masks.shape[1] != self.layout.bands:
             self._masks, is_known = self._device.empty((mask_count, self.layout.bands), np.uint32), False
         if not is_known:
             masks = np.stack([self.layout.mask_of(chosen) for chosen in features])
@@ -90,13 +97,16 @@ class Scanner:
             self._device.upload(self._masks[: len(masks)], masks)
             self._features = features
 
-    def _cut_pages(self, groups: np.ndarray) -> list[tuple[Panel, list[np.ndarray]]]:
-        """Return each panel that has some of `groups`, with those groups cut into runs that fit one page."""
+    def _cut_pages(self, groups: np.ndarray) -> list[tuple[Panel, list[PageRequest]]]:
+        """Return each panel that has some of `groups`, with the requests for their pages, in span 0."""
         step, pages = self.bins.page_groups, []
-        for panel in self._panels:
-            first, stop = np.searchsorted(groups, (panel.groups.start, panel.groups.stop)).tolist()
-            if first < stop:
-                pages.append((panel, [groups[at : min(at + step, stop)] for at in range(first, stop, step)]))
+        for run in self._runs:
+            panel = self.layout.panel(run)
+            first, stop = np.searchsorted(groups, (run.start, run.stop)).tolist()
+            dense = first + int(np.count_nonzero(groups[first:stop] < panel.groups.stop))
+            requests = [PageRequest(0, groups[at : min(at + step, dense)]) for at in range(first, dense, step)]
+            requests += [PageRequest(0, NO_GROUPS, sparse=panel.sparse)] if dense < stop else []
+            pages += [(panel, requests)] if requests else []
         return pages
 
     def scan(self, order: ScanOrder, parents: Sequence[Node] = (), gains: Buffer | None = None) -> list[Split]:
@@ -109,10 +119,10 @@ class Scanner:
         parents = self.rows.apply_with_team(self.bins, parents, self._batch.trees, node_count)
         steps, rides_along = self._plan_routing(parents, node_count)
         requests = [
-            PageRequest(span, groups)
-            for index, (_, page_groups) in enumerate(self._pages)
+            PageRequest(span, *request[1:])
+            for index, (_, own) in enumerate(self._pages)
             for span in spans
-            for groups in ([step.groups for step in steps] if index == 0 and not rides_along else []) + page_groups
+            for request in ([step.request(0) for step in steps] if index == 0 and not rides_along else []) + own
         ]
         node_buckets, buckets = device.put(order.node_buckets), device.put(np.array(order.buckets, BUCKET))
         searches, best = device.put(order.search_table()), device.put(no_splits(len(order.searches)))
@@ -120,21 +130,23 @@ class Scanner:
         most_left = min(max(rules.most_left_categories for _, rules in launches), self._most_categories)
         categories = device.empty((len(order.searches), most_left), np.int32) if most_left else None
         sums = device.put(np.array(order.sums, np.int32)) if order.sums else None
-        masks = (self._masks, self._allowed_masks(order))
+        masks, lists = (self._masks, self._allowed_masks(order)), self._workspace.lists
         with self.bins.pages(requests) as pages:
-            for index, (panel, page_groups) in enumerate(self._pages):
+            for index, (panel, own) in enumerate(self._pages):
                 kernels.clear_histograms(buckets, panel, histograms)
-                # If there is only one span, its row lists serve every panel.
-                lists_anew = index == 0 or len(spans) > 1
+                # If there is only one span, its row lists serve every panel. Sparse features need no lists.
+                lists_anew = index == 0 or (len(spans) > 1 and not own[0].sparse)
                 if lists_anew:
                     bucket_rows = device.zeros(len(order.buckets) + len(order.sums), np.int64)
                 for span in spans:
                     span_pages = itertools.repeat(next(pages)) if rides_along else pages
+                    if index == 0 or len(spans) > 1:
+                        state = self._route(span, steps if index == 0 else [], span_pages)
+                        bucketed = BucketedRows(*state, node_buckets, buckets)
                     if lists_anew:
-                        nodes, gradients = self._route(span, steps if index == 0 else [], span_pages)
-                        kernels.list_rows(nodes, gradients, node_buckets, buckets, self._lists, bucket_rows)
-                    for _ in page_groups:
-                        next(span_pages).build_histograms(self._tables, self._lists, buckets, panel, histograms)
+                        kernels.list_rows(bucketed, lists, bucket_rows)
+                    for _ in own:
+                        next(span_pages).build_histograms(self._tables, bucketed, lists, panel, histograms)
                 counts = bucket_rows
                 if team.size > 1:
                     slots = [int(slot) for slot, *_ in order.buckets]
@@ -187,9 +199,9 @@ class Scanner:
 
     def _plan_routing(self, parents: Sequence[Node], node_count: int) -> tuple[list[RouteStep], bool]:
         """Return the steps that apply the splits of `parents`, and whether the histograms' one page serves them too."""
-        pages = [groups for _, page_groups in self._pages for groups in page_groups]
-        if parents and len(pages) == 1:
-            return [self._router.step(parents, self._batch.trees, node_count, pages[0])], True
+        pages = [request for _, own in self._pages for request in own]
+        if parents and len(pages) == 1 and not pages[0].sparse:
+            return [self._router.step(parents, self._batch.trees, node_count, self.bins.places, pages[0].groups)], True
         return self._router.steps(parents, self._batch.trees, node_count), False
 
     def _route(self, span: int, steps: list[RouteStep], pages: Iterator[BinPage]) -> tuple[Buffer, Buffer]:

@@ -7,9 +7,10 @@ import numpy as np
 from oocgbm.runtime.faults import Mismatch
 from oocgbm.runtime.team import Team
 from oocgbm_kernels import Device
+from oocgbm_kernels.cpu.gains import step_of
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.histogram_layout import HistogramLayout
-from oocgbm_kernels.records import CELL_BYTES, LANES, NO_FEATURE, Buffer, Panel
+from oocgbm_kernels.records import CELL_BYTES, NO_FEATURE, Buffer, Panel
 
 _MESSAGE_BYTES = 16 << 20
 
@@ -80,12 +81,12 @@ def _pack(
                 gradient = hessian = 0
                 cursor = cursors[lane.feature % len(cursors)]
                 for bin in range(lane.num_bins):
-                    cell = first_cells[band] + lane.first_cell + bin * LANES
+                    cell = first_cells[band] + lane.first_cell + bin * step_of(lane)
                     packed[cursor + bin, 0], packed[cursor + bin, 1] = histogram[cell, 0], histogram[cell, 1]
                     gradient, hessian = gradient + histogram[cell, 0], hessian + histogram[cell, 1]
                 cursors[lane.feature % len(cursors)] += lane.num_bins
-                # A group with none of the trees' features was not built, and has no totals.
-                if (gradient, hessian) != (0, 0):
+                # A group with none of the trees' features was not built, and a sparse feature lacks a bin.
+                if (gradient, hessian) != (0, 0) and lane.omitted_bin < 0:
                     if expected != (0, 0) and (gradient, hessian) != expected:
                         return lane.feature
                     expected = (gradient, hessian)
@@ -107,6 +108,6 @@ def _unpack(
         for band in range(len(lanes)):
             for lane in lanes[band]:
                 for bin in range(lane.num_bins if lane.feature != NO_FEATURE and lane.feature % size == rank else 0):
-                    cell = first_cells[band] + lane.first_cell + bin * LANES
+                    cell = first_cells[band] + lane.first_cell + bin * step_of(lane)
                     histograms[slot, cell, 0], histograms[slot, cell, 1] = packed[cursor, 0], packed[cursor, 1]
                     cursor += 1

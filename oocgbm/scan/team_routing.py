@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from oocgbm.runtime.team import Team
-from oocgbm.scan.routing import Router, is_nested
-from oocgbm.streaming.bins import Bins, PageRequest
+from oocgbm.scan.routing import Router, is_nested, split_features
+from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import RowArray
 from oocgbm.trees.nodes import Node
@@ -40,9 +40,9 @@ class TeamRouter:
 
         goes_right = np.zeros((len(trees), -(-spans[-1].stop // 64)), np.int64)
         router = Router(device, self._features, bins)
-        own = list(itertools.compress(parents, router.groups_of(parents) >= 0))
+        own = list(itertools.compress(parents, bins.places.holds(split_features(parents))))
         if steps := router.steps(own, trees, node_count):
-            with bins.pages([PageRequest(span, step.groups) for span in range(len(spans)) for step in steps]) as pages:
+            with bins.pages([step.request(span) for span in range(len(spans)) for step in steps]) as pages:
                 for span, rows in enumerate(spans):
                     nodes = self._nodes.load(span, trees)
                     router.apply(steps, pages, nodes, self._nodes.sums(span, trees))

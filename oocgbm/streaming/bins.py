@@ -1,69 +1,57 @@
 """`Bins`: all that training knows of a table's bins, whether they come from a store or from a copy of some features.
 
-A row's bins are packed into *groups* of 32 bytes. Only this folder does arithmetic on that packing, and only `BinPage`
-launches the kernels that read it.
+Only `BinPage` launches the kernels that read or write bins.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from oocgbm.streaming.places import PageContents, Places
 from oocgbm_kernels import Device
 from oocgbm_kernels.histogram_layout import LayoutTables
-from oocgbm_kernels.records import Buffer, Moves, Panel, Routes, RowLists, TreeTables
-from oocgbm_storage import GROUP_BYTES, FeatureTable
-
-GROUP_BITS = 8 * GROUP_BYTES
+from oocgbm_kernels.records import BucketedRows, Buffer, Moves, Packing, Panel, Routes, RowLists, TreeTables
 
 # A *walk* takes one row down one tree. This many keep a launch well under 100 ms on a small card.
 _MOST_WALKS_PER_LAUNCH = 1 << 27
 
+NO_GROUPS = np.empty(0, np.int32)
+
 
 class PageRequest(NamedTuple):
-    """A request to `Bins.pages` for one page: the bins in `groups`, for all the rows of `span`."""
+    """A request to `Bins.pages` for one page: some features' bins, for all the rows of `span`."""
 
     span: int
     groups: np.ndarray
     """The group numbers as ascending int32. There are at most `Bins.page_groups` of them."""
+    places: Places | None = None
+    """The places that the request refers to, if they are those of a `Bins.narrowed` view."""
+    sparse: range = range(0)
+    """The page has the entries of the sparse features whose numbers are in this range."""
+    into: "Callable[[], BinPage] | None" = None
+    """If given, returns the page that the groups are packed into. Only a store's bins take this."""
 
 
-class Places(NamedTuple):
-    """Where the features lie in a packed row."""
+class Entries(NamedTuple):
+    """Some chunks of entries on the device. Their table of SPARSE_CHUNK is given both on the host and there."""
 
-    first_bits: np.ndarray
-    """The bit at which each feature starts, as int64, with group g starting at bit 256 * g. -1 means absent."""
-    group_widths: np.ndarray
-    """The bytes that each group takes in a row. In a store, only the last has fewer than 32."""
-
-    @classmethod
-    def of_store(cls, features: FeatureTable, groups: range | None = None) -> Self:
-        """Returns where a store's features lie, in a row of only `groups` (a worker's share) if that is given."""
-        groups = groups or range(len(features.group_widths))
-        first_bits = 8 * features.byte_offset + features.bit_shift - GROUP_BITS * groups.start
-        is_present = (first_bits >= 0) & (first_bits < GROUP_BITS * len(groups))
-        return cls(np.where(is_present, first_bits, -1), features.group_widths[groups.start : groups.stop])
-
-    def present_features(self) -> np.ndarray:
-        return np.flatnonzero(self.first_bits >= 0)
-
-    def groups_of(self, features: np.ndarray | list[int]) -> np.ndarray:
-        """Returns the group that holds each of these features, or -1 for one that is absent."""
-        return self.first_bits[features] // GROUP_BITS
-
-    def in_page(self, groups: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns by feature: its group's index in `groups`, that group's width in bytes, and its first bit there."""
-        group, bit_offset = np.divmod(self.first_bits[features], GROUP_BITS)
-        return groups.searchsorted(np.asarray(group)), self.group_widths[group], bit_offset
+    table: np.ndarray
+    on_device: Buffer
 
 
 class BinPage:
     """A page of bins on the device. Its methods run the `protocol.Kernels` of the same names on it."""
 
-    def __init__(self, device: Device, locations: np.ndarray, groups: np.ndarray, rows: int) -> None:
-        """`locations[i]`, from `Device.locate`, is where the strip of `groups[i]` starts. It has `rows` rows."""
-        self._device, self.locations, self.groups, self.rows = device, locations, groups, rows
+    def __init__(
+        self, device: Device, locations: np.ndarray, groups: np.ndarray, rows: int, entries: Iterable[Entries] = ()
+    ) -> None:
+        """`locations[i]`, from `Device.locate`, is where the strip of `groups[i]` starts. It has `rows` rows.
+
+        `entries` need not fit the device together, so each is valid only until the next is taken.
+        """
+        self._device, self.locations, self.groups, self.rows, self.entries = device, locations, groups, rows, entries
         self.for_kernels = device.page(locations, groups, rows)
 
     def part(self, groups: np.ndarray) -> "BinPage":
@@ -71,6 +59,16 @@ class BinPage:
         if len(groups) == len(self.groups):
             return self
         return BinPage(self._device, self.locations[np.searchsorted(self.groups, groups)], groups, self.rows)
+
+    def pack_columns(self, contents: PageContents, columns: np.ndarray, row_ranges: np.ndarray, adds: bool) -> None:
+        """Writes `contents` in `row_ranges`, [ranges, 2]. `columns`, COLUMN [ranges, features], says from where."""
+        columns["target_bit"] = contents.first_bits & 255
+        word_starts, strips = contents.word_starts(), len(self.groups)
+        tables = self._device.put(np.concatenate([word_starts, contents.widths, row_ranges.ravel()], dtype=np.int32))
+        widths, ranges = tables[len(word_starts) :][:strips], tables[len(word_starts) + strips :].reshape(-1, 2)
+        most_rows = int((row_ranges[:, 1] - row_ranges[:, 0]).max())
+        packing = Packing(self._device.put(columns), tables, widths, ranges, most_rows, adds)
+        self._device.kernels.pack_columns(packing, self.for_kernels)
 
     def route_rows(self, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
         self._device.kernels.route_rows(self.for_kernels, routes, nodes, node_sums)
@@ -82,16 +80,21 @@ class BinPage:
             self._device.kernels.add_trees(self.for_kernels, some_trees, scores, first_row, score_sums)
 
     def build_histograms(
-        self, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
+        self, layout: LayoutTables, bucketed: BucketedRows, lists: RowLists, panel: Panel, histograms: Buffer
     ) -> None:
-        self._device.kernels.build_histograms(self.for_kernels, layout, lists, buckets, panel, histograms)
+        """Adds the page to `histograms`. Only its groups need the rows in `lists`."""
+        kernels = self._device.kernels
+        if len(self.groups):
+            kernels.build_histograms(self.for_kernels, layout, lists, bucketed.buckets, panel, histograms)
+        for entries in self.entries:
+            kernels.add_entries(entries.on_device, layout, bucketed, panel, histograms)
 
     def copy_bits(self, rows: Buffer | int, moves: Moves, target: "BinPage", first_target_row: int) -> None:
         self._device.kernels.copy_bits(self.for_kernels, rows, moves, target.for_kernels, first_target_row)
 
 
-class Bins(Protocol):
-    """A table's bins, served a page at a time. `StoredBins` and `CopiedBins` are the main kinds."""
+class Pages(Protocol):
+    """Some features of a table, served a page at a time."""
 
     @property
     def places(self) -> Places: ...
@@ -101,4 +104,17 @@ class Bins(Protocol):
         """The most groups that one page can hold."""
 
     def pages(self, requests: Sequence[PageRequest]) -> AbstractContextManager[Iterator[BinPage]]:
-        """Gives the requested pages in order. Queue a page's kernels before taking the next, which may evict it."""
+        """Gives the requested pages in order. Queue a page's kernels before taking the next, which may evict it.
+
+        Damage may be reported only on leaving the context, so trust no result before that.
+        """
+
+
+class Bins(Pages, Protocol):
+    """A table's bins. `StoredBins` and `CopiedBins` are the main kinds."""
+
+    def narrowed(self, features: np.ndarray) -> Pages:
+        """Returns pages with the ascending `features` in groups, sparse ones too. They read no other features.
+
+        A request with their `places` may also be given to this object's `pages`, among others.
+        """

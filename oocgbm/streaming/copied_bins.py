@@ -1,17 +1,23 @@
 """Bins copied out of a store and packed anew: some of its features, some of its rows, or both."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from oocgbm.streaming.bins import GROUP_BITS, BinPage, Bins, PageRequest, Places
+from oocgbm.streaming.bins import BinPage, Bins, PageRequest, Pages
+from oocgbm.streaming.chunks import runs_where
+from oocgbm.streaming.copied_entries import CopiedEntries
+from oocgbm.streaming.places import GROUP_BITS, WORD_BYTES, Places
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan
+from oocgbm.streaming.repacking import Repacked, columns_in_strips
 from oocgbm.streaming.row_state import Memory, RowArray
-from oocgbm.streaming.strips import runs_of
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import MOVE, Buffer, Moves
+from oocgbm_storage import FeatureTable
 
 
 class BitRanges(NamedTuple):
@@ -24,7 +30,7 @@ class BitRanges(NamedTuple):
     @classmethod
     def of_features(cls, features: np.ndarray, bits: np.ndarray, source: Places, target: Places) -> Self:
         """Returns the ranges that copy `features` from `source` to `target`. `bits[f]` is feature f's width in bits."""
-        return cls(source.first_bits[features], target.first_bits[features], bits[features])
+        return cls(source.first_bits_of(features), target.first_bits_of(features), bits[features])
 
     @classmethod
     def of_whole_rows(cls, group_widths: np.ndarray) -> Self:
@@ -76,27 +82,66 @@ def copy_row_values(device: Device, source: Buffer, target: Buffer, copy: RowCop
 
 
 class CopiedBins:
-    """`Bins` copied from some features or rows of a store. They live in a `RowArray`, with one line for each group."""
+    """`Bins` copied from some features or rows of a store. The groups are the lines of a `RowArray`."""
 
-    def __init__(self, places: Places, plan: TablePlan, memory: Memory) -> None:
+    def __init__(self, places: Places, features: FeatureTable, plan: TablePlan, memory: Memory) -> None:
         self.places, self.page_groups = places, plan.copied_page_groups
+        """Whoever copies other features in must set `places` first."""
+        self.entries = CopiedEntries(features, plan, memory)
+        self._features, self._pack_buffer = features, memory.pack_buffer
         self._device, self._traffic, self._rows = memory.device, memory.traffic, plan.span_rows
-        groups, self._line_width = len(places.group_widths), int(places.group_widths.max())
-        self._array = RowArray(
-            COPIED_BINS, groups, np.dtype((np.uint8, self._line_width)), plan, memory, self.page_groups
-        )
+        self._lines, self._line_width = len(plan.shape.copied_widths), int(plan.shape.copied_widths.max(initial=0))
+        if not self._lines:
+            return
+        line_type = np.dtype((np.uint8, self._line_width))
+        self._array = RowArray(COPIED_BINS, self._lines, line_type, plan, memory, self.page_groups)
         # The bins start as zeros, since leftover bytes could be read as a bin beyond the end of a histogram.
-        for span in range(len(self._rows)):
-            for first in range(0, groups, self.page_groups):
-                lines = range(first, min(first + self.page_groups, groups))
-                self._device.clear(self._array.blank(span, lines))
-                self._array.save(span, lines)
+        for span, lines in self._each_page(self._lines):
+            self._device.clear(self._array.blank(span, lines))
+            self._array.save(span, lines)
 
     def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[BinPage]]:
-        return contextlib.closing(self._page(self._array.load, span, groups) for span, groups in requests)
+        return contextlib.closing(self._serve(request) for request in requests)
+
+    def narrowed(self, features: np.ndarray) -> Pages:
+        if not len(self.places.sparse) or (self.places.first_bits_of(features) >= 0).all():
+            return self
+        places = Places.in_groups(self._features, features, WORD_BYTES)
+        return Repacked(self, places, self._pack_buffer.page_groups(max(self._rows), places))
+
+    def has_room_for(self, places: Places) -> bool:
+        return len(places.group_widths) <= self._lines and places.group_widths.max(initial=0) <= self._line_width
+
+    def fill(self, source: Repacked) -> None:
+        """Makes this a copy of the features of `source`, for which it must have room. It reads each of them once."""
+        self.places = source.places
+
+        def blank_page(span: int, lines: range) -> BinPage:
+            self._array.blank(span, lines)
+            return self._page(self._array.loaded, span, np.array(lines, np.int32))
+
+        parts = list(self._each_page(len(self.places.group_widths)))
+        requests = [
+            PageRequest(span, np.array(lines, np.int32), into=functools.partial(blank_page, span, lines))
+            for span, lines in parts
+        ]
+        with source.pages(requests) as pages:
+            for part, _ in zip(parts, pages, strict=True):
+                self._array.save(*part)
+        self.entries.fill(source, self.places)
+
+    def reading(self, source: Bins, features: np.ndarray | None = None) -> tuple[Pages, BitRanges]:
+        """Returns the pages of `source` and the bits in them that `copy` needs for these ascending `features`.
+
+        Without `features` it copies whole rows, of a source that has the same places.
+        """
+        if features is None:
+            return source, BitRanges.of_whole_rows(self.places.group_widths)
+        narrowed = source.narrowed(features)
+        return narrowed, BitRanges.of_features(features, self._features.bits, narrowed.places, self.places)
 
     def copy(
-        self, source: Bins, ranges: BitRanges, copies_by_span: Mapping[int, Sequence[RowCopy]] | None = None
+        self, source: Pages, ranges: BitRanges, copies_by_span: Mapping[int, Sequence[RowCopy]] | None = None
     ) -> None:
         """Copies the bits in `ranges` from `source`. `copies_by_span` says which rows go into each span of the copy.
 
@@ -124,7 +169,39 @@ class CopiedBins:
                         self._array.save(span, lines, at)
 
     def verify(self) -> None:
-        self._array.verify()
+        self.entries.verify()
+        if self._lines:
+            self._array.verify()
+
+    def _each_page(self, groups: int) -> Iterator[tuple[int, range]]:
+        """Yields (span, lines) for each page of the first `groups` groups."""
+        for span, first in itertools.product(range(len(self._rows)), range(0, groups, self.page_groups)):
+            yield span, range(first, min(first + self.page_groups, groups))
+
+    def _serve(self, request: PageRequest) -> BinPage:
+        span, groups, rows = request.span, request.groups, self._rows[request.span]
+        if request.sparse:
+            return BinPage(self._device, np.empty(0, np.int64), groups, rows, self.entries.of(span, request.sparse))
+        if request.places is None or request.places is self.places:
+            return self._load(span, groups)
+
+        page, contents = self._pack_buffer.page(rows, request.places, groups), request.places.contents(groups)
+        own_groups, bits = np.divmod(self.places.first_bits_of(contents.features), GROUP_BITS)
+        self.entries.pack(span, contents.take(own_groups < 0), page)
+        wanted = np.unique(own_groups[own_groups >= 0]).astype(np.int32)
+        for first in range(0, len(wanted), self.page_groups):
+            source = self._load(span, wanted[first : first + self.page_groups])
+            chosen = np.isin(own_groups, source.groups)
+            part, strips = contents.take(chosen), source.locations[source.groups.searchsorted(own_groups[chosen])]
+            widths = self.places.group_widths[own_groups[chosen]]
+            columns = columns_in_strips(strips, widths, bits[chosen], self._features.bits[part.features])
+            page.pack_columns(part, columns, np.array([[0, rows]]), adds=True)
+        return page
+
+    def _load(self, span: int, groups: np.ndarray) -> BinPage:
+        if not self._array.is_resident(span):
+            self._traffic.bytes_scanned += len(groups) * self._rows[span] * self._line_width
+        return self._page(self._array.load, span, groups)
 
     def _page(self, fetch: Callable[[int, range, int], Buffer], span: int, groups: np.ndarray) -> BinPage:
         """Returns a page of `groups`. `fetch` is the `RowArray`'s `load`, to read the page, or `edit`, to write it."""
@@ -132,13 +209,12 @@ class CopiedBins:
         for lines, at in _line_runs(groups):
             offsets = line_bytes * np.arange(len(lines))
             locations[at : at + len(lines)] = self._device.locate(fetch(span, lines, at), offsets)
-        if not self._array.is_resident(span):
-            self._traffic.bytes_scanned += len(groups) * line_bytes
         return BinPage(self._device, locations, groups, self._rows[span])
 
 
 def _line_runs(groups: np.ndarray) -> Iterator[tuple[range, int]]:
-    return ((range(groups[run.start], groups[run.stop - 1] + 1), run.start) for run in runs_of(groups))
+    runs = runs_where(groups[1:] == groups[:-1] + 1, len(groups))
+    return ((range(groups[run.start], groups[run.stop - 1] + 1), run.start) for run in runs)
 
 
 def _by_page(first_bits: np.ndarray, ranges: BitRanges, page_groups: int) -> Iterator[tuple[np.ndarray, BitRanges]]:

@@ -1,6 +1,6 @@
 """Gathers some features of a span side by side, for work that needs them all at once, such as walking whole trees.
 
-Each of their groups is read once. If those groups fit one page, that page is used as it is. Otherwise the features are
+Each feature is read once. If they fit one page, that page is used as it is. Otherwise the features are
 packed into a buffer of their own. If even that does not fit the device, they pass through the scratch file, and come
 back one row range at a time.
 """
@@ -13,13 +13,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oocgbm.streaming.bins import GROUP_BITS, BinPage, Bins, PageRequest, Places
+from oocgbm.streaming.bins import BinPage, Bins, PageRequest
 from oocgbm.streaming.copied_bins import BitRanges, moves_of, within_page
+from oocgbm.streaming.places import GROUP_BITS, WORD_BYTES, Places, place_features
 from oocgbm.streaming.row_state import Memory
 from oocgbm_kernels.records import Buffer
-from oocgbm_storage.features import place_features
 
-_WORD_BYTES = 4
 # The length of a row range is a multiple of this, which also keeps its strips aligned.
 _LEAST_RANGE_ROWS = 32
 
@@ -46,8 +45,9 @@ class GatheredSpan:
 class GatheredBins:
     """Some features of a table, which `spans` brings to the device together, one span at a time."""
 
-    def __init__(self, source: Bins, features: np.ndarray, bits: np.ndarray, memory: Memory) -> None:
-        """Plans to gather these distinct `features` of `source`. `bits[f]` is the width in bits of feature f."""
+    def __init__(self, bins: Bins, features: np.ndarray, bits: np.ndarray, memory: Memory) -> None:
+        """Plans to gather these ascending `features` of `bins`. `bits[f]` is the width in bits of feature f."""
+        source = bins.narrowed(features)
         self._source, self._memory, self._device = source, memory, memory.device
         group_of = source.places.groups_of(features)
         self.groups, self.places = np.unique(group_of).astype(np.int32), source.places
@@ -58,20 +58,19 @@ class GatheredBins:
 
     def _pack(self, features: np.ndarray, page_of_feature: np.ndarray, bits: np.ndarray) -> None:
         """Plans to repack `features` into groups of 4 bytes, each filled from one source page (`page_of_feature`)."""
-        first_bits = np.full(len(bits), -1)
+        first_bits = np.empty(len(features), np.int64)
         self._ranges: list[BitRanges] = []
         self._word_starts = [0]
         for index, groups in enumerate(self._source_pages):
             in_page = features[page_of_feature == index]
-            byte_offset, bit_shift = place_features(bits[in_page])
-            word, bit = np.divmod(8 * byte_offset + bit_shift, 8 * _WORD_BYTES)
-            sources = within_page(groups, self._source.places.first_bits[in_page])
-            self._ranges.append(BitRanges(sources, word * GROUP_BITS + bit, bits[in_page]))
-            first_bits[in_page] = (self._word_starts[-1] + word) * GROUP_BITS + bit
-            self._word_starts.append(self._word_starts[-1] + int(word.max()) + 1)
+            targets, words = place_features(bits[in_page], WORD_BYTES)
+            sources = within_page(groups, self._source.places.first_bits_of(in_page))
+            self._ranges.append(BitRanges(sources, targets, bits[in_page]))
+            first_bits[page_of_feature == index] = self._word_starts[-1] * GROUP_BITS + targets
+            self._word_starts.append(self._word_starts[-1] + len(words))
         self.groups = np.arange(self._word_starts[-1], dtype=np.int32)
-        self.places = Places(first_bits, np.full(len(self.groups), _WORD_BYTES))
-        least = len(self.groups) * _WORD_BYTES * _LEAST_RANGE_ROWS
+        self.places = Places(features, first_bits, np.full(len(self.groups), WORD_BYTES))
+        least = len(self.groups) * WORD_BYTES * _LEAST_RANGE_ROWS
         spare = self._memory.spare
         self._buffer = spare if len(spare) >= least else self._device.empty(least, np.uint8)
         self._range_rows = len(self._buffer) // least * _LEAST_RANGE_ROWS
@@ -92,7 +91,7 @@ class GatheredBins:
     def _gather(self, rows: int, pages: Iterator[BinPage]) -> GatheredSpan:
         device, spill = self._device, self._memory.spill
         row_ranges = [range(rows)[first : first + self._range_rows] for first in range(0, rows, self._range_rows)]
-        line_bytes = _WORD_BYTES * min(self._range_rows, rows + -rows % _LEAST_RANGE_ROWS)
+        line_bytes = WORD_BYTES * min(self._range_rows, rows + -rows % _LEAST_RANGE_ROWS)
         is_spilled, range_bytes = len(row_ranges) > 1, len(self.groups) * line_bytes
         offset = spill.borrow(len(row_ranges) * range_bytes) if is_spilled else 0
         locations = device.locate(self._buffer, line_bytes * self.groups.astype(np.int64))

@@ -1,164 +1,203 @@
-"""Brings pages of a store's bins to the kernels, in order.
+"""Brings chunks of a store to the device, in order.
 
-While the kernels work on one page, later ones are read from disk into RAM, and the next ones are copied from there into
-a ring of buffers on the GPU. Strips that are resident on the device are used where they lie. Every other strip is
-checked for damage when it arrives.
+While the kernels work on one *load* of chunks, later ones are read from disk into RAM, and the next ones are copied
+from there into a ring of buffers on the GPU. Chunks that are resident on the device are used where they lie. Every
+other chunk is compared with the store's checksum when it arrives.
 """
 
 import contextlib
-import itertools
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from oocgbm.runtime import progress
-from oocgbm.streaming.arrivals import Arrivals
-from oocgbm.streaming.bins import BinPage, PageRequest, Places
-from oocgbm.streaming.plan import Plan, TablePlan, Tier, strip_bytes
-from oocgbm.streaming.reader import Staging, StripReader
-from oocgbm.streaming.strips import Strips, runs_of
-from oocgbm.streaming.tile_cache import TileCache
+from oocgbm.runtime.faults import Mismatch
+from oocgbm.streaming.chunk_shelves import ChunkShelves
+from oocgbm.streaming.chunks import Chunks, runs_where
+from oocgbm.streaming.plan import Plan, Tier, chunks_in_load
+from oocgbm.streaming.reader import ChunkReader, Read, Staging, abandon
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.protocol import Marker
 from oocgbm_kernels.records import Buffer
 
+# Starting a copy to the GPU takes as long as copying this much. Smaller runs of chunks in RAM are gathered first.
+_LEAST_COPY_BYTES, _FEW_COPIES = 1 << 18, 8
+# Planning a load takes a while, so the queue of reads is filled a few at a time, while the first ones move.
+_LOADS_STARTED_AT_ONCE = 3
+_CHECKS_AT_ONCE = 1024
+
 
 @dataclass
 class _Slot:
-    """One of the GPU buffers that pages are copied into, in turn."""
+    """One of the GPU buffers that loads are copied into, in turn."""
 
     buffer: Buffer
     released: Marker | None = None
-    """The marker that the GPU reaches once its kernels have finished with the page that this buffer held last."""
+    """The marker that the GPU reaches once its kernels have finished with the load that this buffer held last."""
+
+
+class Load:
+    """Chunks that are on the device together. Those not resident there must fit one buffer of the ring."""
+
+    def __init__(self, chunks: Chunks, shelves: ChunkShelves) -> None:
+        self.chunks, self.shelves = chunks, shelves
+        tiers, self.shelf_numbers, self.locations = shelves.find(chunks)
+        """Where each chunk lies on the device, once the load has arrived. Until then, one in RAM has its address."""
+        self.on_disk, self.in_ram = np.flatnonzero(tiers == Tier.DISK), np.flatnonzero(tiers == Tier.HOST)
+        self.absent_bytes = int(chunks.sizes[tiers != Tier.DEVICE].sum())
+        self.buffer: Buffer = None
+        """The chunks that were not resident, back to back: those from disk, and then those from RAM."""
 
 
 class _Fetch:
-    """The state of one page while its strips are brought from their tiers to the device."""
+    """The state of one load while its chunks are brought from their tiers to the device."""
 
-    def __init__(self, cache: TileCache, request: PageRequest) -> None:
-        self.span, self.groups = request
-        self.locations = cache.strip_starts[self.span, self.groups]
-        tiers = cache.plan.shelf_tiers[self.span, self.groups // cache.plan.shelf_groups]
-        self.in_ram, self.on_disk = np.flatnonzero(tiers == Tier.HOST), np.flatnonzero(tiers == Tier.DISK)
-        in_store = cache.plan.shape.first_group + self.groups[self.on_disk]
-        self.read = Strips(cache.store, cache.plan.span_blocks[self.span], in_store)
-        absent_widths = cache.plan.shape.group_widths[self.groups[tiers != Tier.DEVICE]]
-        self.absent_bytes = cache.plan.span_rows[self.span] * int(absent_widths.sum())
+    def __init__(self, load: Load) -> None:
+        self.load, self.from_disk, self.from_ram = load, load.chunks.take(load.on_disk), load.chunks.take(load.in_ram)
+        self.addresses, numbers = load.locations[load.in_ram], load.shelf_numbers[load.in_ram]
+        adjoins = (self.addresses[1:] == (self.addresses + self.from_ram.sizes)[:-1]) & (numbers[1:] == numbers[:-1])
+        self.gathers = np.count_nonzero(~adjoins) > max(self.from_ram.nbytes // _LEAST_COPY_BYTES, _FEW_COPIES)
+        self.copies = [] if self.gathers else runs_where(adjoins, len(numbers))
+        """The runs of `from_ram` that go straight from their shelves to the GPU."""
+        self.staged_bytes = load.absent_bytes if self.gathers else self.from_disk.nbytes
+        self.staging: Staging | None = None
+        self.reads: list[Read] = []
         self.slot: _Slot | None = None
-        self.read_starts = np.empty(0, np.int64)
-        """The offset in `slot.buffer` to which each strip from disk is copied."""
         self.copied: Marker | None = None
-        self.from_ram: Buffer | None = None
-        """The part of `slot.buffer` that the page's strips in RAM are copied to."""
-
-
-def _page_sizes(plan: TablePlan, requests: Sequence[PageRequest]) -> list[int]:
-    return [plan.span_rows[span] * int(plan.shape.group_widths[groups].sum()) for span, groups in requests]
 
 
 class Pager:
-    """Brings pages from RAM or disk to the kernels, ahead of use. A run's stores share its ring of GPU buffers."""
+    """Brings chunks from RAM or disk to the kernels, ahead of use. A run's stores share its ring of GPU buffers."""
 
-    def __init__(self, device: Device, plan: Plan, reader: StripReader, traffic: Traffic) -> None:
-        self._device, self._reader, self._traffic = device, reader, traffic
+    def __init__(self, device: Device, plan: Plan, reader: ChunkReader, traffic: Traffic) -> None:
+        self.device, self.reader, self._traffic = device, reader, traffic
+        self.load_bytes, self.load_chunks = plan.read_ring.slot_bytes, chunks_in_load(plan.read_ring.slot_bytes)
         self._copies = device.new_copy_queue()
         self._free = deque(_Slot(device.empty(plan.gpu_ring.slot_bytes, np.uint8)) for _ in range(plan.gpu_ring.slots))
+        self._sums = device.zeros(_CHECKS_AT_ONCE, np.int64) if not device.is_host else None
+        self._unchecked: list[tuple[ChunkShelves, np.ndarray, int]] = []
+        """For each recent load from RAM: its shelves, their numbers, and the word sum that its checksums should have."""
 
-    def stream(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
-        return self._in_place(cache, requests) if cache.is_on_device else self._fetched(cache, requests)
-
-    def _in_place(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
-        """Yields the pages of a store that is all on the device. It does little, as the GPU idles while it runs."""
-        sizes = _page_sizes(cache.plan, requests)
-        with progress.task("Scanning", sum(sizes), "bytes") as bar:
-            for (span, groups), size in zip(requests, sizes, strict=True):
-                yield BinPage(self._device, cache.strip_starts[span, groups], groups, cache.plan.span_rows[span])
-                bar.advance(size)
-
-    def _fetched(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
-        """Yields the pages of a store that is not all on the device, fetching one ahead for each free GPU buffer."""
-        waiting, further_ahead = itertools.tee(_Fetch(cache, request) for request in requests)
-        fetching, arrivals = deque[_Fetch](), Arrivals(cache, self._copies, len(requests))
-        sizes = _page_sizes(cache.plan, requests)
-        with contextlib.ExitStack() as stack:
-            bar = stack.enter_context(progress.task("Scanning", sum(sizes), "bytes"))
-            reads = (fetch.read for fetch in further_ahead if len(fetch.on_disk))
-            staged = stack.enter_context(contextlib.closing(self._reader.read_ahead(reads)))
-            stack.callback(self._release, fetching)
-            for index in range(len(requests)):
-                while (self._free or not fetching) and (upcoming := next(waiting, None)):
-                    fetching.append(upcoming)
-                    self._start(cache, upcoming, staged)
-                fetch = fetching[0]
-                page = BinPage(self._device, fetch.locations, fetch.groups, cache.plan.span_rows[fetch.span])
-                if fetch.copied:
-                    fetch.copied.synchronize()
-                    fetch.copied = None
-                if fetch.from_ram is not None:
-                    arrivals.note(fetch.span, fetch.groups[fetch.in_ram], fetch.from_ram)
-                if len(fetch.on_disk) and fetch.slot:
-                    self._reader.check(fetch.read, fetch.slot.buffer, fetch.read_starts)
-                if index == len(requests) - 1:  # The caller does not come back after its last page.
-                    arrivals.check()
-                yield page
-                self._release([fetching.popleft()])
-                bar.advance(sizes[index])
-
-    def _release(self, fetches: Sequence[_Fetch]) -> None:
-        for fetch in fetches:
-            if fetch.copied:
-                fetch.copied.synchronize()
-            if fetch.slot:
-                fetch.slot.released = self._device.mark()
-                self._free.append(fetch.slot)
-
-    def _start(self, cache: TileCache, fetch: _Fetch, staged: Iterator[Staging]) -> None:
-        """Starts to bring `fetch`'s strips to the device, and sets their locations. `staged` yields those from disk."""
-        if not fetch.absent_bytes:
-            return
-        self._traffic.count_fetch(fetch.absent_bytes, self._device)
-        if self._device.is_host:
-            fetch.locations[fetch.on_disk] = self._device.locate(next(staged).buffer, fetch.read.bounds[:-1])
-            return
-        fetch.slot = self._free.popleft()
-        if fetch.slot.released:
-            fetch.slot.released.synchronize()
-        target, filled = fetch.slot.buffer, 0
+    @contextlib.contextmanager
+    def fetching(self, loads: Iterable[Load]) -> Iterator[Iterator[Load]]:
+        """Gives each of `loads` once it has arrived. It is valid until the next is taken."""
         try:
-            if len(fetch.in_ram):
-                filled = self._copy_from_shelves(cache, fetch, target)
-                fetch.from_ram = target[:filled]
-            if len(fetch.on_disk):
-                staging, bounds = next(staged), fetch.read.bounds
-                self._copies.copy(target, filled, staging.buffer[: bounds[-1]])
-                staging.emptied = fetch.copied = self._copies.mark()
-                fetch.read_starts = filled + bounds[:-1]
-                fetch.locations[fetch.on_disk] = self._device.locate(target, fetch.read_starts)
+            with contextlib.closing(self._fetch(map(_Fetch, loads))) as arrived:
+                yield arrived
+        except Mismatch:
+            self._check_copies_from_ram()  # Damage found there may be the cause, and must not stay in the cache.
+            raise
+        self._check_copies_from_ram()
+
+    def _fetch(self, waiting: Iterator[_Fetch]) -> Generator[Load]:
+        reading, copying, upcoming = deque[_Fetch](), deque[_Fetch](), next(waiting, None)
+        try:
+            while upcoming or reading or copying:
+                for _ in range(_LOADS_STARTED_AT_ONCE):
+                    if not upcoming or len(reading) > self.reader.ring.slots:
+                        break
+                    if upcoming.staged_bytes:
+                        upcoming.staging = self.reader.borrow(must_wait=not (reading or copying))
+                        if not upcoming.staging:
+                            break
+                    reading.append(upcoming)
+                    self._start_reading(upcoming)
+                    upcoming = next(waiting, None)
+                while reading and (not copying or (self._free and all(read.done() for read in reading[0].reads))):
+                    copying.append(reading.popleft())
+                    self._start_copying(copying[-1])
+                self._await(copying[0])
+                yield copying[0].load
+                self._release(copying.popleft())
         finally:
-            fetch.copied = fetch.copied or self._copies.mark()
+            abandon(read for fetch in (*reading, *copying) for read in fetch.reads)
+            for fetch in (*reading, *copying):
+                self._release(fetch)
 
-    def _copy_from_shelves(self, cache: TileCache, fetch: _Fetch, target: Buffer) -> int:
-        """Starts to copy the page's strips that are in RAM to the start of `target`. Returns the bytes they take."""
-        groups, sources = fetch.groups[fetch.in_ram], fetch.locations[fetch.in_ram]
-        sizes = strip_bytes(cache.plan.span_rows[fetch.span], cache.plan.shape.group_widths[groups])
-        offsets = np.cumsum(sizes) - sizes
-        fetch.locations[fetch.in_ram] = self._device.locate(target, offsets)
-        for run in runs_of(groups, groups // cache.plan.shelf_groups):
-            shelf = cache.host_shelf(fetch.span, int(groups[run.start]))
-            self._copies.copy(target, int(offsets[run.start]), shelf[sources[run.start] :][: sizes[run].sum()])
-        return int(sizes.sum())
+    def _start_reading(self, fetch: _Fetch) -> None:
+        if not fetch.staging:
+            return
+        target = fetch.staging.buffer
+        self.reader.start(fetch.from_disk, target, fetch.reads, check=self.device.is_host)
+        if fetch.gathers:
+            after_disk = target[fetch.from_disk.nbytes :]
+            self.reader.start_gathering(fetch.addresses, fetch.from_ram.sizes, after_disk, fetch.reads)
 
+    def _start_copying(self, fetch: _Fetch) -> None:
+        """Waits for the reads of `fetch`, starts to copy its chunks to the device, and sets their locations."""
+        load, staging = fetch.load, fetch.staging
+        if not load.absent_bytes:
+            return
+        self.reader.finish(fetch.reads)
+        self._traffic.count_fetch(load.absent_bytes, self.device)
+        if self.device.is_host and staging:
+            load.buffer = staging.buffer
+        else:
+            load.buffer = self._copy_to_gpu(fetch)
+        load.locations[load.on_disk] = self.device.locate(load.buffer, fetch.from_disk.offsets)
+        load.locations[load.in_ram] = self.device.locate(load.buffer, fetch.from_disk.nbytes + fetch.from_ram.offsets)
 
-class StoredBins:
-    """The `Bins` of a store, served from its cache where they are resident and through the pager where they are not."""
+    def _copy_to_gpu(self, fetch: _Fetch) -> Buffer:
+        slot = fetch.slot = self._free.popleft()
+        if slot.released:
+            slot.released.synchronize()
+        load, sizes, filled = fetch.load, fetch.from_ram.sizes, fetch.staged_bytes
+        try:
+            if fetch.staging:
+                self._copies.copy(slot.buffer, 0, fetch.staging.buffer[:filled])
+            for run in fetch.copies:
+                number, size = load.shelf_numbers[load.in_ram[run.start]], int(sizes[run].sum())
+                self._copies.copy(slot.buffer, filled, load.shelves.in_ram(number, fetch.addresses[run.start], size))
+                filled += size
+        finally:
+            fetch.copied = self._copies.mark()
+            if fetch.staging:
+                fetch.staging.emptied = fetch.copied
+                self.reader.give_back(fetch.staging)
+                fetch.staging = None
+        return slot.buffer
 
-    def __init__(self, cache: TileCache, pager: Pager) -> None:
-        self._cache, self._pager = cache, pager
-        self.places = Places.of_store(cache.store.features, cache.plan.shape.groups)
-        self.page_groups = cache.plan.page_groups
+    def _await(self, fetch: _Fetch) -> None:
+        """Waits until the chunks of `fetch` are on the GPU, and checks them."""
+        if not fetch.copied:
+            return
+        load, kernels, from_disk, from_ram = fetch.load, self.device.kernels, fetch.from_disk, fetch.from_ram
+        # Waiting for the checksums of every load would slow a scan from RAM by a quarter. So they are only added up.
+        expected = int(from_ram.checksums().view(np.uint32).sum()) if len(load.in_ram) else 0
+        fetch.copied.synchronize()
+        if len(load.in_ram):
+            found = kernels.checksum_ranges(load.buffer, from_disk.nbytes + from_ram.offsets, from_ram.sizes)
+            assert self._sums is not None
+            kernels.add_word_sums(found.view(np.uint32)[None], 1, None, self._sums[len(self._unchecked) :][:1])
+            self._unchecked.append((load.shelves, np.unique(load.shelf_numbers[load.in_ram]), expected))
+            if len(self._unchecked) == _CHECKS_AT_ONCE:
+                self._check_copies_from_ram()
+        if len(load.on_disk):
+            found = kernels.checksum_ranges(load.buffer, from_disk.offsets, from_disk.sizes)
+            for index in np.flatnonzero(from_disk.checksums() != self.device.get(found))[:1].tolist():
+                # If the file itself is damaged, reading it again with a check raises an error that names it.
+                ((block, numbers, _),) = from_disk.take(slice(index, index + 1)).by_block()
+                from_disk.store.read_chunks(block, numbers, np.empty(from_disk.sizes[index], np.uint8))
+                raise Mismatch(f"{from_disk.describe(index)} is sound on disk, but reached the GPU damaged")
 
-    def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[BinPage]]:
-        return contextlib.closing(self._pager.stream(self._cache, requests))
+    def _check_copies_from_ram(self) -> None:
+        if not self._unchecked:
+            return
+        unchecked, self._unchecked = self._unchecked, []
+        sums = self.device.get(self._sums).tolist()
+        self.device.clear(self._sums)
+        for (shelves, numbers, expected), found in zip(unchecked, sums, strict=False):
+            if found != expected:
+                self._copies.mark().synchronize()  # Later loads may be coming from a shelf that is about to be dropped.
+                raise Mismatch(shelves.diagnose(numbers))
+
+    def _release(self, fetch: _Fetch) -> None:
+        if fetch.copied:
+            fetch.copied.synchronize()
+        if fetch.staging:
+            self.reader.give_back(fetch.staging)
+        if fetch.slot:
+            fetch.slot.released = self.device.mark()
+            self._free.append(fetch.slot)

@@ -8,18 +8,33 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oocgbm.streaming.places import WORD_BYTES, Places
 from oocgbm_kernels.records import CELL_BYTES
 
 COPIED_BINS = "copied bins"
 """The name of the `RowArray` with the bins of a working set, or of the features that look-ahead guesses with."""
 
 STRIP_ALIGNMENT = 4096
-"""In memory a strip starts on a multiple of this many bytes, so that direct I/O can read straight into it."""
+"""In memory a strip starts on a multiple of this many bytes."""
+
+GPU_GRANULE = 2 << 20
+"""The driver hands out GPU memory in units of this size. Smaller allocations share one."""
 
 
 def strip_bytes(rows: int, widths: np.ndarray) -> np.ndarray:
     """Returns the bytes that a strip of `rows` rows takes in memory, padded, for each of `widths` (bytes per row)."""
     return -(-rows * widths.astype(np.int64) // STRIP_ALIGNMENT) * STRIP_ALIGNMENT
+
+
+def allocated_bytes(sizes: np.ndarray | int) -> np.ndarray:
+    """Returns the GPU memory that buffers of these `sizes` really take."""
+    sharing = np.maximum(GPU_GRANULE // sizes, 1)
+    return np.where(sizes < GPU_GRANULE, GPU_GRANULE // sharing, -(-sizes // GPU_GRANULE) * GPU_GRANULE)
+
+
+def chunks_in_load(load_bytes: int) -> int:
+    """Returns the most chunks in a load of `load_bytes`. That keeps their tables small, and in a GPU's pool of buffers."""
+    return min(max(load_bytes // 256, 256), 10_000)
 
 
 class Tier(IntEnum):
@@ -39,24 +54,39 @@ class TableShape:
     block_starts: np.ndarray
     live_blocks: np.ndarray
     """Whether each block holds a row that the run uses. The other blocks are never read."""
-    group_widths: np.ndarray
-    """The bytes per row of each group in the store. It is empty for a table that has only copied bins."""
-    tile_groups: int
+    places: Places
+    """The features of the store that the run scans, and may keep in memory. A table of only copied bins has none."""
     state_bytes: dict[str, int]
     """The bytes per row of each array of row state, by name."""
     grows_trees: bool
+    dense_bytes: int = 0
+    """The bytes of the chunks that hold the dense features of `places`, in the live blocks."""
+    entry_bytes: int = 0
+    """The same for the sparse features."""
+    chunks: int = 0
+    """The number of all those chunks."""
+    largest_chunk: int = 0
+    """The bytes of the largest chunk in the live blocks, of any feature."""
     copied_widths: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
-    first_group: int = 0
-    """The store's number for this worker's first group. The plan and the pages count groups from that one."""
+    copied_entry_bytes: int = 0
+    """The bytes that the copy's entries of sparse features are expected to take."""
     is_cached: bool = True
     """Whether the plan may keep the bins in memory. It is False for bins that are read only once."""
-    stored_bytes: int = 0
-    """The bytes that the table's bins take in the store's files, and so the cost of reading them all."""
+    keeps_pages: bool = True
+    """Whether the dense bins on the device are kept packed. Otherwise they are chunks, and packed for each tree."""
 
     @property
-    def groups(self) -> range:
-        """The groups that this worker reads, numbered as in the store. `group_widths` has an entry for each."""
-        return range(self.first_group, self.first_group + len(self.group_widths))
+    def group_widths(self) -> np.ndarray:
+        return self.places.group_widths
+
+    @property
+    def has_copies(self) -> bool:
+        return len(self.copied_widths) + self.copied_entry_bytes > 0
+
+    @property
+    def stored_bytes(self) -> int:
+        """The bytes that the table's bins take in the store's files, and so the cost of reading them all."""
+        return self.dense_bytes + self.entry_bytes
 
     @cached_property
     def rows(self) -> int:
@@ -72,8 +102,8 @@ class TableShape:
 
     @property
     def page_bytes(self) -> int:
-        """The bytes that all the table's stored bins take once they are in memory, without padding."""
-        return self.rows * self.row_bytes
+        """The bytes that all the table's bins take in pages, without padding."""
+        return self.rows * self.row_bytes + self.entry_bytes
 
     @cached_property
     def arrays(self) -> dict[str, int]:
@@ -84,7 +114,12 @@ class TableShape:
     @cached_property
     def block_strip_bytes(self) -> int:
         """The bytes of the largest strip of a single block, padding included. A page must hold at least this much."""
-        return int(strip_bytes(self.block_rows, np.concatenate([self.group_widths, self.copied_widths])).max())
+        return int(strip_bytes(self.block_rows, np.array(self.widest_group)))
+
+    @cached_property
+    def widest_group(self) -> int:
+        """The most bytes of a row in any strip. Sparse features are packed into strips of one word, to split rows."""
+        return int(np.concatenate([self.group_widths, self.copied_widths]).max(initial=WORD_BYTES))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +131,9 @@ class Job:
     cell_starts: np.ndarray
     """The index of each group's first cell in a histogram. A last entry is the total of cells."""
     copied_cell_starts: np.ndarray | None
-    """Each group's first cell, and then the total, in a histogram of the copied bins. None if nothing is copied."""
+    """The same for the features of a working set or of look-ahead, or None if the run has neither."""
+    group_cells: int
+    """The most cells that one group can have in a histogram, of any choice of features."""
     bands: int
     layout_bytes: int
     feature_bytes: int
@@ -109,6 +146,14 @@ class Job:
     """The histograms needed to search a grown tree's nodes in one scan (`scan.finder.survey`), or 0 if never done."""
     scans_rarely: bool
     """Whether trees grow on a working set, so that the store is scanned only to refresh that."""
+    tree_share: float = 1
+    """If below 1, each batch of trees scans only this share of the features: those that `feature_fraction` draws."""
+    most_trees: int | None = None
+    """The most trees that should share a scan."""
+
+    @property
+    def narrows(self) -> bool:
+        return self.tree_share < 1
 
 
 @dataclass(frozen=True)
@@ -122,6 +167,10 @@ class Budgets:
     row_list_bytes: int
     is_integrated: bool = False
     """Whether the GPU's memory is the machine's RAM, so that both budgets are parts of `host_memory`."""
+    is_warm: bool = False
+    """Whether an earlier run has left bins in memory."""
+    has_pages: bool = False
+    """Whether it has left pages of the training data on the device."""
 
     @property
     def device_bytes(self) -> int:
@@ -133,7 +182,7 @@ class TablePlan:
     """How one table is cut up, and in which tier each part lives.
 
     A *span* is the consecutive blocks that are worked on together, and a *page* holds up to `page_groups` groups of one
-    span. A *shelf* is one run of `shelf_groups` groups of one span, and lives in one tier.
+    span. A *shelf* of pages is `shelf_groups` groups of one span. The bins that are in no such shelf stay chunks.
     """
 
     shape: TableShape
@@ -141,10 +190,18 @@ class TablePlan:
     page_groups: int
     copied_page_groups: int
     shelf_groups: int
-    shelf_tiers: np.ndarray
-    """The `Tier` of each shelf, as an array [spans, shelves of a span]."""
+    has_pages: np.ndarray
+    """Whether each shelf is kept on the device, as an array [spans, shelves of a span]."""
     array_tiers: dict[str, np.ndarray]
     """For each `RowArray` in `shape.arrays`, by name: the `Tier` of each of its spans."""
+    chunk_bytes: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))
+    """The bytes of chunks in each tier."""
+    chunk_room: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys((Tier.DEVICE, Tier.HOST), 0))
+    """The memory that those chunks may take, with the rounding of their buffers."""
+    copied_entry_room: int = 0
+    """The bytes on the device for the copy's entries. The rest go to the scratch file."""
+    spare_bytes: int = 0
+    """The bytes on the device that the cache may borrow while it loads."""
 
     @cached_property
     def spans(self) -> list[range]:
@@ -156,10 +213,27 @@ class TablePlan:
     def span_rows(self) -> list[int]:
         return [len(rows) for rows in self.spans]
 
-    def bin_bytes(self, tier: Tier) -> int:
+    @property
+    def packed_bytes(self) -> int:
+        """The bytes of the shelves of pages, without padding."""
         widths = self.shape.group_widths.astype(np.int64)
         shelf_widths = np.add.reduceat(widths, np.arange(0, len(widths), self.shelf_groups))
-        return int(np.outer(self.span_rows, shelf_widths)[self.shelf_tiers == tier].sum())
+        return int(np.outer(self.span_rows, shelf_widths)[self.has_pages].sum())
+
+    def bin_bytes(self, tier: Tier) -> int:
+        return self.chunk_bytes[tier] + (self.packed_bytes if tier == Tier.DEVICE else 0)
+
+    def copied_bytes(self, tier: Tier) -> int:
+        entries = {
+            Tier.DEVICE: self.copied_entry_room,
+            Tier.DISK: self.shape.copied_entry_bytes - self.copied_entry_room,
+        }
+        return self.array_bytes(tier, [COPIED_BINS]) + entries.get(tier, 0)
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether all the table's bins stay on the device."""
+        return not (self.chunk_bytes[Tier.HOST] or self.chunk_bytes[Tier.DISK])
 
     def array_bytes(self, tier: Tier, names: Iterable[str]) -> int:
         rows, sizes = np.array(self.span_rows), self.shape.arrays
@@ -193,7 +267,9 @@ class Plan:
     read_ring: Ring
     """The buffers in RAM that files are read into."""
     gpu_ring: Ring
-    """The buffers on the GPU that pages are copied into. It has no slots if every bin is resident."""
+    """The buffers on the GPU that chunks are copied into."""
+    pack_bytes: int
+    """The size of the buffer on the device that pages are packed into."""
     readers: int
     metric_bytes: int
     transfer_bytes: int
@@ -210,7 +286,7 @@ class Plan:
         A panel of over `page_groups` groups is cut down to whole pages, unless it is the last.
         """
         room = self.histogram_bytes // CELL_BYTES
-        slots = min(self.trees_at_once * slots_per_tree, room // int(np.diff(cell_starts).max()))
+        slots = min(self.trees_at_once * slots_per_tree, room // int(np.diff(cell_starts).max(initial=1)))
         runs, first, groups = [], 0, len(cell_starts) - 1
         while first < groups:
             stop = int(np.searchsorted(cell_starts, cell_starts[first] + room // slots, side="right")) - 1
@@ -218,4 +294,6 @@ class Plan:
                 stop -= (stop - first) % page_groups
             runs.append(range(first, stop))
             first = stop
-        return Panels(runs, max(int(cell_starts[run.stop] - cell_starts[run.start]) for run in runs), slots)
+        return Panels(
+            runs, max(int(cell_starts[run.stop] - cell_starts[run.start]) for run in runs) if runs else 0, slots
+        )

@@ -15,6 +15,7 @@ from oocgbm.runtime import progress
 from oocgbm.runtime.faults import DamagedCache
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan, Tier
+from oocgbm.streaming.repacking import PackBuffer
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer
@@ -32,6 +33,9 @@ class Memory(NamedTuple):
     """The most bytes of row state that are brought to the host at once."""
     spare: Buffer
     """A uint8 buffer on the device that anything may use while no tree is growing."""
+    pack_buffer: PackBuffer
+    load_bytes: int
+    """The most bytes of chunks that are brought to the device at once."""
 
 
 class _View(NamedTuple):

@@ -15,6 +15,7 @@ from oocgbm_kernels.cpu.gains import (
     only_split,
     raise_gain,
     split_gain,
+    step_of,
 )
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import (
@@ -100,7 +101,7 @@ def _try_lowest_and_highest(cells: np.ndarray, node: NodeSums, search: Any, rule
 
 @compiled
 def _cells_of(histogram: np.ndarray, first_cell: int, lane: Any) -> np.ndarray:
-    return histogram[first_cell + lane.first_cell :: LANES][: lane.num_bins]
+    return histogram[first_cell + lane.first_cell :: step_of(lane)][: lane.num_bins]
 
 
 @compiled

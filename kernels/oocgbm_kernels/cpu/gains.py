@@ -7,6 +7,7 @@ import numpy as np
 
 from oocgbm_kernels.cpu.partition import hash_row
 from oocgbm_kernels.cpu.threads import compiled, inlined
+from oocgbm_kernels.records import LANES
 from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
 
 _plain_output, _smoothed_output = compiled(plain_output), compiled(smoothed_output)
@@ -31,6 +32,12 @@ def node_sums(search: Any, bucket_rows: np.ndarray, rules: SplitRules) -> NodeSu
     gradient, hessian = search.gradient * search.gradient_unit, search.hessian * search.hessian_unit + 2.0 * EPSILON
     output = _plain_output(gradient, hessian, rules) if search.is_root else search.output
     return NodeSums(gradient, hessian, rows / hessian * search.hessian_unit, output, rows)
+
+
+@compiled
+def step_of(lane: Any) -> int:
+    """Returns how many cells apart the bins of the feature `lane` lie in a histogram."""
+    return LANES if lane.omitted_bin < 0 else 1
 
 
 @compiled

@@ -10,6 +10,7 @@ import xxhash
 from oocgbm_kernels.cpu import (
     category_search,
     copy_bits,
+    entries,
     histogram,
     leaves,
     partition,
@@ -19,17 +20,21 @@ from oocgbm_kernels.cpu import (
     word_sums,
 )
 from oocgbm_kernels.cpu import gradients as losses
+from oocgbm_kernels.cpu.packing import ROWS_AT_ONCE, pack_columns
 from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_queries, run_ranges
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
     CELL_BYTES,
     LANES,
     BestSplits,
+    BucketedRows,
     Buffer,
+    EntryFilter,
     LeafTotals,
     Loss,
     LossRules,
     Moves,
+    Packing,
     Page,
     Panel,
     RankRules,
@@ -65,6 +70,19 @@ def _columns(inputs: RowInputs, selected: np.ndarray | None) -> losses.Inputs:
 def _numbering(row_numbers: np.ndarray | int) -> tuple[int, np.ndarray]:
     """Returns (first number, empty array) for an int, which means consecutive rows, or else (0, `row_numbers`)."""
     return row_numbers if isinstance(row_numbers, int) else 0, _or_empty(row_numbers, np.int64)
+
+
+def _word_buckets(node_buckets: np.ndarray) -> np.ndarray:
+    """Returns the bucket for each value that a row can have in `nodes`. Rows out of the bag have none."""
+    word_buckets = np.repeat(node_buckets, 2, axis=1)
+    word_buckets[:, 1::2] = -1
+    return word_buckets
+
+
+def _bucket_addresses(buckets: np.ndarray, panel: Panel, histograms: np.ndarray) -> np.ndarray:
+    """Returns the address that cell 0 would have in each bucket's histogram, of which `histograms` holds a panel."""
+    slots = buckets["slot"].astype(np.int64)
+    return histograms.ctypes.data + slots * histograms.strides[0] - panel.cells.start * CELL_BYTES
 
 
 class CpuKernels:
@@ -149,17 +167,9 @@ class CpuKernels:
             np.empty(capacity, np.int32), np.empty((capacity, 2), np.int64), np.empty(buckets + 1, np.int64)
         )
 
-    def list_rows(
-        self,
-        nodes: Buffer,
-        gradients: Buffer,
-        node_buckets: Buffer,
-        buckets: Buffer,
-        lists: RowLists,
-        bucket_rows: Buffer,
-    ) -> None:
-        word_buckets = np.repeat(node_buckets, 2, axis=1)
-        word_buckets[:, 1::2] = -1
+    def list_rows(self, bucketed: BucketedRows, lists: RowLists, bucket_rows: Buffer) -> None:
+        (nodes, gradients, node_buckets, buckets) = bucketed
+        word_buckets = _word_buckets(node_buckets)
         rows, parts = nodes.shape[1], count_parts(self._threads, nodes.size)
         shares = [(rows * part // parts, rows * (part + 1) // parts) for part in range(parts)]
 
@@ -193,8 +203,7 @@ class CpuKernels:
         work_items = len(page.groups) * int(lists.bucket_starts[len(buckets)])
         if work_items == 0:
             return
-        slots = buckets["slot"].astype(np.int64)
-        addresses = histograms.ctypes.data + slots * histograms.strides[0] - panel.cells.start * CELL_BYTES
+        addresses = _bucket_addresses(buckets, panel, histograms)
         group_cells = layout.groups["cells"][page.groups]
 
         def build(start: int, stop: int) -> tuple[np.ndarray, int, int]:
@@ -208,7 +217,18 @@ class CpuKernels:
         for aside, strip, bucket in run_ranges(self._threads, work_items, LANES // 2, build):
             if strip >= 0:
                 first = layout.groups["first_cell"][page.groups[strip]] - panel.cells.start
-                histograms[slots[bucket], first : first + len(aside)] += aside
+                histograms[buckets["slot"][bucket], first : first + len(aside)] += aside
+
+    def add_entries(
+        self, chunks: Buffer, layout: LayoutTables, bucketed: BucketedRows, panel: Panel, histograms: Buffer
+    ) -> None:
+        nodes, gradients, node_buckets, buckets = bucketed
+        rows = (nodes, gradients, _word_buckets(node_buckets), buckets, _bucket_addresses(buckets, panel, histograms))
+        add = partial(entries.add_entries, chunks, layout.sparse_cells, *rows, panel.cells.stop)
+        # Threads take different features, so that no two add to one cell.
+        parts = count_parts(self._threads, int(chunks["entries"].sum()) * len(nodes))
+        bounds = entries.cut_features(chunks, panel.sparse.start, panel.sparse.stop, parts).tolist()
+        run_parts(self._threads, parts, lambda part: add(bounds[part], bounds[part + 1]))
 
     def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
         run_ranges(self._threads, len(panel.cells), len(sums), partial(histogram.add_slots, sums, histograms))
@@ -259,6 +279,18 @@ class CpuKernels:
             node_sums -= spent
             score_sums += change
 
+    def pack_columns(self, packing: Packing, target: Page) -> None:
+        columns, word_starts, widths, row_ranges, most_rows, adds = packing
+        runs = -(-most_rows // ROWS_AT_ONCE)
+        work = partial(pack_columns, columns, word_starts, widths, row_ranges, adds, target.strips, runs)
+        run_ranges(self._threads, len(columns) * len(widths) * runs, 4 * min(most_rows, ROWS_AT_ONCE), work)
+
+    def select_entries(self, chunks: Buffer, kept: EntryFilter, targets: Buffer | None) -> Buffer:
+        counts, targets = np.empty(len(chunks), np.int32), chunks[:0] if targets is None else targets
+        work = partial(entries.select_entries, chunks, *kept, targets, counts)
+        run_ranges(self._threads, len(chunks), int(chunks["entries"].mean()), work)
+        return counts
+
     def copy_bits(
         self, source: Page, source_rows: Buffer | int, moves: Moves, target: Page, first_target_row: int
     ) -> None:
@@ -271,6 +303,11 @@ class CpuKernels:
         sums = run_ranges(self._threads, words.shape[1], max(len(words) // 4, 1), partial(word_sums.sum_words, words))
         totals += sign * sum(sums) - (0 if expected is None else expected)
 
-    def checksum_strips(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        parts = map(slice, starts.tolist(), (starts + sizes).tolist())
-        return np.array([xxhash.xxh3_64_intdigest(buffer[part].data) for part in parts], np.uint64)
+    def checksum_ranges(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> Buffer:
+        ranges, memory = list(map(slice, starts.tolist(), (starts + sizes).tolist())), buffer.data
+
+        def checksum(first: int, stop: int) -> list[int]:
+            return [xxhash.xxh3_64(memory[part]).intdigest() for part in ranges[first:stop]]
+
+        parts = run_ranges(self._threads, len(ranges), int(sizes.mean()) // 16, checksum)
+        return np.array([value for part in parts for value in part], np.uint64)

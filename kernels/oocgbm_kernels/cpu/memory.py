@@ -1,10 +1,13 @@
-"""Gives numba code raw addresses, by which pages locate their strips: loads, stores, prefetches and vector adds."""
+"""Gives numba code raw addresses, by which pages locate their strips: loads, stores, prefetches and vector steps."""
 
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+
+from oocgbm_kernels.cpu.threads import inlined
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _CELL = ir.VectorType(_INT64, 2)
@@ -26,6 +29,45 @@ def _loader(bits: int) -> Any:
 
 
 load_uint8, load_uint16, load_uint32 = _loader(8), _loader(16), _loader(32)
+
+
+@intrinsic
+def _as_pointer(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _pointer(builder, arguments[0], ir.IntType(8))
+
+    return types.voidptr(types.int64), generate
+
+
+@inlined
+def array_at(address: int, length: int, dtype: type) -> Any:
+    """Returns the memory at `address` as an array. Loops over arrays are vectorised, and those over addresses are not."""
+    return numba.carray(_as_pointer(address), length, dtype)
+
+
+@intrinsic
+def transpose_bytes(context: Any, lines: Any, first: Any, target: Any, step: Any) -> Any:
+    """Transposes 16 x 16 bytes. Byte `first + j` of line i becomes byte i at `target + j * step`.
+
+    `lines` is the address of the 16 lines' int64 addresses.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lines, first, target, step = arguments
+        side, half = 16, 8
+        vector, order = ir.VectorType(ir.IntType(8), side), ir.VectorType(_INT32, side)
+        starts = (builder.load(_pointer(builder, builder.add(lines, _INT64(8 * i)), _INT64)) for i in range(side))
+        vectors = [builder.load(_pointer(builder, builder.add(start, first), vector), align=1) for start in starts]
+        # Interleaving each vector with the one 8 later moves a bit from the line's number to the byte's.
+        zips = [order([low + i // 2 + i % 2 * side for i in range(side)]) for low in (0, half)]
+        for _ in range(4):
+            vectors = [builder.shuffle_vector(vectors[i], vectors[i + half], one) for i in range(half) for one in zips]
+        for row, values in enumerate(vectors):
+            place = builder.add(target, builder.mul(step, _INT64(row)))
+            builder.store(values, _pointer(builder, place, vector), align=1)
+        return context.get_dummy_value()
+
+    return types.none(*[types.int64] * 4), generate
 
 
 @intrinsic

@@ -15,6 +15,7 @@ from oocgbm_kernels.cpu.gains import (
     only_split,
     raise_gain,
     split_gain,
+    step_of,
 )
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import (
@@ -66,7 +67,7 @@ def _sweep_bins(
     gradient_unit, hessian_unit = search.gradient_unit, search.hessian_unit
     for step in range(steps):
         bin = first_bin + direction * step
-        cell = u64(lane.first_cell + bin * LANES)
+        cell = u64(lane.first_cell + bin * step_of(lane))
         if bin == zero_bin:
             continue
         if step and not (cells[cell, 0] or cells[cell, 1]) and only_threshold < 0:
@@ -107,12 +108,16 @@ def _search_feature(
     total_gradient = total_hessian = 0
     subtracts = search.sibling_slot >= 0
     for bin in range(lane.num_bins):
-        cell = u64(lane.first_cell + bin * LANES)
+        cell = u64(lane.first_cell + bin * step_of(lane))
         if subtracts:
             cells[cell, 0] -= sibling[cell, 0]
             cells[cell, 1] -= sibling[cell, 1]
         total_gradient += cells[cell, 0]
         total_hessian += cells[cell, 1]
+    if lane.omitted_bin >= 0:
+        cells[lane.first_cell + lane.omitted_bin, 0] += search.gradient - total_gradient
+        cells[lane.first_cell + lane.omitted_bin, 1] += search.hessian - total_hessian
+        total_gradient, total_hessian = search.gradient, search.hessian
     best.gradient, best.hessian, best.rows = total_gradient, total_hessian, node.rows
     best.left_gradient = best.left_hessian = best.left_rows = best.threshold = best.missing_left = 0
     best.gain, best.feature, best.kind = 0.0, NO_FEATURE, BY_THRESHOLD
@@ -135,7 +140,7 @@ def _search_feature(
         if nan_picks_side and lane.flags & FIRST_BIN_IS_COMMONEST:
             uncounted += rows
             for bin in range(lane.num_bins):
-                uncounted -= estimate_rows(cells[lane.first_cell + bin * LANES, 1], rows_per_hessian)
+                uncounted -= estimate_rows(cells[lane.first_cell + bin * step_of(lane), 1], rows_per_hessian)
         _sweep_bins(cells, lane, up, zero, lane.num_bins - 1, uncounted, rows_per_hessian, search, output, rules, best)
     elif lane.flags & HAS_NAN_BIN:
         best.missing_left = 0
@@ -169,6 +174,9 @@ def search_bands(
     for task in range(start, stop):
         band, index = first_band + task // len(searches), task % len(searches)
         search = searches[index]
+        if masks[search.parent_mask, band] == 0:
+            masks[search.mask, band] = 0
+            continue
         node = node_sums(search, bucket_rows, rules)
         cells = histograms[search.slot, band_cells[band] - panel_first_cell :]
         sibling = histograms[search.sibling_slot, band_cells[band] - panel_first_cell :]

@@ -15,9 +15,9 @@ struct Rank {
 // 1 + i, 33 + i, ...; when that one is taken, the whole warp looks for its successor.
 class CategoryOrder {
  public:
-  __device__ CategoryOrder(const Cell* cells, int num_bins, int sign, const NodeSums& node, const NodeSearch& search,
+  __device__ CategoryOrder(const Cell* cells, const FeatureLane& lane, int sign, const NodeSums& node, const NodeSearch& search,
                            const Rules& rules)
-      : cells_(cells), num_bins_(num_bins), sign_(sign), node_(node), search_(search), rules_(rules) {
+      : cells_(cells), num_bins_(lane.num_bins), step_(step_of(lane)), sign_(sign), node_(node), search_(search), rules_(rules) {
     int lane_count = 0;
     lane_next_ = first_after({0.0, 0}, 1 + threadIdx.x % WARP, WARP, lane_count);
     count = warp_sum(lane_count);
@@ -42,7 +42,7 @@ class CategoryOrder {
   __device__ Rank first_after(const Rank& previous, int first_bin, int step, int& counted) const {
     Rank first = {0.0, 0};
     for (int bin = first_bin; bin < num_bins_; bin += step) {
-      Cell cell = cells_[bin * GROUP_BYTES];
+      Cell cell = cells_[bin * step_];
       if ((double)estimate_rows(cell.hessian, node_.rows_per_hessian) < rules_.cat_smooth) continue;
       counted++;
       double weight = (double)cell.hessian * search_.hessian_unit + rules_.cat_smooth;
@@ -61,7 +61,7 @@ class CategoryOrder {
   }
 
   const Cell* cells_;
-  int num_bins_, sign_;
+  int num_bins_, step_, sign_;
   const NodeSums& node_;
   const NodeSearch& search_;
   const Rules& rules_;
@@ -99,7 +99,7 @@ __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, cons
     int only = only_split(search, lane.feature, lane.num_bins - 1);
     for (int bin = 1; bin < lane.num_bins; bin++) {
       if (only >= 0 && bin - 1 != only) continue;
-      Cell left = cells[bin * GROUP_BYTES];
+      Cell left = cells[bin * step_of(lane)];
       i64 rows = estimate_rows(left.hessian, node.rows_per_hessian);
       if (is_large_enough(left.hessian, rows, search, rules) &&
           is_large_enough(search.hessian - left.hessian, node.rows - rows, search, rules))
@@ -109,13 +109,13 @@ __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, cons
     Rules penalised = rules;
     penalised.lambda_l2 += rules.cat_l2;
     for (int kind = LOWEST_CATEGORIES; kind <= HIGHEST_CATEGORIES; kind++) {
-      CategoryOrder order(cells, lane.num_bins, kind == LOWEST_CATEGORIES ? 1 : -1, node, search, rules);
+      CategoryOrder order(cells, lane, kind == LOWEST_CATEGORIES ? 1 : -1, node, search, rules);
       Cell left = {0, 0};
       i64 rows = 0, tried_rows = 0;
       int largest = min(rules.most_left_categories, (i64)(order.count + 1) / 2);
       int only = only_split(search, lane.feature, largest - 1);
       for (int size = 1; size <= largest; size++) {
-        Cell cell = cells[order.next() * GROUP_BYTES];
+        Cell cell = cells[order.next() * step_of(lane)];
         left = {left.gradient + cell.gradient, left.hessian + cell.hessian};
         rows += estimate_rows(cell.hessian, node.rows_per_hessian);
         if (!is_large_enough(left.hessian, rows, search, rules)) continue;
@@ -182,7 +182,7 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
   FOR_WARPS(place, (i64)first_band * WARP, (i64)end_band * WARP) {
     FeatureLane lane = lanes[place];
     if (lane.feature != split.feature) continue;
-    CategoryOrder order(histograms + band_cells[place / WARP] + lane.first_cell, lane.num_bins,
+    CategoryOrder order(histograms + band_cells[place / WARP] + lane.first_cell, lane,
                         split.kind == LOWEST_CATEGORIES ? 1 : -1, node, search, rules);
     for (int index = 0; index < split.threshold; index++) {
       int bin = order.next();

@@ -9,13 +9,17 @@ from oocgbm_kernels.cuda.compiler import load_kernel
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.protocol import Device
 from oocgbm_kernels.records import (
+    GROUP_WORDS,
     LANES,
     SPLIT,
     BestSplits,
+    BucketedRows,
     Buffer,
+    EntryFilter,
     LeafTotals,
     LossRules,
     Moves,
+    Packing,
     Page,
     Panel,
     RankRules,
@@ -39,7 +43,7 @@ _WARP, _THREADS = 32, 256
 _BLOCKS_PER_MULTIPROCESSOR = 16
 
 # These mirror constants in the kernels.
-_CHECKSUM_THREADS = 1024
+_PACKED_ROWS_PER_THREAD = 16
 _HISTOGRAM_THREADS = 512
 _SEARCH_THREADS = 128
 _LISTED_ROWS_PER_BLOCK = 8 * _THREADS
@@ -187,15 +191,8 @@ class CudaKernels:
             empty(capacity, i32), empty((capacity, 2), np.float32), empty(buckets + 1, i32), empty(buckets, i32)
         )
 
-    def list_rows(
-        self,
-        nodes: Buffer,
-        gradients: Buffer,
-        node_buckets: Buffer,
-        buckets: Buffer,
-        lists: RowLists,
-        bucket_rows: Buffer,
-    ) -> None:
+    def list_rows(self, bucketed: BucketedRows, lists: RowLists, bucket_rows: Buffer) -> None:
+        nodes, gradients, node_buckets, buckets = bucketed
         (trees, rows), count = nodes.shape, len(buckets)
         launch = functools.partial(self._launch, "partition.cu")
         lookup = (rows, node_buckets, node_buckets.shape[1], count, lists.cursors)
@@ -226,6 +223,15 @@ class CudaKernels:
             ),
             shared_mem=histogram_shared_bytes(self._columns),
         )
+
+    def add_entries(
+        self, chunks: Buffer, layout: LayoutTables, bucketed: BucketedRows, panel: Panel, histograms: Buffer
+    ) -> None:
+        (trees, rows), (nodes, gradients, node_buckets, buckets) = bucketed.nodes.shape, bucketed
+        features = (i32(panel.sparse.start), i32(panel.sparse.stop), layout.sparse_cells)
+        lookup = (nodes, gradients, rows, node_buckets, node_buckets.shape[1], buckets)
+        cells = (histograms, i64(histograms.shape[1]), i64(panel.cells.start), i64(len(panel.cells)))
+        self._launch("entries.cu", "add_entries", (len(chunks), trees), chunks, *features, *lookup, *cells)
 
     def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
         arguments = (sums, len(sums), histograms, i64(histograms.shape[1]), i64(len(panel.cells)), bucket_rows)
@@ -270,6 +276,19 @@ class CudaKernels:
         arguments = (nodes, rows, node_values, node_values.shape[1], scores, node_sums, score_sums)
         self._launch("leaves.cu", "add_leaf_values", self._grid(rows, trees), *arguments)
 
+    def pack_columns(self, packing: Packing, target: Page) -> None:
+        (ranges, features), strips = packing.columns.shape[:2], len(packing.widths)
+        per_block = _THREADS // GROUP_WORDS * _PACKED_ROWS_PER_THREAD
+        grid = (strips, self._grid(packing.most_rows, strips * ranges, per_block)[0], ranges)
+        tables = (packing.columns, features, packing.word_starts, packing.widths, packing.row_ranges)
+        self._launch("packing.cu", "pack_columns", grid, *tables, i32(packing.adds), target.strips)
+
+    def select_entries(self, chunks: Buffer, kept: EntryFilter, targets: Buffer | None) -> Buffer:
+        counts, rule = self._device.empty(len(chunks), i32), (kept.is_kept, len(kept.is_kept))
+        arguments = (chunks, *rule, kept.new_rows, len(kept.new_rows), targets, counts)
+        self._launch("entries.cu", "select_entries", (len(chunks),), *arguments, threads=_WARP)
+        return counts
+
     def copy_bits(
         self, source: Page, source_rows: Buffer | int, moves: Moves, target: Page, first_target_row: int
     ) -> None:
@@ -283,9 +302,9 @@ class CudaKernels:
         grid = self._grid(items, min(lines, 4096), 8 * _THREADS)
         self._launch("word_sums.cu", "add_word_sums", grid, words, lines, items, words.itemsize, sign, expected, totals)
 
-    def checksum_strips(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    def checksum_ranges(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> Buffer:
         device = self._device
         extents = device.put(np.stack([device.locate(buffer, starts), sizes], axis=1))
         checksums = device.empty(len(sizes), np.uint64)
-        self._launch("checksum.cu", "checksum_strips", (len(sizes),), extents, checksums, threads=_CHECKSUM_THREADS)
-        return device.get(checksums)
+        self._launch("checksum.cu", "checksum_ranges", (len(sizes),), extents, checksums)
+        return checksums

@@ -7,7 +7,9 @@ typedef unsigned char u8;
 
 const int WARP = 32;
 const u32 WHOLE_WARP = 0xffffffffu;
-const int GROUP_BYTES = 32;
+const int GROUP_BYTES = 32, GROUP_WORDS = 8;
+const int ENTRY_ROW_BITS = 16;
+const u32 ENTRY_ROW_MASK = (1u << ENTRY_ROW_BITS) - 1;
 const int NO_FEATURE = -1;
 const int HAS_NAN_BIN = 1;
 const int FIRST_BIN_IS_COMMONEST = 2;
@@ -29,8 +31,8 @@ struct Group {
   short width, byte_values;
 };
 
-struct __align__(16) FeatureLane {
-  int feature, first_cell, num_bins, flags;
+struct FeatureLane {
+  int feature, first_cell, num_bins, flags, omitted_bin;
 };
 
 struct __align__(16) Route {
@@ -39,6 +41,18 @@ struct __align__(16) Route {
 
 struct Move {
   int source_strip, source_width, source_bit, bits, target_strip, target_width, target_bit;
+};
+
+struct Column {
+  i64 location;
+  int entries, first;
+  unsigned short stride, fill, omitted_bin;
+  u8 bits, target_bit;
+};
+
+struct SparseChunk {
+  i64 location;
+  int entries, first_feature, first_row, bin_bits;
 };
 
 struct Bucket {
@@ -67,6 +81,9 @@ struct Split {
   i64 left_gradient, left_hessian, left_rows, gradient, hessian, rows;
   int feature, threshold, missing_left, kind;
 };
+
+// Returns how many cells apart a feature's bins lie in a histogram.
+__device__ __forceinline__ int step_of(const FeatureLane& lane) { return lane.omitted_bin < 0 ? GROUP_BYTES : 1; }
 
 // A row's place in a tree is one word: twice its node, plus 1 if it is out of the bag.
 __device__ __forceinline__ int node_of(int word) { return word >> 1; }

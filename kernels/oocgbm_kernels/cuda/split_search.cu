@@ -21,11 +21,11 @@ __device__ __forceinline__ void sweep_bins(const Cell* cells, const FeatureLane&
   int only_threshold = only_split(search, lane.feature, lane.num_bins - 2);
   int direction = DOWNWARD ? -direction_of(lane) : direction_of(lane);
   i64 gradient = 0, hessian = 0;
-  Cell next = cells[first_bin * GROUP_BYTES];
+  Cell next = cells[first_bin * step_of(lane)];
   for (int step = 0; step < steps; step++) {
     int bin = DOWNWARD ? first_bin - step : first_bin + step;
     Cell cell = next;
-    next = cells[(DOWNWARD ? bin - 1 : bin + 1) * GROUP_BYTES];
+    next = cells[(DOWNWARD ? bin - 1 : bin + 1) * step_of(lane)];
     if (bin == zero_bin) continue;
     gradient += cell.gradient;
     hessian += cell.hessian;
@@ -59,14 +59,20 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
   best.rows = node.rows;
 #pragma unroll 4
   for (int bin = 0; bin < lane.num_bins; bin++) {
-    Cell cell = cells[bin * GROUP_BYTES];
+    Cell cell = cells[bin * step_of(lane)];
     if (sibling) {
-      Cell sibling_cell = sibling[bin * GROUP_BYTES];
+      Cell sibling_cell = sibling[bin * step_of(lane)];
       cell = {cell.gradient - sibling_cell.gradient, cell.hessian - sibling_cell.hessian};
-      cells[bin * GROUP_BYTES] = cell;
+      cells[bin * step_of(lane)] = cell;
     }
     best.gradient += cell.gradient;
     best.hessian += cell.hessian;
+  }
+  if (lane.omitted_bin >= 0) {
+    cells[lane.omitted_bin].gradient += search.gradient - best.gradient;
+    cells[lane.omitted_bin].hessian += search.hessian - best.hessian;
+    best.gradient = search.gradient;
+    best.hessian = search.hessian;
   }
   if (best.gradient != search.gradient || best.hessian != search.hessian) {
     best.gain = INFINITE;
@@ -88,7 +94,7 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
     if (nan_picks_side && (lane.flags & FIRST_BIN_IS_COMMONEST)) {
       uncounted = node.rows;
       for (int bin = 0; bin < lane.num_bins; bin++)
-        uncounted -= estimate_rows(cells[bin * GROUP_BYTES].hessian, rows_per_hessian);
+        uncounted -= estimate_rows(cells[bin * step_of(lane)].hessian, rows_per_hessian);
     }
     sweep_bins<false>(cells, lane, 0, lane.num_bins - 1, uncounted, rows_per_hessian, search, rules, best);
   } else if (lane.flags & HAS_NAN_BIN) {

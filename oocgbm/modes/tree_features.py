@@ -1,0 +1,43 @@
+"""Narrows a scan to the features that `feature_fraction` draws for its trees, so that no others are read."""
+
+import functools
+
+import numpy as np
+
+from oocgbm.streaming.bins import Bins
+from oocgbm.streaming.copied_bins import CopiedBins
+from oocgbm.streaming.places import Places
+from oocgbm.streaming.stored_bins import StoredBins
+from oocgbm.trees.batch import TreeBatch
+from oocgbm_kernels.histogram_layout import HistogramLayout
+from oocgbm_storage import FeatureTable
+
+
+class TreeFeatures:
+    """Packs the features of a batch of trees side by side: once into `copied` if they fit there, or else in each scan."""
+
+    def __init__(
+        self, store: StoredBins, layout: HistogramLayout, features: FeatureTable, copied: CopiedBins | None
+    ) -> None:
+        self._store, self._layout, self._features, self._copied = store, layout, features, copied
+
+    def of(self, batch: TreeBatch) -> tuple[Bins, HistogramLayout]:
+        """Return the bins to scan for `batch`, and their histogram. They are valid until the next call."""
+        layout, table = self._layout, self._features
+        drawn = functools.reduce(np.union1d, (spec.features for spec in batch.own_specs))
+        drawn = drawn[layout.feature_lanes[drawn] >= 0]
+        if not len(drawn):
+            return self._store, layout
+        places = Places.of(table, drawn)
+        dense = places.features
+        blank = HistogramLayout.create(places.group_widths, places.first_bits, table.bits[dense], table.num_bins[dense])
+        own_layout = blank.with_features(layout.lanes_of(dense), layout.lanes_of(places.sparse), len(table))
+        repacked = self._store.repacked(places)
+        if self._copied is None or not self._copied.has_room_for(places):
+            return repacked, own_layout
+        self._copied.fill(repacked)
+        return self._copied, own_layout
+
+    def verify(self) -> None:
+        if self._copied:
+            self._copied.verify()

@@ -1,0 +1,112 @@
+"""`Places`: where some features lie in the pages that kernels read. Only this folder does arithmetic on that packing."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from oocgbm_kernels.records import GROUP_WORDS, LANES
+from oocgbm_storage import FeatureTable
+
+GROUP_BYTES = LANES
+GROUP_BITS = 8 * GROUP_BYTES
+WORD_BYTES = 4
+
+
+def place_features(bits: np.ndarray, width: int = GROUP_BYTES) -> tuple[np.ndarray, np.ndarray]:
+    """Packs features of `bits` bits into groups of `width` bytes. Returns `Places.first_bits` and `.group_widths`.
+
+    The widest come first, so that none straddles two words. A byte holds features of one width only.
+    """
+    first_bits, used_bytes = np.empty(len(bits), np.int64), 0
+    for size in sorted(set(bits.tolist()), reverse=True):
+        chosen = np.flatnonzero(bits == size)
+        first_bits[chosen] = 8 * used_bytes + size * np.arange(len(chosen))
+        used_bytes += (size * len(chosen) + 7) // 8
+    row_bytes = used_bytes + -used_bytes % WORD_BYTES
+    group, bit = np.divmod(first_bits, 8 * width)
+    return GROUP_BITS * group + bit, np.minimum(width, row_bytes - np.arange(0, row_bytes, width, np.int32))
+
+
+class PageContents(NamedTuple):
+    """Some features of a page, in the order of their places in it."""
+
+    features: np.ndarray
+    first_bits: np.ndarray
+    """The bit at which each feature starts, with the page's strip i starting at bit 256 * i."""
+    widths: np.ndarray
+    """The bytes of a row in each strip of the page."""
+
+    def take(self, chosen: np.ndarray | slice) -> "PageContents":
+        return PageContents(self.features[chosen], self.first_bits[chosen], self.widths)
+
+    def word_starts(self) -> np.ndarray:
+        """Returns the index of the first feature in each 32-bit word of the page's row, and then their count."""
+        return self.first_bits.searchsorted(np.arange(0, 32 * GROUP_WORDS * len(self.widths) + 1, 32))
+
+
+@dataclass(frozen=True, eq=False)
+class Places:
+    """Some features of a table. They are packed into *groups* of up to 32 bytes of a row, or else stay sparse."""
+
+    features: np.ndarray
+    """The features that lie in groups, in ascending order."""
+    first_bits: np.ndarray
+    """The bit at which each of `features` starts, with group g starting at bit 256 * g."""
+    group_widths: np.ndarray
+    """The bytes that each group takes in a row."""
+    sparse: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    """The features that pages hold as entries, in ascending order."""
+
+    @classmethod
+    def of(cls, table: FeatureTable, features: np.ndarray) -> Self:
+        """Returns the places of ascending `features` for building histograms, in which sparse ones stay sparse."""
+        is_sparse = table.is_sparse[features]
+        return replace(cls.in_groups(table, features[~is_sparse]), sparse=features[is_sparse])
+
+    @classmethod
+    def in_groups(cls, table: FeatureTable, features: np.ndarray, width: int = GROUP_BYTES) -> Self:
+        """Returns places in groups of `width` bytes for all the ascending `features`, sparse ones too."""
+        return cls(features, *place_features(table.bits[features], width))
+
+    def __len__(self) -> int:
+        return len(self.features) + len(self.sparse)
+
+    def first_bits_of(self, features: np.ndarray) -> np.ndarray:
+        """Returns the bit at which each of these features starts, or -1 for one that is in no group."""
+        if not len(self.features):
+            return np.full(len(features), -1)
+        indices = np.minimum(self.features.searchsorted(features), len(self.features) - 1)
+        return np.where(self.features[indices] == features, self.first_bits[indices], -1)
+
+    def groups_of(self, features: np.ndarray) -> np.ndarray:
+        """Returns the group that holds each of these features, or -1 for one that is in no group."""
+        return self.first_bits_of(features) // GROUP_BITS
+
+    def holds(self, features: np.ndarray) -> np.ndarray:
+        """Returns whether each of these features is here, in a group or as entries."""
+        is_sparse = self.sparse.searchsorted(features) < self.sparse.searchsorted(features, "right")
+        return is_sparse | (self.first_bits_of(features) >= 0)
+
+    def sparse_within(self, features: range) -> np.ndarray:
+        return self.sparse[slice(*self.sparse.searchsorted((features.start, features.stop)))]
+
+    def in_page(self, groups: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns by feature: its group's index in `groups`, that group's width in bytes, and its first bit there."""
+        group, bit_offset = np.divmod(self.first_bits_of(features), GROUP_BITS)
+        return groups.searchsorted(group), self.group_widths[group], bit_offset
+
+    def contents(self, groups: np.ndarray) -> PageContents:
+        """Returns what a page of these ascending `groups` holds."""
+        features, first_bits = self._in_order
+        within = slice(*first_bits.searchsorted((GROUP_BITS * int(groups[0]), GROUP_BITS * (int(groups[-1]) + 1))))
+        group, bit = np.divmod(first_bits[within], GROUP_BITS)
+        strips = groups.searchsorted(group)
+        contents = PageContents(features[within], GROUP_BITS * strips + bit, self.group_widths[groups])
+        return contents if groups[-1] - groups[0] < len(groups) else contents.take(groups[strips] == group)
+
+    @cached_property
+    def _in_order(self) -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(self.first_bits)
+        return self.features[order], self.first_bits[order]

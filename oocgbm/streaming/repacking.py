@@ -1,0 +1,57 @@
+"""Pages that are packed when they are asked for, with any choice of a table's features."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+
+import numpy as np
+
+from oocgbm.streaming.bins import BinPage, Bins, PageRequest, Pages
+from oocgbm.streaming.places import Places
+from oocgbm.streaming.plan import strip_bytes
+from oocgbm_kernels import Device
+from oocgbm_kernels.records import COLUMN, Buffer
+
+
+def columns_in_strips(
+    locations: np.ndarray, widths: np.ndarray, first_bits: np.ndarray, bits: np.ndarray
+) -> np.ndarray:
+    """Returns COLUMN [1, features] for features that lie in strips at `locations`, whose rows are `widths` bytes."""
+    columns = np.zeros((1, len(bits)), COLUMN)
+    columns["location"], columns["stride"], columns["first"], columns["bits"] = locations, 8 * widths, first_bits, bits
+    return columns
+
+
+class PackBuffer:
+    """The buffer on the device that pages are packed into, one at a time. All the tables of a run share it."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self._device, self._size = device, size
+
+    def page_groups(self, rows: int, places: Places) -> int:
+        """Returns how many groups of `places` fit the buffer, for `rows` rows."""
+        strips = strip_bytes(rows, places.group_widths)
+        return max(len(strips), 1) if strips.sum() <= self._size else self._size // int(strips.max())
+
+    def page(self, rows: int, places: Places, groups: np.ndarray) -> BinPage:
+        """Returns a page of `groups` in the buffer, whose strips are yet to be written."""
+        sizes = strip_bytes(rows, places.group_widths[groups])
+        return BinPage(self._device, self._device.locate(self._buffer, np.cumsum(sizes) - sizes), groups, rows)
+
+    @cached_property
+    def _buffer(self) -> Buffer:
+        return self._device.empty(self._size, np.uint8)
+
+
+class Repacked:
+    """The `Bins` of `source`, in other `places`."""
+
+    def __init__(self, source: Bins, places: Places, page_groups: int) -> None:
+        self._source, self.places, self.page_groups = source, places, page_groups
+
+    def pages(self, requests: Sequence[PageRequest]) -> AbstractContextManager[Iterator[BinPage]]:
+        own = [request._replace(places=self.places) if request.places is None else request for request in requests]
+        return self._source.pages(own)
+
+    def narrowed(self, features: np.ndarray) -> Pages:
+        return self._source.narrowed(features)

@@ -1,0 +1,230 @@
+"""Serves "these features of these rows" from a store: it finds their chunks, fetches them, and packs them into pages."""
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.runtime import progress
+from oocgbm.streaming.bins import BinPage, Entries, PageRequest, Pages
+from oocgbm.streaming.chunks import Chunks, Located, cut_by_size, runs_of_kind
+from oocgbm.streaming.pager import Load, Pager
+from oocgbm.streaming.places import GROUP_BITS, WORD_BYTES, PageContents, Places
+from oocgbm.streaming.repacking import PackBuffer, Repacked, columns_in_strips
+from oocgbm.streaming.tile_cache import TileCache
+from oocgbm_kernels.records import COLUMN, ENTRY_BYTES, SPARSE_CHUNK
+
+# A scan asks for the same few pages of one span after another.
+_RECENT_LOOKUPS = 32
+
+
+class _PackStep(NamedTuple):
+    """One launch of the packing kernel, which writes `contents` in some blocks."""
+
+    contents: PageContents
+    columns: np.ndarray
+    """The COLUMN records as [blocks, features]. Those that come from `load` still lack their locations."""
+    row_ranges: np.ndarray
+    adds: bool
+    load: Load | None = None
+    indices: np.ndarray | None = None
+    """The index in `load` of each column's chunk."""
+
+
+class _EntryStep(NamedTuple):
+    """A load of sparse chunks, and their table of SPARSE_CHUNK, which still lacks their locations."""
+
+    load: Load
+    table: np.ndarray
+
+
+class _Steps(NamedTuple):
+    """What it takes to serve one request."""
+
+    packed_groups: np.ndarray
+    packs: list[_PackStep]
+    entries: list[_EntryStep] | Entries
+
+    def loads(self) -> Iterator[Load]:
+        yield from (step.load for step in self.packs if step.load)
+        yield from (step.load for step in self.entries) if isinstance(self.entries, list) else ()
+
+
+class StoredBins:
+    """The `Bins` of a store. Any of its features can be asked for, but only those in `places` may be cached."""
+
+    def __init__(self, cache: TileCache, pager: Pager, buffer: PackBuffer) -> None:
+        self._cache, self._pager, self._buffer = cache, pager, buffer
+        self._store, self._plan, self._device = cache.store, cache.plan, cache.device
+        self.places, self.page_groups = cache.plan.shape.places, cache.plan.page_groups
+        self._is_all_packed = bool(cache.plan.has_pages.all())
+        self._most_rows = max(cache.plan.span_rows)
+        self._locate = functools.lru_cache(_RECENT_LOOKUPS)(functools.partial(_locate, cache))
+        # Listing the entries of millions of features anew for each scan would take longer than adding them up.
+        self._bundles: weakref.WeakKeyDictionary[Places, dict[tuple[range, int], tuple[np.ndarray, np.ndarray]]]
+        self._resident_entries: weakref.WeakKeyDictionary[Places, dict[tuple[range, int], Entries]]
+        self._bundles, self._resident_entries = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
+
+    def narrowed(self, features: np.ndarray) -> Pages:
+        if self._is_all_packed and (self.places.first_bits_of(features) >= 0).all():
+            return self
+        # Narrow groups let a small buffer take many rows, and a kernel that wants one feature reads little else.
+        return self.repacked(Places.in_groups(self._store.features, features, WORD_BYTES))
+
+    def repacked(self, places: Places) -> Repacked:
+        return Repacked(self, places, self._buffer.page_groups(self._most_rows, places))
+
+    @contextlib.contextmanager
+    def pages(self, requests: Sequence[PageRequest]) -> Iterator[Iterator[BinPage]]:
+        planned, ahead = itertools.tee(map(self._steps, requests))
+        sizes = list(map(self._size_of, requests))
+
+        def serve(arrived: Iterator[Load]) -> Iterator[BinPage]:
+            for request, steps, size in zip(requests, planned, sizes, strict=True):
+                yield self._page(request, steps, arrived)
+                bar.advance(size)
+
+        with (
+            progress.task("Scanning", sum(sizes), "bytes") as bar,
+            self._pager.fetching(load for steps in ahead for load in steps.loads()) as arrived,
+        ):
+            yield serve(arrived)
+
+    def _places_of(self, request: PageRequest) -> Places:
+        return self.places if request.places is None else request.places
+
+    def _size_of(self, request: PageRequest) -> int:
+        """Returns the bytes of a page, roughly, for the progress bar."""
+        shape, widths = self._plan.shape, self._places_of(request).group_widths
+        entries = shape.entry_bytes * len(request.sparse) / len(self._store.features) / shape.rows
+        return int(self._plan.span_rows[request.span] * (int(widths[request.groups].sum()) + entries))
+
+    def _page(self, request: PageRequest, steps: _Steps, arrived: Iterator[Load]) -> BinPage:
+        span, groups, places, rows = *request[:2], self._places_of(request), self._plan.span_rows[request.span]
+        locations = self._cache.pages.starts[span, groups] if places is self.places else np.empty(len(groups), np.int64)
+        if steps.packs:
+            target = request.into() if request.into else self._buffer.page(rows, places, steps.packed_groups)
+            for step in steps.packs:
+                if step.load:
+                    step.columns["location"] = next(arrived).locations[step.indices]
+                target.pack_columns(*step[:4])
+            locations[groups.searchsorted(steps.packed_groups)] = target.locations
+
+        def fetched_entries(entry_steps: list[_EntryStep]) -> Iterator[Entries]:
+            for _, table in entry_steps:
+                table["location"] = next(arrived).locations
+                yield Entries(table, self._device.put(table))
+
+        entries = fetched_entries(steps.entries) if isinstance(steps.entries, list) else [steps.entries]
+        return BinPage(self._device, locations, groups, rows, entries)
+
+    def _steps(self, request: PageRequest) -> _Steps:
+        span, groups, places = request.span, request.groups, self._places_of(request)
+        if places is self.places and not request.into:
+            groups = groups[self._cache.pages.starts[span, groups] < 0]
+        packs = list(self._pack_steps(span, places.contents(groups))) if len(groups) else []
+        return _Steps(groups, packs, self._entry_steps(span, places, request.sparse) if request.sparse else [])
+
+    def _pack_steps(self, span: int, contents: PageContents) -> Iterator[_PackStep]:
+        """Yields the steps that write `contents`: from pages on the device, from dense chunks, and from sparse ones."""
+        is_sparse, is_packed = self._store.features.is_sparse[contents.features], np.zeros(len(contents.features), bool)
+        if self._cache.pages.buffers and not is_sparse.all():
+            groups, bits = np.divmod(self.places.first_bits_of(contents.features), GROUP_BITS)
+            starts = self._cache.pages.starts[span, groups]
+            is_packed = (groups >= 0) & (starts >= 0)
+        if adds := bool(is_packed.any()):
+            own = contents.take(is_packed)
+            widths, own_bits = self.places.group_widths[groups[is_packed]], self._store.features.bits[own.features]
+            columns = columns_in_strips(starts[is_packed], widths, bits[is_packed], own_bits)
+            yield _PackStep(own, columns, np.array([[0, self._plan.span_rows[span]]]), False)
+        # Sparse chunks come in loads of their own, which keeps their entries aligned.
+        for chosen in (~(is_packed | is_sparse), is_sparse):
+            if chosen.any():
+                yield from self._chunk_steps(span, self._plan.span_blocks[span], contents.take(chosen), adds)
+                adds = True
+
+    def _chunk_steps(self, span: int, blocks: range, contents: PageContents, adds: bool) -> Iterator[_PackStep]:
+        """Yields the steps that write `contents` in `blocks` from their chunks, each of which fits one load."""
+        count = len(contents.features)
+        parts = len(blocks) * count / self._pager.load_chunks
+        if parts <= 1:
+            step, absent_bytes = self._chunk_step(span, blocks, contents, adds)
+            parts = absent_bytes / self._pager.load_bytes
+            if parts <= 1 or len(blocks) * count == 1:
+                yield step
+                return
+        if len(blocks) > 1:
+            length = max(int(len(blocks) / parts), 1)
+            for first in range(0, len(blocks), length):
+                yield from self._chunk_steps(span, blocks[first : first + length], contents, adds)
+        else:
+            length = max(int(count / parts), 1)
+            for first in range(0, count, length):
+                yield from self._chunk_steps(
+                    span, blocks, contents.take(slice(first, first + length)), adds or first > 0
+                )
+
+    def _chunk_step(self, span: int, blocks: range, contents: PageContents, adds: bool) -> tuple[_PackStep, int]:
+        """Returns one step for all of `contents` in `blocks`, and the bytes that it must fetch."""
+        store, features = self._store, contents.features
+        columns = np.zeros((len(blocks), len(features)), COLUMN)
+        indices, parts, listed = np.empty(columns.shape, np.int64), [], 0
+        for alike in runs_of_kind(store, blocks):
+            numbers, chunk_of, places = self._locate(
+                int(store.block_kinds[alike.start]), features.astype(np.int64).tobytes()
+            )
+            lines = slice(alike.start - blocks.start, alike.stop - blocks.start)
+            own = columns[lines]
+            own["first"], own["stride"], own["bits"] = places.first, places.stride, places.bits
+            indices[lines] = listed + len(numbers) * np.arange(len(alike))[:, None] + chunk_of
+            parts.append((alike, numbers))
+            listed += len(alike) * len(numbers)
+        load = Load(Chunks.of(store, parts), self._cache.chunks)
+        if store.features.is_sparse[features[0]]:
+            columns["entries"] = load.chunks.sizes[indices] // ENTRY_BYTES
+            columns["fill"] = columns["omitted_bin"] = store.features.omitted_bin[features]
+        starts = store.block_starts[blocks.start : blocks.stop + 1] - self._plan.spans[span].start
+        row_ranges = np.column_stack([starts[:-1], starts[1:]])
+        return _PackStep(contents, columns, row_ranges, adds, load, indices), load.absent_bytes
+
+    def _entry_steps(self, span: int, places: Places, features: range) -> list[_EntryStep] | Entries:
+        """Returns the loads with the entries of the sparse `features` of `places`, or the entries if all are resident."""
+        store, resident = self._store, self._resident_entries.setdefault(places, {})
+        if (features, span) in resident:
+            return resident[features, span]
+        parts, tables = [], []
+        for alike in runs_of_kind(store, self._plan.span_blocks[span]):
+            numbers, table = self._bundles_of(places, features, alike.start)
+            parts.append((alike, numbers))
+            tables.append(np.tile(table, len(alike)))
+        chunks, table = Chunks.of(store, parts), np.concatenate(tables)
+        table["entries"] = chunks.sizes // ENTRY_BYTES
+        table["first_row"] = store.block_starts[chunks.blocks] - self._plan.spans[span].start
+        chunks, table = chunks.take(chunks.sizes > 0), table[chunks.sizes > 0]
+        whole = Load(chunks, self._cache.chunks)
+        if len(table) and not whole.absent_bytes:
+            table["location"] = whole.locations
+            resident[features, span] = Entries(table, self._device.put(table))
+            return resident[features, span]
+        runs = cut_by_size(chunks.sizes, self._pager.load_bytes, self._pager.load_chunks)
+        return [_EntryStep(Load(chunks.take(run), self._cache.chunks), table[run]) for run in runs]
+
+    def _bundles_of(self, places: Places, features: range, block: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the numbers of the chunks of `block` with these sparse features, and the start of their table."""
+        known, key = self._bundles.setdefault(places, {}), (features, int(self._store.block_kinds[block]))
+        if key not in known:
+            wanted = places.sparse_within(features)
+            numbers, chunk_of, found = Located.of(self._store, block, wanted)
+            table = np.zeros(len(numbers), SPARSE_CHUNK)
+            table["first_feature"][chunk_of], table["bin_bits"][chunk_of] = wanted - found.first, found.bits
+            known[key] = numbers, table
+        return known[key]
+
+
+def _locate(cache: TileCache, kind: int, features: bytes) -> Located:
+    block = int(np.argmax(cache.store.block_kinds == kind))
+    return Located.of(cache.store, block, np.frombuffer(features, np.int64))
