@@ -101,7 +101,7 @@ class HistogramLayout:
     def create(
         cls, group_widths: np.ndarray, first_bits: np.ndarray, bits: np.ndarray, num_bins: np.ndarray
     ) -> "HistogramLayout":
-        """Lays out dense features 0, 1, ..., which start at `first_bits` of a row. `with_features` says what they are."""
+        """Lays out dense features 0, 1, ..., which start at `first_bits` of a row. `with_features` names them."""
         group_count = len(group_widths)
         group, column = np.divmod(first_bits // 8, LANES)
         bits = bits.astype(np.int64)

@@ -172,7 +172,7 @@ class Kernels(Protocol):
     def select_entries(self, chunks: Buffer, kept: EntryFilter, targets: Buffer | None) -> Buffer:
         """Returns how many entries are `kept` in each of `chunks`, a table of SPARSE_CHUNK, as int32.
 
-        If `targets` is given, it also writes each chunk's kept entries to the same line of that table, with their new rows.
+        If `targets` is given, it also writes them, with their new rows, to the same lines of that table.
         """
 
     def copy_bits(

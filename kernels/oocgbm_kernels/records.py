@@ -380,7 +380,7 @@ class Packing(NamedTuple):
 
 
 class EntryFilter(NamedTuple):
-    """The entries that `select_entries` keeps: those of features that are not 0 in `is_kept`, in rows that have a new row."""
+    """The entries that `select_entries` keeps: those whose feature `is_kept`, and whose row has a new number."""
 
     is_kept: Buffer
     new_rows: Buffer

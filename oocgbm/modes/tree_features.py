@@ -14,7 +14,7 @@ from oocgbm_storage import FeatureTable
 
 
 class TreeFeatures:
-    """Packs the features of a batch of trees side by side: once into `copied` if they fit there, or else in each scan."""
+    """Packs a batch's features side by side: once into `copied` if they fit there, or else in each scan."""
 
     def __init__(
         self, store: StoredBins, layout: HistogramLayout, features: FeatureTable, copied: CopiedBins | None

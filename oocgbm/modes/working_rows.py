@@ -169,7 +169,7 @@ class WorkingRows:
         """JSON for a checkpoint, never changed in place: the last draw's round, key, and chances (see `_rules`)."""
 
     def draw(self, round_index: int, key: int, copied: CopiedBins, source: Pages, ranges: BitRanges) -> None:
-        """Draw rows by their gradients and the random `key`. Copy the `ranges` of their bits in `source` to `copied`."""
+        """Draw rows by their gradients and the random `key`. Copy their `ranges` from `source` to `copied`."""
         self.state = {"round": round_index, "key": key, "rules": self._rules()}
         filler = _SampleFiller(self._source, self._sample)
         for span in self._source.spans:

@@ -177,7 +177,7 @@ def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLa
 
 
 def _with_copies(job: Job, slots: FeatureSlots, store: Store) -> Job:
-    """Return `job` with room for the features in `slots`, which may be the sparse ones with the most bins or entries."""
+    """Return `job` with room for the features in `slots`, even if they are the largest sparse ones."""
     sparse, source = np.flatnonzero(slots.is_sparse), job.tables[0]
     layout = slots.layout(np.sort(best_of(store.features.num_bins, sparse, slots.count)))
     entry_bytes = store.feature_bytes[best_of(store.feature_bytes, sparse, slots.count)].sum() if len(sparse) else 0

@@ -65,7 +65,7 @@ def make_plan(job: Job, budgets: Budgets) -> Plan:
 
 @dataclass(frozen=True)
 class _Buffers:
-    """The sizes of the device's working buffers. Chunks pass through `ring`: in every scan if it `streams`, or else once."""
+    """The sizes of the device's working buffers. Chunks pass through `ring`, in every scan if it `streams`."""
 
     trees_at_once: int
     histogram_bytes: int
@@ -250,7 +250,7 @@ class _Planner:
         return buffers.ring.slot_bytes if buffers.streams else self.launch_bytes
 
     def _with_spans(self, buffers: _Buffers, share: int) -> _Buffers:
-        """Lengthen the spans in `buffers` as far as `share` more bytes allow, keeping whole rows or many groups to a page."""
+        """Lengthen the spans in `buffers` as far as `share` more bytes allow, keeping many groups to a page."""
         span_blocks = []
         for table in self.job.tables:
             is_copy = not table.row_bytes or (self.job.narrows and not self.job.survey_slots and table.has_copies)

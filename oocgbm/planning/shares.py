@@ -85,7 +85,7 @@ def divide(workload: Workload, offers: Sequence[Offer]) -> Division:
 
 
 def _cut_features(workload: Workload) -> tuple[list[int], np.ndarray]:
-    """Cut the features into runs. Return the first feature of each, then the number of features; and their row bytes."""
+    """Cut the features into runs. Return the bounds of the runs, and each run's bytes a row."""
     store = workload.store
     scanned = scanned_features(store.features, workload.usable_features)
     sizes = np.where(store.features.is_sparse, store.feature_bytes / store.rows, store.features.bits / 8)[scanned]

@@ -14,13 +14,13 @@ _HOT_ARRAYS = ("nodes", "gradients", COPIED_BINS)
 _BYTES_PER_CHUNK = 80
 
 _Claim = Callable[[Tier, int], int]
-"""A function that moves some data from the disk to a tier, within the given bytes of room, and returns those it took."""
+"""A function that moves data from the disk to a tier, within the given bytes of room, and returns those it took."""
 
 
 def fill_tiers(
     tables: Sequence[TablePlan], device_room: int, host_room: int, on_gpu: bool, scans_rarely: bool
 ) -> tuple[tuple[TablePlan, ...], int, int]:
-    """Put bins and row state on the device, then in RAM. Return the tables' new plans, and the bytes put in each tier."""
+    """Put bins and row state on the device, then in RAM. Return the new plans, and the bytes put in each tier."""
     placements = [_Placement(table, on_gpu) for table in tables]
     hot: list[_Claim] = []
     cold: list[_Claim] = []

@@ -101,7 +101,7 @@ class Router:
         return RouteStep.of(junctions, (len(trees), nodes), self._features, places, groups)
 
     def steps(self, parents: Sequence[Node], trees: range, nodes: int) -> list[RouteStep]:
-        """Pack the splits of `parents` into few steps of one page each, parents first. They read only their features."""
+        """Pack the splits of `parents` into few steps of one page each, parents first. Only their features are read."""
         if not parents:
             return []
         features, nested = split_features(parents), is_nested(parents)

@@ -1,4 +1,4 @@
-"""The chunks of a store that stay in memory as they are in its files. Any choice of features can be served from them."""
+"""The chunks of a store that stay in memory as they are in its files. They serve any choice of features."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ class ChunkShelves:
         return list(damage.values())
 
     def diagnose(self, numbers: np.ndarray) -> str:
-        """Says why chunks from the shelves of these `numbers` reached the GPU damaged, and drops any damaged shelves."""
+        """Says why chunks from the shelves of these `numbers` reached the GPU damaged. Drops the damaged shelves."""
         shelves = [self._shelves[number] for number in numbers]
         sound = f"{shelves[0].chunks.describe(0)}, or a chunk after it, is sound in RAM, but reached the GPU damaged"
         return [*self.drop_damaged(shelves), sound][0]

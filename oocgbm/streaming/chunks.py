@@ -40,7 +40,7 @@ class Chunks(NamedTuple):
 
     @classmethod
     def of(cls, store: Store, parts: Iterable[tuple[range, np.ndarray]]) -> "Chunks":
-        """Returns the chunks of `parts`. Each is some consecutive blocks, and the numbers of the chunks in all of them."""
+        """Returns the chunks of `parts`. Each is some consecutive blocks, and the chunks' numbers in them."""
         ids, sizes = [], []
         for blocks, numbers in parts:
             ids.append((np.arange(blocks.start, blocks.stop)[:, None] << _NUMBER_BITS | numbers).ravel())
@@ -88,7 +88,7 @@ def runs_where(continues: np.ndarray, count: int) -> list[slice]:
 
 
 def cut_by_size(sizes: np.ndarray, most_bytes: int, most_items: int) -> Iterator[slice]:
-    """Cuts items of these `sizes` into runs within both limits. An item that exceeds `most_bytes` is a run of its own."""
+    """Cuts items of these `sizes` into runs within both limits. An item over `most_bytes` is a run of its own."""
     ends, first = np.cumsum(sizes), 0
     while first < len(sizes):
         fitting = int(ends.searchsorted(ends[first] - sizes[first] + most_bytes, "right"))

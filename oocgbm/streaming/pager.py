@@ -78,7 +78,7 @@ class Pager:
         self._free = deque(_Slot(device.empty(plan.gpu_ring.slot_bytes, np.uint8)) for _ in range(plan.gpu_ring.slots))
         self._sums = device.zeros(_CHECKS_AT_ONCE, np.int64) if not device.is_host else None
         self._unchecked: list[tuple[ChunkShelves, np.ndarray, int]] = []
-        """For each recent load from RAM: its shelves, their numbers, and the word sum that its checksums should have."""
+        """For each recent load from RAM: its shelves, their numbers, and the right word sum of its checksums."""
 
     @contextlib.contextmanager
     def fetching(self, loads: Iterable[Load]) -> Iterator[Iterator[Load]]:

@@ -1,4 +1,4 @@
-"""`Places`: where some features lie in the pages that kernels read. Only this folder does arithmetic on that packing."""
+"""`Places`: where some features lie in the kernels' pages. Only this folder does arithmetic on that packing."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property

@@ -33,7 +33,7 @@ def allocated_bytes(sizes: np.ndarray | int) -> np.ndarray:
 
 
 def chunks_in_load(load_bytes: int) -> int:
-    """Returns the most chunks in a load of `load_bytes`. That keeps their tables small, and in a GPU's pool of buffers."""
+    """Returns the most chunks in a load of `load_bytes`. Their tables then fit a GPU's pool of small buffers."""
     return min(max(load_bytes // 256, 256), 10_000)
 
 

@@ -1,4 +1,4 @@
-"""Serves "these features of these rows" from a store: it finds their chunks, fetches them, and packs them into pages."""
+"""Serves "these features of these rows" from a store: it finds their chunks, fetches them and packs them."""
 
 import contextlib
 import functools
@@ -192,7 +192,7 @@ class StoredBins:
         return _PackStep(contents, columns, row_ranges, adds, load, indices), load.absent_bytes
 
     def _entry_steps(self, span: int, places: Places, features: range) -> list[_EntryStep] | Entries:
-        """Returns the loads with the entries of the sparse `features` of `places`, or the entries if all are resident."""
+        """Returns the loads for the sparse `features` of `places`, or their entries if all are resident."""
         store, resident = self._store, self._resident_entries.setdefault(places, {})
         if (features, span) in resident:
             return resident[features, span]

@@ -78,7 +78,7 @@ class TileCache:
             self.chunks.replace(shelf for shelf in self.chunks if shelf in self._kept or shelf.tier == Tier.HOST)
 
     def load(self, bins: Bins, pager: Pager, traffic: Traffic) -> None:
-        """Loads what the plan wants in memory and is not there yet. `bins` serves this cache's store through `pager`."""
+        """Loads what the plan wants in memory and is not there yet. `bins` serves this store through `pager`."""
         kept, self._kept = self._kept, set()
         wanted = list(self._choose_chunks(kept))
         pages = sum(self.pages.size_of(shelf) for _, shelf in self.pages.missing())
@@ -122,7 +122,7 @@ class TileCache:
         return places.features[~has_pages[places.groups_of(places.features) // self.plan.shelf_groups]]
 
     def _wanted_chunks(self) -> Iterator[Iterator[Chunks]]:
-        """Yields the chunks that are not kept as pages, a block at a time: first the sparse ones, and then the dense."""
+        """Yields the chunks that are not kept as pages, a block at a time: the sparse ones, then the dense."""
         plan, places = self.plan, self.plan.shape.places
         if len(places.sparse):
             yield chunks_by_block(self.store, np.flatnonzero(plan.shape.live_blocks).tolist(), places.sparse)
@@ -142,7 +142,7 @@ class TileCache:
         return np.isin(numbers, self.store.find_chunks(block, features).chunks).mean() >= 0.5
 
     def _choose_chunks(self, kept: set[ChunkShelf]) -> Iterator[tuple[Chunks, Tier]]:
-        """Yields the chunks and the tier of each new shelf. They are spread, so that every tier has work during a scan."""
+        """Yields the chunks and the tier of each new shelf. Tiers alternate, so that all have work during a scan."""
         room, planned = self._room, self.plan.chunk_bytes
         if not any(room.values()):
             return

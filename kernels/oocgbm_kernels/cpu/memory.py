@@ -41,7 +41,7 @@ def _as_pointer(context: Any, address: Any) -> Any:
 
 @inlined
 def array_at(address: int, length: int, dtype: type) -> Any:
-    """Returns the memory at `address` as an array. Loops over arrays are vectorised, and those over addresses are not."""
+    """Returns the memory at `address` as an array. Only loops over arrays are vectorised."""
     return numba.carray(_as_pointer(address), length, dtype)
 
 

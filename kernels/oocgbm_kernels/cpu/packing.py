@@ -136,7 +136,7 @@ def pack_columns(
     start: int,
     stop: int,
 ) -> None:
-    """Does items [start, stop) of `Kernels.pack_columns`. An item is one of the `runs` of rows of a strip in a range."""
+    """Does items [start, stop) of `Kernels.pack_columns`. Each strip of a range has `runs` items."""
     lines, addresses = np.zeros((LANES, _LINE_BYTES), u8), np.empty(LANES, np.int64)
     for item in range(start, stop):
         index, strip, first_row = item // runs // len(strips), item // runs % len(strips), item % runs * ROWS_AT_ONCE

@@ -15,9 +15,10 @@ struct Rank {
 // 1 + i, 33 + i, ...; when that one is taken, the whole warp looks for its successor.
 class CategoryOrder {
  public:
-  __device__ CategoryOrder(const Cell* cells, const FeatureLane& lane, int sign, const NodeSums& node, const NodeSearch& search,
-                           const Rules& rules)
-      : cells_(cells), num_bins_(lane.num_bins), step_(step_of(lane)), sign_(sign), node_(node), search_(search), rules_(rules) {
+  __device__ CategoryOrder(const Cell* cells, const FeatureLane& lane, int sign, const NodeSums& node,
+                           const NodeSearch& search, const Rules& rules)
+      : cells_(cells), num_bins_(lane.num_bins), step_(step_of(lane)), sign_(sign), node_(node), search_(search),
+        rules_(rules) {
     int lane_count = 0;
     lane_next_ = first_after({0.0, 0}, 1 + threadIdx.x % WARP, WARP, lane_count);
     count = warp_sum(lane_count);

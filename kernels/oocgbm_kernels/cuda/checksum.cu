@@ -59,7 +59,10 @@ __device__ u64 hash_up_to_16_bytes(const u8* bytes, int size) {
     return hash ^ hash >> 28;
   }
   u64 hash = SECRET[7] ^ SECRET[8];
-  if (size) hash = (u32)(SECRET[0] ^ SECRET[0] >> 32 ^ (bytes[0] << 16 | bytes[size / 2] << 24 | bytes[size - 1] | size << 8));
+  if (size) {
+    u32 joined = (u32)bytes[size / 2] << 24 | bytes[0] << 16 | size << 8 | bytes[size - 1];
+    hash = joined ^ (u32)(SECRET[0] ^ SECRET[0] >> 32);
+  }
   hash = (hash ^ hash >> 33) * START[2];
   hash = (hash ^ hash >> 29) * START[3];
   return hash ^ hash >> 32;
