@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from killed_commands import killer
 from object_store import bucket, new_connection, remote, s3  # noqa: F401 (fixtures)
 from oocgbm.binning.build import build_store
 from oocgbm.runtime.progress import Task
@@ -140,6 +141,13 @@ def binned(tmp_path):
         return Store.open(path)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def killed_command(tmp_path_factory):
+    """Runs a command that is killed at a `step`, and returns its exit status."""
+    with killer(tmp_path_factory.mktemp("killer")) as run:
+        yield run
 
 
 @pytest.fixture

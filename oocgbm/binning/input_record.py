@@ -69,12 +69,6 @@ def files_new_to(store: Store, paths: Sequence[Location]) -> list[bool]:
     return chosen
 
 
-def starts_with_known_path(staged: Store, store: Store) -> bool:
-    """Returns whether the first input file of `staged` (the new rows) has the path of an input file of `store`."""
-    known = {file["path"] for file in store.origin.get("files", ())}
-    return any(file["path"] in known for file in staged.origin["files"][:1])
-
-
 def repeated_rows_error(path: Location, change: str, store: Store) -> InputError:
     return InputError(
         f"{path} has {change} since it went into {store.path}, so its old rows would be there twice; append a file of "

@@ -135,6 +135,17 @@ COMMANDS = {
             roles=(Role.MACHINE,),
         ),
         Command(
+            "rewrite",
+            "Make a compact copy of a store, or of some of its rows and features",
+            "The copy has the same bins, in whole blocks of the current format. "
+            "With overwrite=true, NEW may be STORE itself.",
+            inputs=("STORE",),
+            output="NEW",
+            roles=(Role.MACHINE,),
+            also=("rows", "row_numbers", "use_columns", "ignore_column", "chunk_rows", "chunk_features", "overwrite"),
+            refused=("valid_rows", "append", "reference", "label_column", "weight_column"),
+        ),
+        Command(
             "doctor",
             "Check this machine, and say what to install or change",
             "It lists the GPUs, driver, CuPy and memory, compares each GPU's results with the CPU's, and measures PCIe "

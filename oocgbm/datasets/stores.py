@@ -24,10 +24,12 @@ from oocgbm.params.recorded import recorded_binning, recorded_lists, show_settin
 from oocgbm.params.table import PARAMETERS, Role
 from oocgbm.readers.folders.paths import find_files, find_side_files
 from oocgbm.readers.objects.tables import is_stacked
-from oocgbm.runtime.progress import log, task
+from oocgbm.runtime.copy_budget import copying_step
+from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import Store, StoreError
+from oocgbm_storage.earlier_rows import input_starts
 from oocgbm_storage.folders.local import restricted_store
 from oocgbm_storage.renumbering import NoSuchBin, write_renumbered
 from oocgbm_storage.scratch_stores import Lease, scratch_lease
@@ -200,17 +202,17 @@ def with_bins_of(reference: Store, store: Store, params: Params) -> Store | None
     Appending rows to either store may have added bins. Return None if the bins match, or differ for another reason.
     """
     old, new = store.features, reference.features
-    if max(store.row_segments, reference.row_segments) == 1 or old.same_bins(new) or old.names != new.names:
+    if input_starts(store) == input_starts(reference) == [0] or old.same_bins(new) or old.names != new.names:
         return None
     if recorded_binning(store) != recorded_binning(reference) or recorded_lists(store) != recorded_lists(reference):
         return None
-    if old.segment_starts.tolist() != new.segment_starts.tolist() or (numbers := exact_numbers(old, new)) is None:
+    if (numbers := exact_numbers(old, new)) is None:
         return None
     lease = scratch_lease(scratch_folder(params))
     stand_in(lease, origins_of_store(store))
     try:
-        with task("Renumbering bins", store.rows * int(new.group_widths.sum()), "bytes") as bar:
-            copy = write_renumbered(store, new, numbers, lease.path, bar.advance)
+        with copying_step("Renumbering bins", store.rows, [old, new], params) as effort:
+            copy = write_renumbered(store, new, numbers, lease.path, effort)
     except NoSuchBin as error:
         lease.end()
         raise InputError(

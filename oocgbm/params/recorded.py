@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from oocgbm.params import Params
 from oocgbm_storage import Store
 
@@ -11,6 +13,8 @@ from oocgbm_storage import Store
 _MAX_BIN_RUNS = "max_bin_runs"
 _CATEGORY_LISTS = "pandas_categories"
 COLUMN_NAMES = "column_names"
+# This key is there if `rewrite` has dropped some of the features that the input had.
+DROPS_COLUMNS = "drops_columns"
 _MOST_NUMBERS_SHOWN, _MOST_CHARACTERS_SHOWN = 10, 200
 
 
@@ -25,12 +29,30 @@ def to_record(binning: Mapping[str, Any]) -> dict[str, Any]:
 
 def recorded_binning(store: Store) -> dict[str, Any]:
     """Return the parameters that `store` was binned with, like `Params.for_binning`. Unrecorded ones get defaults."""
-    record, by_feature = store.binning, []
+    binning = {name: store.binning.get(name, default) for name, default in Params().for_binning().items()}
+    return binning | {"max_bin_by_feature": tuple(_max_bins(store.binning))}
+
+
+def _max_bins(record: Mapping[str, Any]) -> list[int]:
+    by_feature = []
     for run in filter(None, record.get(_MAX_BIN_RUNS, "").split(",")):
         bins, _, count = run.partition("*")
         by_feature += [int(bins)] * int(count or 1)
-    binning = {name: record.get(name, default) for name, default in Params().for_binning().items()}
-    return binning | {"max_bin_by_feature": tuple(by_feature)}
+    return by_feature
+
+
+def with_categories_of(record: Mapping[str, Any], old: np.ndarray, new: np.ndarray) -> dict[str, Any]:
+    """Return the `Store.binning` `record` with only the pandas categories of the features `old`, numbered `new`."""
+    lists = record.get(_CATEGORY_LISTS, {})
+    staying = np.flatnonzero(np.isin(old, list(map(int, lists))))
+    others = {key: value for key, value in record.items() if key != _CATEGORY_LISTS}
+    return others | lists_record({int(new[place]): lists[str(old[place])] for place in staying})
+
+
+def with_max_bins_of(record: Mapping[str, Any], features: np.ndarray) -> dict[str, Any]:
+    """Return the `Store.binning` `record` with only the items of `max_bin_by_feature` that belong to `features`."""
+    by_feature = _max_bins(record)
+    return to_record({**record, "max_bin_by_feature": np.take(by_feature, features).tolist() if by_feature else ()})
 
 
 def recorded_lists(store: Store) -> dict[int, list[Any]]:

@@ -8,25 +8,28 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from oocgbm_storage.array_writer import ArrayWriter
+from oocgbm_storage.copying import BinSource, Effort, batches_for, copy_bins
+from oocgbm_storage.earlier_rows import files_after_appending, origin_after_merging
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.kept import KeptWriter
-from oocgbm_storage.layout import bin_layouts, column_layout
-from oocgbm_storage.manifest import STAGING_NAME, ArrayEntry, ArrowEntry, RowSegment
+from oocgbm_storage.layout import ROW_BITS, block_ranges, column_layout
+from oocgbm_storage.manifest import STAGING_NAME, RowSegment
+from oocgbm_storage.merging import renumbered_segments
 from oocgbm_storage.names import Names
-from oocgbm_storage.renumbering import BinNumbers, OnBytes, renumber_bins
+from oocgbm_storage.parts import ArrowEntry, BinEntry
+from oocgbm_storage.renumbering import BinNumbers, Renumberer, segments_with_starts
+from oocgbm_storage.segment_writer import SegmentWriter
 from oocgbm_storage.store import Store, overlaps
 from oocgbm_storage.transaction import Transaction
 
-_COPY_BYTES = 8 << 20
 _COPY_ROWS = 1 << 16
-_COMPARED_ROWS, _COMPARED_FEATURES = 1 << 12, 32
+_MOST_SPARSE_BLOCK_ROWS = 1 << ROW_BITS
 
 
 class Appender(contextlib.AbstractContextManager["Appender"]):
@@ -51,38 +54,6 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
     def __exit__(self, *exception: object) -> None:
         self._resources.close()
 
-    def has_unrecorded(self, staged: Store) -> bool:
-        """Return whether the new rows, binned in `staged`, exactly repeat a segment of the store's rows. Only segments
-        from old releases are compared, since those did not record their input files."""
-
-        def content(segment: RowSegment) -> list[str]:
-            kept = [file.checksum for name in sorted(segment.kept) for file in segment.kept[name]]
-            return [array.strips_checksum for array in segment.content_arrays()] + kept
-
-        unrecorded = [content(segment) for segment in self._segments if segment.input_rows is None]
-        return content(staged.manifest.row_segments[0]) in unrecorded and staged.features.same_bins(self.store.features)
-
-    def has_first_rows_of(self, staged: Store, numbers: BinNumbers) -> bool:
-        """Return whether the new rows in `staged` begin with the same labels and bins as a segment of the store's rows.
-        Up to 4,096 rows are compared. `numbers[feature]` maps the store's bin numbers to those of `staged`."""
-        store, table = self.store, staged.features
-
-        def comparisons(segment: RowSegment, start: int) -> Iterator[bool]:
-            rows = min(_COMPARED_ROWS, segment.rows, segment.block_rows, int(staged.block_starts[1]))
-            if "label" in store.columns:
-                yield (store.read_column("label", start, start + rows) == staged.read_column("label", 0, rows)).all()
-            block = int(store.block_starts.searchsorted(start))
-            for some in np.array_split(np.argsort(table.byte_offset), -(-len(table) // _COMPARED_FEATURES)):
-                old, new = store.read_feature_bins(block, some)[:, :rows], staged.read_feature_bins(0, some)[:, :rows]
-                for feature, old_bins, new_bins in zip(some.tolist(), old, new, strict=True):
-                    is_same = (numbers[feature][old_bins] if feature in numbers else old_bins) == new_bins
-                    # When a rare value gains a bin, its old rows keep their bin, so a majority of rows suffices.
-                    has_gained = table.num_bins[feature] > store.features.num_bins[feature]
-                    yield is_same.mean() > 0.5 if has_gained else is_same.all()
-
-        starts = itertools.accumulate((segment.rows for segment in self._segments), initial=0)
-        return any(map(all, map(comparisons, self._segments, starts)))
-
     def discard_staging(self) -> None:
         self._transaction.folder.discard(STAGING_NAME)
 
@@ -90,36 +61,40 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         self,
         staged: Store,
         numbers: BinNumbers,
-        on_bytes: OnBytes,
+        effort: Effort,
         binning: Mapping[str, Any],
         column_record: Mapping[str, Any],
     ) -> Store:
         """Append the rows of the temporary store `staged`, take over its bin edges, and return the grown store.
 
-        `numbers[feature]` maps old bin numbers to new ones, and `on_bytes` is given byte counts as old tiles are
-        redone. `binning` (the parameters) and `column_record` (how the input's columns were read) replace the store's.
+        `numbers[feature]` maps old bin numbers to new ones, for the features whose stored bins must change. `binning`
+        (the parameters) and `column_record` (how the input's columns were read) replace the store's.
         """
         kept = {name: self._take_kept(staged, name) for name in self.store.kept_names}
         segment = dataclasses.replace(staged.manifest.row_segments[0], kept=kept)
         tables = zip(self.store.manifest.feature_segments, staged.manifest.feature_segments, strict=True)
-        origin = self.store.origin
+        segments, origin = self._segments, self.store.origin
+        if numbers:
+            renumberer = Renumberer(self.store, staged.features, numbers)
+            segments = renumbered_segments(self.store, renumberer, self._transaction, effort)
+        if len(segments) < len(self._segments):
+            origin = origin_after_merging(self.store)
         return self._commit(
             staged,
             binning=dict(binning),
             column_record=dict(column_record),
-            row_segments=[*renumber_bins(self.store, staged.features, numbers, self._transaction, on_bytes), segment],
+            row_segments=[*segments, segment],
             feature_segments=[old if old.checksum == new.checksum else new for old, new in tables],
-            origin=origin | {"files": origin.get("files", []) + staged.origin.get("files", [])},
+            origin=origin | files_after_appending(self.store, staged),
         )
 
     def write_column(self, name: str, first_row: int, values: np.ndarray) -> None:
         """Write the next rows of a new float64 column, which `add_columns` then adds to the store."""
         if name not in self._columns:
             layouts = [column_layout("float64", (s.rows, *values.shape[1:]), s.block_rows) for s in self._segments]
-            self._columns[name] = [ArrayWriter(self._transaction, "column", layout) for layout in layouts]
-        as_bytes = np.ascontiguousarray(values, "<f8").view(np.uint8).reshape(1, len(values), -1)
+            self._columns[name] = [ArrayWriter(self._transaction, layout) for layout in layouts]
         for index, row, share in self._overlaps(first_row, len(values)):
-            self._columns[name][index].write(row, 0, as_bytes[:, share])
+            self._columns[name][index].write(row, np.asarray(values[share], "<f8"))
 
     def write_kept(self, name: str, first_row: int, values: Any) -> None:
         """Write the next rows of a new unbinned column, from an Arrow array. `add_columns` adds it to the store."""
@@ -140,26 +115,27 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         marks: Sequence[str],
         column_record: Mapping[str, Any] | None,
         mask_of: Callable[[int, int], np.ndarray],
+        effort: Effort,
     ) -> Store:
         """Append the columns written so far, and the features of the temporary store `staged`, renamed to `names`.
 
         `marks` identify this append, and are saved so that a repeat is noticed. `binning` and any `column_record`
         replace the store's attributes. `mask_of(start, stop)` flags the rows of `staged` that the store has.
         """
-        files, bins = list(self.store.manifest.feature_segments), [list(segment.bins) for segment in self._segments]
+        files, segments = list(self.store.manifest.feature_segments), self._segments
         if staged is not None:
-            table = dataclasses.replace(staged.features, names=Names.of(names))
-            files += self._transaction.write_features(table)
-            for old, new in zip(bins, self._take_bins(staged, table, mask_of), strict=True):
-                old.append(new)
+            if staged.features.is_sparse.any():
+                segments = [self._with_short_blocks(*placed, effort) for placed in segments_with_starts(self.store)]
+            files += self._transaction.write_features(dataclasses.replace(staged.features, names=Names.of(names)))
+            taken = zip(segments, self._take_bins(staged, segments, mask_of, effort), strict=True)
+            segments = [dataclasses.replace(segment, bins=[*segment.bins, arrays]) for segment, arrays in taken]
         segments = [
             dataclasses.replace(
                 segment,
-                bins=bins[index],
                 columns=segment.columns | {name: arrays[index].finish() for name, arrays in self._columns.items()},
                 kept=segment.kept | {name: writers[index].finish() for name, writers in self._kept.items()},
             )
-            for index, segment in enumerate(self._segments)
+            for index, segment in enumerate(segments)
         ]
         return self._commit(
             staged,
@@ -179,36 +155,45 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
     def _overlaps(self, first_row: int, rows: int) -> list[tuple[int, int, slice]]:
         return overlaps([0, *itertools.accumulate(s.rows for s in self._segments)], first_row, first_row + rows)
 
+    def _with_short_blocks(self, segment: RowSegment, start: int, effort: Effort) -> RowSegment:
+        """Return the row `segment` that begins at the row `start`, copied into shorter blocks if sparse features could
+        not number the rows of its own. By default only a table of few features has such long blocks."""
+        if min(segment.block_rows, segment.rows) <= _MOST_SPARSE_BLOCK_ROWS:
+            return segment
+        table, features = self.store.features, np.arange(len(self.store.features))
+        source = BinSource(self.store, features, features, range(start, start + segment.rows))
+        shape = segment.rows, _MOST_SPARSE_BLOCK_ROWS
+        with SegmentWriter(self._transaction, table, *shape, **effort.for_writer) as writer:
+            copy_bins(source, table, writer, effort.unreported)
+            return dataclasses.replace(segment, block_rows=_MOST_SPARSE_BLOCK_ROWS, bins=writer.finish())
+
     def _take_bins(
-        self, staged: Store, table: FeatureTable, mask_of: Callable[[int, int], np.ndarray]
-    ) -> list[list[ArrayEntry]]:
-        """Return the zarr arrays with the bins of `staged`, the new features, for each row segment of the store. Unless
-        the stores' blocks match, copy the rows that `mask_of(start, stop)` flags, packed as `table` says."""
-        if np.array_equal(staged.block_starts, self.store.block_starts) and len(self._segments) == 1:
-            return [staged.manifest.row_segments[0].bin_arrays()]
-        writers = [
-            [
-                ArrayWriter(self._transaction, "bins", layout)
-                for layout in bin_layouts(table, s.rows, s.block_rows, None)
-            ]
-            for s in self._segments
-        ]
-        first_group = 0
-        for position, array in enumerate(writers[0]):
-            groups, width = array.layout.groups, array.layout.width
-            written = 0
-            for block, (start, stop) in enumerate(itertools.pairwise(staged.block_starts.tolist())):
-                step = max(1, _COPY_BYTES // ((stop - start) * width))
-                chosen = np.flatnonzero(mask_of(start, stop))
-                for group in range(0, groups, step):
-                    strips = np.empty((min(step, groups - group), stop - start, width), np.uint8)
-                    staged.read_strips(block, first_group + group, list(strips.reshape(len(strips), -1)))
-                    strips = strips.take(chosen, axis=1)
-                    for index, row, share in self._overlaps(written, len(chosen)) if len(chosen) else ():
-                        writers[index][position].write(row, group, strips[:, share])
-                written += len(chosen)
-            first_group += groups
-        return [[array.finish() for array in arrays] for arrays in writers]
+        self, staged: Store, segments: list[RowSegment], mask_of: Callable[[int, int], np.ndarray], effort: Effort
+    ) -> list[list[BinEntry]]:
+        """Return the arrays with the bins of `staged`, the new features, for each of the store's row `segments`. Unless
+        the stores' blocks match, copy the rows that `mask_of(start, stop)` flags."""
+        own = staged.manifest.row_segments[0]
+        if [block_ranges(s.rows, s.block_rows) for s in segments] == [block_ranges(own.rows, own.block_rows)]:
+            effort.on_rows(staged.rows)
+            return [own.bin_arrays()]
+        table, features = staged.features, np.arange(len(staged.features))
+        starts = [start for _, start in segments_with_starts(self.store)]
+        # Of the segments in one staged block, only the first and the last have to hold back parts of a block.
+        limits = {"memory": effort.for_writer["memory"] // 2, "threads": 1}
+        arrays: list[list[BinEntry]] = []
+        writers: dict[int, SegmentWriter] = {}
+        with contextlib.ExitStack() as stack:
+            for batch in batches_for(BinSource(staged, features, features, range(staged.rows), mask_of), table, effort):
+                shares = self._overlaps(batch.rows.start, len(batch.rows))
+                while len(arrays) < shares[0][0]:
+                    arrays += writers.pop(len(arrays)).finish()
+                parts = batch.split([share.stop - share.start for _, _, share in shares])
+                for (index, _, _), part in zip(shares, parts, strict=True):
+                    if index not in writers:
+                        shape = segments[index].rows, segments[index].block_rows
+                        writers[index] = stack.enter_context(SegmentWriter(self._transaction, table, *shape, **limits))
+                    part.write_to(writers[index], starts[index])
+            return arrays + [some for writer in writers.values() for some in writer.finish()]
 
     def _take_kept(self, staged: Store, name: str) -> list[ArrowEntry]:
         """Return the files of the kept column `name` of the new rows `staged`, rewritten in the store's type if that

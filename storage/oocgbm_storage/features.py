@@ -18,8 +18,6 @@ MISSING_NONE, MISSING_ZERO, MISSING_NAN = 0, 1, 2
 _BIT_WIDTHS = np.array([1, 2, 4, 8, 16])
 MOST_BINS = 1 << 16
 _TAKEN_FEATURES = 1 << 12
-# A feature that gains bits moves and leaves a gap, which every scan reads. Beyond this share of a row, all is repacked.
-_MOST_GAPS = 1 / 8
 
 Categories = Mapping[int, list[str] | list[int]]
 
@@ -131,16 +129,6 @@ class FeatureTable:
             segment_starts=chain_offsets("segment_starts"),
             **numbers,
         )
-
-    def placed_like(self, old: "FeatureTable") -> Self:
-        """Return a copy whose features keep the positions in a packed row that they have in `old`. Features that need
-        more bits than in `old` move to the end of their segment, or if that wastes space, the segment is repacked."""
-        parts = []
-        for start, stop in itertools.pairwise(old.segment_starts.tolist()):
-            part = self._segment(start, stop)
-            byte_offset, bit_shift = _move_widened(old._segment(start, stop), part.bits)
-            parts.append(dataclasses.replace(part, byte_offset=byte_offset, bit_shift=bit_shift))
-        return self.join(parts)
 
     def segments(self) -> list[Self]:
         """Return a table for each *segment*: the features binned first, then each append's. `join` undoes this."""
@@ -270,22 +258,3 @@ def place_features(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         first_bit[chosen] = 8 * used_bytes + width * np.arange(len(chosen))
         used_bytes += (width * len(chosen) + 7) // 8
     return first_bit // 8, (first_bit % 8).astype(np.uint8)
-
-
-def _move_widened(old: FeatureTable, bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the byte offsets and bit shifts in a packed row for the features of `old`, once each takes `bits` bits.
-
-    Widened features move to the row's end, so that most groups stay as they are. If that wastes space, all move.
-    """
-    byte_offset, bit_shift, moved = old.byte_offset.copy(), old.bit_shift.copy(), bits != old.bits
-    if not moved.any():
-        return byte_offset, bit_shift
-    end = int((old.byte_offset + (old.bits + 7) // 8).max())
-    byte_offset[moved], bit_shift[moved] = place_features(bits[moved])
-    byte_offset[moved] += end + (end % 2 if bits[moved].max() == 16 else 0)
-    afresh = place_features(bits)
-    widths = group_widths_of(byte_offset, bits)
-    # Readers rely on a feature in a segment's first byte, and in each of its groups.
-    is_covered = byte_offset.min() == 0 and np.bincount(byte_offset // GROUP_BYTES).all()
-    is_tight = widths.sum() <= (1 + _MOST_GAPS) * group_widths_of(afresh[0], bits).sum()
-    return (byte_offset, bit_shift) if is_covered and is_tight and len(widths) > 1 else afresh

@@ -1,168 +1,146 @@
-"""Rewrites a store's tiles after some features' bins are renumbered, or the features move within the packed row.
+"""Gives some features' stored bins new numbers, in the row segments where any of those bins occur.
 
-Only the tiles that hold such a feature are written. The others are linked, and an array with none is kept as it is.
+Dense features get new arrays that supersede the older ones. Small arrays of earlier renumberings are taken into the new
+ones, so that a segment never collects many. The kernels use every entry of a sparse array, so that is replaced whole.
 """
 
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from oocgbm_storage.array_writer import ArrayWriter
-from oocgbm_storage.features import GROUP_BYTES, FeatureTable
-from oocgbm_storage.layout import Layout, bin_layouts
-from oocgbm_storage.manifest import ArrayEntry, RowSegment
+from oocgbm_storage.copying import Batch, BinSink, BinSource, DenseBatch, Effort
+from oocgbm_storage.features import FeatureTable
+from oocgbm_storage.manifest import RowSegment
+from oocgbm_storage.parts import BinEntry, DenseEntry, SparseEntry
+from oocgbm_storage.segment_writer import SegmentWriter
 from oocgbm_storage.store import Store
 from oocgbm_storage.transaction import Transaction
 
 # Maps a feature to the new number of each of its old bins. NO_BIN marks a bin that no row may be in.
 BinNumbers = Mapping[int, np.ndarray]
 NO_BIN = -1
-OnBytes = Callable[[int], object]
-
-_STEP_CELLS = 1 << 21
 
 
 class NoSuchBin(Exception):
     """A stored row is in an old bin that has no new number (`NO_BIN`). The argument is the feature's index."""
 
 
-def renumber_bins(
-    store: Store, table: FeatureTable, numbers: BinNumbers, transaction: Transaction, on_bytes: OnBytes
-) -> list[RowSegment]:
-    """Rewrite the store's tiles to suit the new feature `table`, and return the row segments for the new manifest.
+class Renumberer:
+    """Turns the bins of `store` into those of the feature `table`. `numbers[feature]` maps old bins to new ones."""
 
-    `numbers[feature]` maps old bins to new ones. `on_bytes` is called with counts that add up to the new bins' size.
-    """
-    segments, first_feature = store.manifest.row_segments, 0
-    bins: list[list[list[ArrayEntry]]] = [[] for _ in segments]
-    for index, part in enumerate(table.segments()):
-        local = {f - first_feature: some for f, some in numbers.items() if 0 <= f - first_feature < len(part)}
-        rewriter, first_block = _Rewriter(store.feature_segment(index), part, local, transaction, on_bytes), 0
-        for arrays, segment in zip(bins, segments, strict=True):
-            try:
-                arrays.append(rewriter.rewrite(segment.bins[index], first_block))
-            except NoSuchBin as error:
-                raise NoSuchBin(first_feature + error.args[0]) from None
-            first_block += segment.bins[index][0].layout.blocks
-        first_feature += len(part)
-    return [dataclasses.replace(segment, bins=arrays) for segment, arrays in zip(segments, bins, strict=True)]
+    def __init__(self, store: Store, table: FeatureTable, numbers: BinNumbers) -> None:
+        self._store, self.table = store, table
+        self._changed = np.array(sorted(numbers), np.int64)
+        maps = [numbers[feature] for feature in self._changed.tolist()]
+        # All the maps lie in one array, after one that changes nothing.
+        unchanged = np.arange(store.features.num_bins.max())
+        self._maps = np.concatenate([unchanged, *maps]).astype(np.int32)
+        self._map_starts = np.zeros(len(table), np.int64)
+        self._map_starts[self._changed] = np.cumsum([len(unchanged), *map(len, maps)])[:-1]
+
+    def copy(self, rows: range, features: np.ndarray, sink: BinSink, effort: Effort) -> None:
+        """Write the new bins of the store's `rows` and ascending `features` to `sink`, from its first row on."""
+        for batch in self._old_batches(rows, features, effort):
+            self._renumbered(batch).write_to(sink)
+
+    def renumbered(self, segment: RowSegment, start: int, transaction: Transaction, effort: Effort) -> RowSegment:
+        """Return the store's row `segment`, which begins at the row `start`, with new arrays where its bins change."""
+        rows = range(start, start + segment.rows)
+        if not len(moving := self._moving_features(rows, effort.unreported)):
+            effort.on_rows(segment.rows)
+            return segment
+        by_segment = np.split(moving, moving.searchsorted(self.table.segment_starts[1:-1]))
+        staying, redone = zip(*map(self._choose_work, itertools.count(), segment.bins, by_segment), strict=True)
+        features = np.concatenate(redone)
+        with SegmentWriter(
+            transaction, self.table, segment.rows, segment.block_rows, features=features, **effort.for_writer
+        ) as writer:
+            self.copy(rows, features, writer, effort)
+            bins = [old + new for old, new in zip(staying, writer.finish(), strict=True)]
+        return dataclasses.replace(segment, bins=bins)
+
+    def _old_batches(self, rows: range, features: np.ndarray, effort: Effort) -> Iterator[Batch]:
+        source = BinSource(self._store, features, features, rows)
+        old, new = source.omitted_bins, self.table.omitted_bin[features]
+        return source.batches((old >= 0) & (new >= 0) & (self._maps[self._map_starts[features] + old] == new), effort)
+
+    def _moving_features(self, rows: range, effort: Effort) -> np.ndarray:
+        """Return the features, ascending, of which a bin that is stored for the store's `rows` gets a new number."""
+        is_moving = np.zeros(len(self._changed), bool)
+        for batch in self._old_batches(rows, self._changed, effort):
+            differs = self._renumbered(batch).bins != batch.bins
+            if isinstance(batch, DenseBatch):
+                moved = differs.any(axis=1)
+            else:  # An entry must also go if its bin is now the omitted one.
+                moved = batch.owners[differs | (batch.bins == self.table.omitted_bin[batch.features][batch.owners])]
+            is_moving[self._changed.searchsorted(batch.features[moved])] = True
+        return self._changed[is_moving]
+
+    def _choose_work(self, index: int, arrays: list[BinEntry], moving: np.ndarray) -> tuple[list[BinEntry], np.ndarray]:
+        """Return which `arrays` of the feature segment `index` stay, and the features to write: the `moving` ones, and
+        those of the arrays that go. A dense array goes if its features at most triple the dense bins to be written."""
+        table, going = self.table, set()
+        first, stop = table.segment_starts[index : index + 2]
+        dense, sparse = moving[~table.is_sparse[moving]], moving[table.is_sparse[moving]]
+        if len(sparse):
+            sparse = first + np.flatnonzero(table.is_sparse[first:stop])
+            going = {array.path for array in arrays if isinstance(array, SparseEntry)}
+        candidates = [array for array in arrays if isinstance(array, DenseEntry) and len(dense)]
+        for array in sorted(candidates, key=lambda array: array.layout.features * array.layout.bits):
+            others = np.setdiff1d(first + self._store.listed_features(index, array), dense, assume_unique=True)
+            if table.bits[others].sum() <= 2 * table.bits[dense].sum():
+                dense = np.union1d(dense, others)
+                going.add(array.path)
+        return [array for array in arrays if array.path not in going], np.union1d(dense, sparse)
+
+    def _renumbered(self, batch: Batch) -> Batch:
+        map_starts = self._map_starts[batch.features]
+        if not map_starts.any() or not batch.bins.size:
+            return batch
+        if isinstance(batch, DenseBatch):
+            bins = batch.bins.copy()
+            for place in np.flatnonzero(map_starts).tolist():
+                bins[place] = _checked(self._maps[map_starts[place] :][bins[place]], batch.features[place])
+            return batch._replace(bins=bins)
+        bins = self._maps[map_starts[batch.owners] + batch.bins]
+        return batch._replace(bins=_checked(bins, batch.features[batch.owners]))
+
+
+def _checked(bins: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """Return `bins`, unless one is NO_BIN. `features` has the feature of each, or one feature for all."""
+    if bins.min() == NO_BIN:
+        raise NoSuchBin(int(np.broadcast_to(features, bins.shape)[bins.argmin()]))
+    return bins
+
+
+def stored_like(old: FeatureTable, table: FeatureTable, numbers: BinNumbers) -> FeatureTable:
+    """Return `table` with the feature segments and sparse features of `old`. `numbers` maps the bins of `old`."""
+    omitted = old.omitted_bin.copy()
+    for feature, bins in numbers.items():
+        if omitted[feature] >= 0 and bins[omitted[feature]] != NO_BIN:
+            omitted[feature] = bins[omitted[feature]]
+    return dataclasses.replace(table, omitted_bin=omitted, density=old.density, segment_starts=old.segment_starts)
+
+
+def segments_with_starts(store: Store) -> Iterator[tuple[RowSegment, int]]:
+    """Yield each row segment of `store`, with the number of its first row."""
+    segments = store.manifest.row_segments
+    return zip(segments, itertools.accumulate((segment.rows for segment in segments), initial=0), strict=False)
 
 
 def write_renumbered(
-    store: Store, table: FeatureTable, numbers: BinNumbers, path: str | os.PathLike[str], on_bytes: OnBytes
+    store: Store, table: FeatureTable, numbers: BinNumbers, path: str | os.PathLike[str], effort: Effort
 ) -> Store:
-    """Write a copy of `store` at `path`, with the new feature `table`. Unchanged files are hard-linked.
+    """Write a copy of `store` at `path`, with the bins of the feature `table`. Unchanged files are hard-linked.
 
-    `numbers[feature]` maps old bins to new ones. `on_bytes` is called with counts that add up to the new bins' size.
+    `numbers[feature]` maps old bins to new ones.
     """
+    renumberer = Renumberer(store, stored_like(store.features, table, numbers), numbers)
     with Transaction(path, overwrite=False) as transaction:
-        segments = renumber_bins(store, table, numbers, transaction, on_bytes)
-        files = transaction.write_features(table)
+        segments = [renumberer.renumbered(*placed, transaction, effort) for placed in segments_with_starts(store)]
+        files = transaction.write_features(renumberer.table)
         manifest = dataclasses.replace(store.manifest, feature_segments=files, row_segments=segments)
         return transaction.commit(transaction.adopt(manifest, store))
-
-
-class _Rewriter:
-    """Rewrites the tiles of one segment of features. `store` is a view of that segment, `table` gives its new packing,
-    and `numbers[feature]` maps old bin numbers to new ones."""
-
-    def __init__(
-        self, store: Store, table: FeatureTable, numbers: BinNumbers, transaction: Transaction, on_bytes: OnBytes
-    ) -> None:
-        self._store, self._table, self._numbers = store, table, numbers
-        self._transaction, self._on_bytes = transaction, on_bytes
-        old = store.features
-        is_changed = (old.byte_offset != table.byte_offset) | (old.bit_shift != table.bit_shift)
-        is_changed |= old.bits != table.bits
-        is_changed[list(numbers)] = True
-        changed = np.flatnonzero(is_changed)
-        self._leaving, self._arriving = _by_group(old, changed), _by_group(table, changed)
-
-    def rewrite(self, arrays: list[ArrayEntry], first_block: int) -> list[ArrayEntry]:
-        shape = arrays[0].layout
-        first_groups = itertools.accumulate((array.layout.groups for array in arrays), initial=0)
-        by_start = {(first, array.layout.width): array for first, array in zip(first_groups, arrays, strict=False)}
-        written, first_group = [], 0
-        for layout in bin_layouts(self._table, shape.rows, shape.block_rows, None):
-            if old := by_start.get((first_group, layout.width)):
-                layout = dataclasses.replace(layout, chunks=old.layout.chunks)
-            written.append(self._rewrite_array(old, layout, first_group, first_block))
-            first_group += layout.groups
-        return written
-
-    def _rewrite_array(self, old: ArrayEntry | None, layout: Layout, first_group: int, first_block: int) -> ArrayEntry:
-        def stays(slab: int) -> bool:
-            groups = layout.groups_in(slab)
-            is_touched = any(first_group + g in self._leaving or first_group + g in self._arriving for g in groups)
-            return old is not None and old.layout.groups_in(slab) == groups and not is_touched
-
-        staying = list(map(stays, range(layout.slabs)))
-        if old is not None and old.layout == layout and all(staying):
-            self._on_bytes(layout.groups * layout.rows * layout.width)
-            return old
-        writer = ArrayWriter(self._transaction, "bins", layout)
-        for block in range(layout.blocks):
-            checksums = self._store.strip_checksums(first_block + block)[first_group:]
-            for slab, is_staying in enumerate(staying):
-                groups = layout.groups_in(slab)
-                if old is not None and is_staying:
-                    old_name = f"{old.path}/{layout.chunk_key(slab, block)}"
-                    self._transaction.link(writer.name_of(slab, block), self._store.folder, old_name)
-                    writer.checksums[block, groups] = checksums[groups]
-                else:
-                    step = max(1, 4 * _STEP_CELLS // layout.strip_stride)
-                    for start in groups[::step]:
-                        some = range(first_group + start, first_group + min(start + step, groups.stop))
-                        strips = self._strips(first_block + block, some, layout.rows_in(block), layout.width)
-                        writer.write(block * layout.block_rows, start, strips)
-                self._on_bytes(len(groups) * layout.rows_in(block) * layout.width)
-        return writer.finish()
-
-    def _strips(self, block: int, groups: range, rows: int, width: int) -> np.ndarray:
-        """Return the renumbered and repacked bins of `groups` in one block, as uint8 [groups, rows, width]."""
-        old, strips = self._store.features, np.zeros((len(groups), rows, width), np.uint8)
-        before = [np.empty((rows, size), np.uint8) for size in old.group_widths[groups.start : groups.stop]]
-        if before:
-            self._store.read_strips(block, groups.start, [strip.reshape(-1) for strip in before])
-        for group, strip, content in zip(groups, strips, before, strict=False):
-            if group in self._leaving:
-                content &= _mask_without(old, self._leaving[group])[: content.shape[1]]
-            strip[:, : content.shape[1]] = content[:, :width]
-        step = max(1, _STEP_CELLS // rows)
-        for group, strip in zip(groups, strips, strict=True):
-            arriving = self._arriving.get(group, [])
-            for start in range(0, len(arriving), step):
-                features = arriving[start : start + step]
-                for feature, bins in zip(features, self._store.read_feature_bins(block, features), strict=True):
-                    self._put(strip, feature, bins)
-        return strips
-
-    def _put(self, strip: np.ndarray, feature: int, bins: np.ndarray) -> None:
-        if feature in self._numbers:
-            bins = self._numbers[feature][bins]
-            if bins.min() == NO_BIN:
-                raise NoSuchBin(feature)
-        byte = int(self._table.byte_offset[feature]) % GROUP_BYTES
-        if self._table.bits[feature] == 16:
-            strip.view("<u2")[:, byte // 2] = bins
-        else:
-            strip[:, byte] |= bins.astype(np.uint8) << self._table.bit_shift[feature]
-
-
-def _by_group(table: FeatureTable, features: np.ndarray) -> dict[int, list[int]]:
-    found: dict[int, list[int]] = {}
-    for feature, group in zip(features.tolist(), (table.byte_offset[features] // GROUP_BYTES).tolist(), strict=True):
-        found.setdefault(group, []).append(feature)
-    return found
-
-
-def _mask_without(table: FeatureTable, features: list[int]) -> np.ndarray:
-    """Return a uint8 [32] mask that clears the bits of `features`, which all lie in one group, and keeps the rest."""
-    first_bits = table.byte_offset[features] % GROUP_BYTES * 8 + table.bit_shift[features]
-    steps = np.zeros(8 * GROUP_BYTES + 1, np.int64)
-    steps[first_bits] += 1
-    steps[first_bits + table.bits[features]] -= 1
-    return np.packbits(np.cumsum(steps[:-1]) == 0, bitorder="little")

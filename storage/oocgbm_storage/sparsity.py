@@ -14,6 +14,11 @@ MOST_DENSITY = 1 / 4
 _LEAST_SAVING = 1 / 3
 
 
+def most_density(bits: np.ndarray) -> np.ndarray:
+    """Return the share of the rows outside its commonest bin from which a feature of this many `bits` is dense."""
+    return np.minimum(bits / _ENTRY_BITS, MOST_DENSITY)
+
+
 def choose_sparse(table: FeatureTable, commonest_bins: ArrayLike, density: ArrayLike) -> FeatureTable:
     """Return a copy of `table` in which the features that are smaller as entries than as packed columns are sparse.
 
@@ -21,7 +26,7 @@ def choose_sparse(table: FeatureTable, commonest_bins: ArrayLike, density: Array
     """
     density = np.asarray(density, np.float32)
     saved_bits = table.bits - _ENTRY_BITS * density
-    is_sparse = (saved_bits > 0) & (density < MOST_DENSITY)
+    is_sparse = density < most_density(table.bits)
     if saved_bits.sum(where=is_sparse, dtype=np.float64) < _LEAST_SAVING * table.bits.sum():
         is_sparse[:] = False
     omitted_bin = np.where(is_sparse, commonest_bins, -1).astype(np.int32)

@@ -127,17 +127,19 @@ class Store:
         with self._reporting_replacement():
             return self._bins.feature_bytes()
 
-    def feature_segment(self, index: int) -> "Store":
-        """Return a view with only the features of the `index`th append of features (0 for the original ones). It has no
-        labels or other columns, and its `binning` keeps only the entries that are numbers."""
-        whole = self.manifest
+    def reference_from(self, first: int) -> "Store":
+        """Return a view of the features from `first` to the end of its feature segment, to bin new columns with. Its
+        bins may not be read, it has no labels or other columns, and its `binning` has only the numbers."""
+        whole, starts = self.manifest, self.features.segment_starts
+        index = int(starts.searchsorted(first, "right")) - 1
         rows = [dataclasses.replace(s, bins=[s.bins[index]], columns={}, kept={}) for s in whole.row_segments]
         binning = {name: value for name, value in whole.binning.items() if isinstance(value, int | float)}
-        sizes = [file.rows for file in whole.feature_segments]
-        record = whole.column_record | {"view": [sum(sizes[:index]), sum(sizes)]}
+        record = whole.column_record | {"view": [first, len(self.features)]}
         view = Manifest(binning, [whole.feature_segments[index]], rows, column_record=record)
         view = dataclasses.replace(view, strip_tables=[whole.strip_table(index)])
-        return Store(self.folder, view.sealed(whole.generation))
+        reference = Store(self.folder, view.sealed(whole.generation))
+        reference.features = self.features.take(np.arange(first, starts[index + 1]))
+        return reference
 
     def find_chunks(self, block: int, features: ArrayLike) -> ChunkPlaces:
         """Return where each of `features` lies in a block. Its chunks are numbered from 0 in file order."""

@@ -84,6 +84,7 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
         binning: Mapping[str, Any],
         column_record: Mapping[str, Any] | None = None,
         origin: Mapping[str, Any] | None = None,
+        appended: Sequence[str] = (),
         overwrite: bool = False,
         threads: int = 4,
         memory: int = USUAL_MEMORY,
@@ -95,7 +96,7 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
         self._rows = int(rows)
         self._binning = json.loads(json.dumps(dict(binning), allow_nan=False))
         self._column_record = json.loads(json.dumps(dict(column_record or {}), allow_nan=False))
-        self._origin = dict(origin or {})
+        self._origin, self._appended = dict(origin or {}), list(appended)
         self._block_rows = block_rows_for(self._rows, features, chunk_rows)
         self._columns: dict[str, ArrayWriter] = {}
         self._kept: dict[str, KeptWriter] = {}
@@ -183,7 +184,14 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
     def commit(self) -> Store:
         """Make everything durable, then put the manifest in place, close the writer and return the new store."""
         files, segments = self.feature_files, [self.finish_segment()]
-        manifest = Manifest(self._binning, files, segments, column_record=self._column_record, origin=self._origin)
+        manifest = Manifest(
+            self._binning,
+            files,
+            segments,
+            appended=self._appended,
+            column_record=self._column_record,
+            origin=self._origin,
+        )
         with self:
             return self._transaction.commit(manifest)
 
@@ -232,20 +240,3 @@ class _SkipWriter:
 
     def finish(self) -> ArrayEntry:
         return self._array.finish()
-
-
-def copy_bins(
-    source: Store,
-    mask_of: Callable[[int, int], np.ndarray],
-    writer: StoreWriter,
-    first_feature: int,
-    on_rows: Callable[[int], object],
-) -> None:
-    """Copy the bins of the rows of `source` that `mask_of(start, stop)` flags, to features from `first_feature` on."""
-    written, count = 0, len(source.features)
-    for block in range(len(source.block_starts) - 1):
-        chosen = np.flatnonzero(mask_of(*source.block_starts[block : block + 2].tolist()))
-        for features in np.split(np.arange(count), range(64, count, 64)):
-            writer.write_bins(written, first_feature + features, source.read_feature_bins(block, features)[:, chosen])
-        written += len(chosen)
-        on_rows(len(chosen))

@@ -1,14 +1,19 @@
 """After any appends of rows and columns, every cell is in the bin of its value, and the store serves as any other."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import oocgbm
 from binning_reference import expected_bins, stored_bins
+from command_line import contents
 from oocgbm.binning.rows.input_rows import InputRows
+from oocgbm.datasets.rewriting import rewrite_store
+from oocgbm.params import Params
 from oocgbm_storage import FeatureTable, Store
-from oocgbm_storage.features import place_features
 from oocgbm_storage.repeat import repeat_rows
 from store_samples import Sample
 from training_samples import QUIET, least_budgets, trees_of
@@ -16,10 +21,11 @@ from training_samples import QUIET, least_budgets, trees_of
 BINNING = {"max_bin": 1000, "min_data_in_bin": 1, "missing_label": "skip"}
 TRAINING = QUIET | {"num_leaves": 12, "min_data_in_leaf": 5, "min_data_per_group": 5, "device_type": "cpu"}
 BATCHES, ROUNDS = 4, 3
+RELEASES = Path(__file__).parents[1] / "releases"
 
 
-def random_column(rng, sizes, may_change):
-    """Of 1 to 16 bits. One that may change has new values, of any kind, in each batch."""
+def random_column(rng, sizes, may_change, zeros):
+    """Of 1 to 16 bits. One that may change has new values, of any kind, in each batch. Most have this many `zeros`."""
     kind = rng.choice(["text", "codes", "continuous"], p=[0.1, 0.6, 0.3])
     count, low, missing, batches = rng.choice([1, 2, 3, 9, 40]), rng.integers(2), rng.choice([0, 0, 0.2]), []
     growth = rng.choice([1, 1, 10, 400])
@@ -32,15 +38,17 @@ def random_column(rng, sizes, may_change):
             count, low = count + growth * rng.integers(2), low - rng.choice([0, 0, 0, 2])
             missing = rng.choice([0, 0.2, 1], p=[0.5, 0.4, 0.1])
     column = pd.Series(np.concatenate(batches))
+    if zeros and kind != "text" and rng.random() < 0.9:
+        column = column.where(rng.random(len(column)) > zeros, 0)
     return column.map("v{:.0f}".format, na_action="ignore") if kind == "text" else column
 
 
-def grow_store(path, seed, widths, changing_share):
+def grow_store(path, seed, widths, changing_share, zeros):
     """Returns the store and its input. The columns come in parts of these `widths`, between the batches of rows."""
     rng = np.random.default_rng(seed)
     sizes = rng.integers(200, 500, BATCHES)
     changes = rng.random(sum(widths)) < changing_share
-    X = pd.DataFrame({f"x{number}": random_column(rng, sizes, one) for number, one in enumerate(changes)})
+    X = pd.DataFrame({f"x{number}": random_column(rng, sizes, one, zeros) for number, one in enumerate(changes)})
     y = pd.Series(np.where(rng.random(len(X)) < 0.05, np.nan, rng.normal(size=len(X))), name="y")
     shape = {"chunk_rows": int(rng.choice([128, 256])), "chunk_features": int(rng.choice([1, 60]))}
     added, have = iter(widths[1:]), widths[0]
@@ -60,30 +68,61 @@ def bins_of_values(table, X):
     return bins
 
 
-@pytest.mark.parametrize(("seed", "widths", "changing_share"), [(0, [3], 1), (1, [40, 1, 20], 0.5)])
-def test_every_cell_is_in_the_bin_of_its_value(tmp_path, seed, widths, changing_share):
-    store, X, y = grow_store(tmp_path / "store", seed, widths, changing_share)
-    np.testing.assert_array_equal(stored_bins(store), bins_of_values(store.features, X[y.notna()]))
-    np.testing.assert_array_equal(store.read_column("label"), y.dropna())
-    np.testing.assert_array_equal(InputRows.of(store).staying.mask(0, len(y)), y.notna())
-    assert store.verify() == []
+@pytest.mark.parametrize(
+    ("seed", "widths", "changing_share", "zeros"),
+    [(0, [3], 1, 0), (1, [40, 1, 20], 0.5, 0), (2, [40, 1, 20], 0.5, 0.97)],
+)
+def test_every_cell_is_in_the_bin_of_its_value(tmp_path, seed, widths, changing_share, zeros):
+    grown, X, y = grow_store(tmp_path / "store", seed, widths, changing_share, zeros)
+    assert grown.features.is_sparse.any() or not zeros
+    for store in (grown, rewrite_store(grown.path, tmp_path / "copy", Params.parse(QUIET))):
+        np.testing.assert_array_equal(stored_bins(store), bins_of_values(store.features, X[y.notna()]))
+        np.testing.assert_array_equal(store.read_column("label"), y.dropna())
+        np.testing.assert_array_equal(InputRows.of(store).staying.mask(0, len(y)), y.notna())
+        assert store.verify() == []
 
 
-@pytest.fixture(scope="module")
-def moved(tmp_path_factory):
-    """A store whose widened features have left gaps, its rows, labels that need those, and its bins packed afresh."""
+@pytest.mark.parametrize(("release", "name"), [("0.1.0", "first.csv"), ("format_1", "rows.csv")])
+def test_a_store_of_format_1_keeps_its_files_and_its_meaning_through_any_appends(tmp_path, release, name):
+    old = Store.open(shutil.copytree(RELEASES / release / "store.zarr", tmp_path / "store"))
+    y, rng = np.random.default_rng(0).normal(size=old.rows), np.random.default_rng(1)
+    model, tiles = trained(old, y), {path: data for path, data in contents(old.path).items() if "bins-" in str(path)}
+    expected, rows = [model.predict(old.path)], pd.read_csv(RELEASES / release / name, na_values="-9")
+    numerical = [name for name in rows.select_dtypes("number") if name in old.features.names]
+    numerical = [name for name in numerical if old.features.edges_of(old.features.names.index(name)).size > 1]
+    rare = {"rare": rng.integers(1, 99, old.rows) * (rng.random(old.rows) < 0.05), "bit": np.arange(old.rows) % 2}
+    oocgbm.build_store(pd.DataFrame(rare), old.path, QUIET | {"append": "columns"})
+    for batch in (1, 2, 3):
+        more = rows.sample(200, replace=True, random_state=batch).assign(rare=-batch, bit=-batch)
+        more[list(rng.choice(numerical, 2))] = -1000.0 * batch
+        more.to_csv(path := tmp_path / f"{batch}.csv", index=False)
+        oocgbm.build_store(path, old.path, QUIET | {"append": True})
+        expected.append(model.predict(path))
+    store = Store.open(old.path)
+    assert (store.features.is_sparse[-2:].tolist(), store.verify()) == ([True, False], [])
+    assert tiles.items() <= contents(store.path).items()
+    np.testing.assert_array_equal(model.predict(store.path), np.concatenate(expected))
+    added = np.append(rare["rare"], np.repeat([-1, -2, -3], 200))
+    np.testing.assert_array_equal(
+        stored_bins(store)[:, -2], store.features.edges_of(len(old.features)).searchsorted(added)
+    )
+    copy, y = rewrite_store(store.path, tmp_path / "copy", Params.parse(QUIET)), rng.normal(size=store.rows)
+    assert trees_of(trained(store, y)) == trees_of(trained(copy, y))
+
+
+@pytest.fixture(scope="module", params=[0, 0.97], ids=["dense", "sparse"])
+def moved(request, tmp_path_factory):
+    """A store with renumbered and widened features, its rows, labels that need those, and its bins written afresh."""
     folder = tmp_path_factory.mktemp("moved")
-    store, X, y = grow_store(folder / "store", 5, [300, 30], 0.07)
-    old, first, X = store.features, store.features.segments()[0], X[y.notna()]
-    far_moved = np.flatnonzero(first.byte_offset > place_features(first.bits)[0] + 64)
-    assert set(first.bits[far_moved].tolist()) == {8, 16}
+    store, X, y = grow_store(folder / "store", 5, [300, 30], 0.07, request.param)
+    old, X = store.features, X[y.notna()]
     statistics = (old.missing, old.minimum, old.maximum, old.most_frequent_bin, old.split_support)
     table = FeatureTable.create(old.names, old.edges, old.edge_offsets, *statistics, categories=old.categories)
-    bins = bins_of_values(table, X).T.astype(np.int64)
-    at_the_end = np.flatnonzero(first.byte_offset >= first.byte_offset[far_moved].min())
-    y = sum(bins[feature] > np.median(bins[feature]) for feature in at_the_end).astype(float)
+    bins, first = bins_of_values(table, X).T.astype(np.int64), bins_of_values(table, X[:150]).T
+    changed = np.flatnonzero((bins.min(axis=1) < first.min(axis=1)) | (bins.max(axis=1) > 2 * first.max(axis=1) + 1))
+    y = sum(bins[feature] != np.median(bins[feature]) for feature in changed).astype(float)
     afresh = Sample(table, bins, y).write(folder / "afresh", binning=store.binning)
-    assert trained(afresh, y).feature_importance()[at_the_end].sum() > 10
+    assert trained(afresh, y).feature_importance()[changed].sum() > 10
     return store, X, y, afresh
 
 

@@ -24,7 +24,7 @@ def stored_bins(store):
 
 
 def stored_column(store, name):
-    return store.read_column(name, 0, store.rows)
+    return store.read_column(name)
 
 
 def assert_same_store(store, other):

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from oocgbm.binning.appending.advice import advise_rewrite
 from oocgbm.binning.appending.new_columns import add_columns, reference_for_columns
 from oocgbm.binning.edges.bin_numbers import numbers_after_growth
 from oocgbm.binning.input_record import (
     files_new_to,
     first_mentions,
     repeated_rows_error,
-    starts_with_known_path,
     warn_of_repeat,
 )
 from oocgbm.binning.resuming import InputFiles
@@ -26,15 +26,24 @@ from oocgbm.columns.roles import expect_header, recorded_columns
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.column_record import with_appended_rows
 from oocgbm.params import Params
-from oocgbm.params.recorded import lists_record, recorded_binning, recorded_lists, show_history, show_setting
+from oocgbm.params.recorded import (
+    DROPS_COLUMNS,
+    lists_record,
+    recorded_binning,
+    recorded_lists,
+    show_history,
+    show_setting,
+)
 from oocgbm.readers.folders.paths import find_side_files
 from oocgbm.readers.inputs import open_source
 from oocgbm.readers.name_matching import match_names
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import Source, has_own_names
-from oocgbm.runtime.progress import log, task
+from oocgbm.runtime.copy_budget import copying_step
+from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import Appender, Store
+from oocgbm_storage.earlier_rows import begins_like_earlier_version, repeats_unrecorded_input
 from oocgbm_storage.locations import Location, full_name
 
 _COLUMN_WORDS = {"label": "labels", "weight": "weights", "init_score": "initial scores", "query_sizes": "queries"}
@@ -69,12 +78,13 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
                 grown = add_columns(source, inherited, appender, reference, stage, marks)
             else:
                 _check_roles(source, inherited, store)
-                grown = _add_rows(source, stage(inherited), appender)
+                grown = _add_rows(source, stage(inherited), appender, inherited)
         except _NothingNew as repeated:
             appender.discard_staging()
             warn_of_repeat(repeated.args[0], store)
             return store
         log.info("Appended %s", _describe_growth(store, grown))
+        advise_rewrite(grown)
         return grown
 
 
@@ -105,18 +115,18 @@ def _choose_files(appender: Appender, params: Params, paths: Sequence[Location])
     return chosen
 
 
-def _add_rows(source: Source, staged: Store, appender: Appender) -> Store:
+def _add_rows(source: Source, staged: Store, appender: Appender, params: Params) -> Store:
     store, table = appender.store, staged.features
     try:
-        if source.paths and appender.has_unrecorded(staged):
+        if source.paths and repeats_unrecorded_input(store, staged):
             raise _NothingNew(source.paths)
         _check_columns(source, staged, store)
         numbers = numbers_after_growth(store.features, table)
-        if starts_with_known_path(staged, store) and appender.has_first_rows_of(staged, numbers):
+        if begins_like_earlier_version(store, staged, numbers):
             raise repeated_rows_error(source.paths[0], "been rewritten", store)
         binning, record = store.binning | lists_record(recorded_lists(staged)), with_appended_rows(store, staged)
-        with task("Renumbering bins", store.rows * int(table.group_widths.sum()), "bytes") as bar:
-            grown = appender.add_rows(staged, numbers, bar.advance, binning, record)
+        with copying_step("Renumbering bins", store.rows * bool(numbers), [store.features, table], params) as effort:
+            grown = appender.add_rows(staged, numbers, effort, binning, record)
     finally:
         appender.discard_staging()
     if store.origin.get("has_reference") and table.same_bins(store.features):
@@ -170,7 +180,8 @@ def _check_roles(source: Source, params: Params, store: Store) -> None:
         raise InputError(f"{store.path} keeps no column {quote(name)}; add it to all rows with append=columns")
     if source.is_files and roles.label is None and "label" in store.columns:
         raise InputError(f"{store.path} has labels, but {schema.origin} has none; name their column with label=")
-    if schema.names is not None and has_own_names(store.features.names):
+    # A store that `rewrite` made of some columns takes the rows of the whole table.
+    if schema.names is not None and has_own_names(store.features.names) and DROPS_COLUMNS not in store.binning:
         known = {*match_names(store.features.names, schema.names).tolist(), *roles.kept.values(), roles.label}
         known.update(roles.row_numbers, roles.init_scores, (roles.weight, roles.group))
         known.update(find_columns(schema, params, "ignore_column", roles.label))

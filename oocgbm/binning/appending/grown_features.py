@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.binning.budget import Budget
+from oocgbm.binning.edges.bin_numbers import numbers_after_growth
 from oocgbm.binning.edges.bin_rule import has_nan_bins, with_missing_zeros, with_strays_in_range
 from oocgbm.binning.edges.categories import MOST_CATEGORIES, ValueCounts, admit_more
 from oocgbm.binning.edges.growth_rule import Sizes, grow_edges
@@ -33,6 +34,7 @@ from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.binning import ColumnSummary
 from oocgbm_storage import MISSING_NAN, FeatureTable, Store
 from oocgbm_storage.features import MOST_BINS
+from oocgbm_storage.renumbering import stored_like
 
 _STATISTICS = ("missing", "minimum", "maximum", "most_frequent_bin", "split_support")
 
@@ -49,7 +51,7 @@ class BinGrowth:
         """Returns the source and its columns' roles. If bins may grow, constant features are read, as they may vary."""
         store, old, params = self._store, self._old, self._params
         lists: Lists = recorded_lists(store)
-        roles = match_roles(source, params, None, store, _constant_features(store, record) if self.may_grow else ())
+        roles = match_roles(source, params, None, store, _constant_features(store) if self.may_grow else ())
         if self.may_grow:
             is_text = source.schema.all_kinds()[roles.columns] == ColumnKind.TEXT
             # A feature that has had no value yet may turn out to be text. Without a NaN bin, it looks like all zeros.
@@ -92,7 +94,7 @@ class BinGrowth:
                 "full; bin all the data again, or give new_bins=false to put new values into the bins that there are"
             )
         grown = FeatureTable.create(old.names, all_edges, offsets, **statistics, categories=categories)
-        return with_missing_zeros(grown, params).placed_like(old)
+        return stored_like(old, with_missing_zeros(grown, params), numbers_after_growth(old, grown))
 
     def _find_edges(self, sample: Sample, seen: PassResult, read: np.ndarray, budget: Budget) -> dict[int, np.ndarray]:
         """Maps each of the features `read` that gains edges to all its edges. Updates the features' statistics too."""
@@ -137,13 +139,21 @@ class BinGrowth:
         statistics["split_support"][feature] = 0.5 if len(known) > 1 else min(0.5, smaller_side / all_rows)
 
 
-def _constant_features(store: Store, record: ColumnRecord) -> np.ndarray:
+def _constant_features(store: Store) -> np.ndarray:
     """Returns the features that have one bin because they were constant, not because their columns were unread."""
     is_constant = store.features.num_bins == 1
-    is_constant[_ignored_by_parameters(store) if record.unread is None else record.unread] = False
+    is_constant[unread_features(store)] = False
     for features in store.binning.get("role_features", {}).values():
         is_constant[features] = False
     return np.flatnonzero(is_constant)
+
+
+def unread_features(store: Store) -> np.ndarray:
+    """Returns the features, ascending, whose columns were ignored or had another role."""
+    if (unread := ColumnRecord.of_store(store).unread) is not None:
+        return unread
+    guessed = np.unique(_ignored_by_parameters(store))
+    return guessed[store.features.num_bins[guessed] == 1]
 
 
 def _ignored_by_parameters(store: Store) -> np.ndarray:

@@ -25,11 +25,12 @@ from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
 from oocgbm.params.recorded import recorded_binning, side_by_side
 from oocgbm.readers.source import ReadRules, Source, has_own_names
+from oocgbm.runtime.copy_budget import copying_step
 from oocgbm.runtime.progress import log, task
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowSelection
-from oocgbm_storage import Appender, FeatureTable, Names, Store
+from oocgbm_storage import Appender, Names, Store
 from oocgbm_storage.scratch_stores import scratch_lease
 
 _COPY_ROWS = 1 << 18
@@ -47,13 +48,13 @@ def reference_for_columns(params: Params, store: Store) -> Store | None:
     if params.reference is None:
         return None
     reference = open_store(params.reference, params)
-    old, new = store.features.segments(), reference.features.segments()
-    if len(new) <= len(old) or not all(map(FeatureTable.same_bins, old, new)):
+    old, new = store.features, reference.features
+    if len(new) <= len(old) or not old.same_bins(new.take(np.arange(len(old)))):
         raise InputError(
             f"reference={params.reference} must have the features of {store.path}, with the same bins, and appended to "
             "those the new ones; otherwise bin all the columns again with that reference"
         )
-    return reference.feature_segment(len(old))
+    return reference.reference_from(len(old))
 
 
 def add_columns(
@@ -94,7 +95,9 @@ def add_columns(
                 record = join_records([store, staged])
             if not sink.has_compared:
                 log.info("The rows are matched by their order alone; an id_column on both sides would check it")
-            return appender.add_columns(staged, names, binning, marks, record, sink.rows.mask)
+            tables = [some.features for some in (store, staged) if some is not None]
+            with copying_step("Adding columns", store.rows * (staged is not None), tables, params) as effort:
+                return appender.add_columns(staged, names, binning, marks, record, sink.rows.mask, effort)
         finally:
             appender.discard_staging()
 

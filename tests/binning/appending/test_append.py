@@ -1,10 +1,8 @@
 import errno
 import itertools
-import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 
 import numpy as np
@@ -164,50 +162,10 @@ def test_a_file_is_added_once_but_its_successor_and_its_copy_are_added(binned, w
     assert append(written("more.csv", "y,x\n55,6\n"), store).rows == 4
 
 
-# For each line of input, a forked append kills itself before that many changes to the file system.
-KILL_AT_STEP = """
-import itertools, json, os, pathlib, signal, sys, oocgbm
-os.fsync = os.fstat  # A kill loses nothing that has been written, synced or not.
-params = {"verbosity": -1, "num_threads": 1}
-# Loads the kernels of binning and of appending before the first fork.
-for row, options in (("1,a,2", {"id_column": "id"}), ("5,c,-3", {"append": True})):
-    pathlib.Path(f"{row}.csv").write_text(f"y,id,x\\n{row}\\n")
-    oocgbm.build_store(f"{row}.csv", "warm", params | options)
-pathlib.Path("z.csv").write_text("y,id,z\\n1,a,5\\n5,c,6\\n")
-oocgbm.build_store("z.csv", "warm", params | {"append": "columns"})
-for line in sys.stdin:
-    more, path, how, last = json.loads(line)
-    if os.fork() == 0:
-        steps = itertools.count()
-        def step(real):
-            return lambda *arguments, **options: (
-                next(steps) == last and os.kill(os.getpid(), signal.SIGKILL) or real(*arguments, **options)
-            )
-        for name in ("mkdir", "link", "replace", "unlink", "rmdir"):
-            setattr(os, name, step(getattr(os, name)))
-        oocgbm.build_store(more, path, params | {"append": how})
-        os._exit(0)
-    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
-"""
-
-
-@pytest.fixture(scope="module")
-def killed_append(tmp_path_factory):
-    """Runs an append that is killed at a step, and returns its exit status."""
-    command, folder = [sys.executable, "-c", KILL_AT_STEP], tmp_path_factory.mktemp("killer")
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=folder) as killer:
-
-        def run(more, path, how, step):
-            print(json.dumps([str(more), str(path), how, step]), file=killer.stdin, flush=True)
-            return int(killer.stdout.readline())
-
-        yield run
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 @pytest.mark.parametrize(("how", "content"), [("rows", "y,id,x\n5,c,-3\n"), ("columns", "y,id,z\n1,a,5\n0,b,6\n")])
 def test_a_kill_at_any_step_leaves_a_whole_store_and_the_same_command_finishes(
-    binned, written, tmp_path, killed_append, how, content
+    binned, written, tmp_path, killed_command, how, content
 ):
     first, more, path = written("first.csv", "y,id,x\n1,a,2\n0,b,3\n"), written("more.csv", content), tmp_path / "store"
     old, new = binned(first, **ROLES), append(more, binned(first, **ROLES), how)
@@ -215,7 +173,7 @@ def test_a_kill_at_any_step_leaves_a_whole_store_and_the_same_command_finishes(
     for step in itertools.count(0, 3):
         shutil.rmtree(path, ignore_errors=True)
         shutil.copytree(old.path, path)
-        if (status := killed_append(more, path, how, step)) == 0:
+        if (status := killed_command("bin", more, "-o", path, f"append={how}", step=step)) == 0:
             break
         store = Store.open(path)
         assert (status, store.verify()) == (-signal.SIGKILL, [])

@@ -163,34 +163,6 @@ def test_old_rows_are_in_the_bins_of_their_values_after_any_appends(binned, rows
     np.testing.assert_array_equal(stored_bins(store), expected_bins(store.features, values))
 
 
-@pytest.fixture
-def genotypes():
-    """Features of one, two and eight bits in several groups. In the last 300 rows, five have new values."""
-    rng = np.random.default_rng(1)
-    values = np.column_stack([rng.integers(0, 3, (900, 600)), rng.integers(0, 2, (900, 600)), rng.random((900, 4))])
-    values[:600, 300] = 2 * (values[:600, 300] > 0)
-    values[:600, 1000] = 0
-    values[600:700, [20, 700, 1201]] = [-1, 2, NAN]
-    values[700:750, 20] = 3
-    return values, values[:, [20, 300, 700, 1000]] @ [1, 2, 3, 4] + 5 * np.isnan(values[:, 1201])
-
-
-def test_a_wide_store_rewrites_only_the_tiles_of_features_that_change(binned, genotypes):
-    values, y = genotypes
-    values[:600, 300] = np.arange(600) % 3
-    store = binned((values[:600], y[:600]), chunk_rows=256, chunk_features=100)
-    groups, old = len(store.features.group_widths), store.features
-
-    def files(store):
-        return np.array([[os.stat(store.tile_path(b, group)).st_ino for group in range(groups)] for b in range(3)])
-
-    before, grown = files(store), append((values[600:], y[600:]), store)
-    rewritten = np.flatnonzero((files(grown) != before).any(axis=0)).tolist()
-    assert rewritten == sorted({*(old.byte_offset[[20, 700]] // 32).tolist(), groups - 1})
-    assert (len(rewritten) <= groups // 2, grown.verify()) == (True, [])
-    np.testing.assert_array_equal(stored_bins(grown), expected_bins(grown.features, values))
-
-
 def test_full_bits_are_refused_unless_the_loss_is_accepted(binned):
     codes = pd.DataFrame({"x": np.arange(65_538)})
     store = binned(codes[:65_535], categorical_feature="x", min_data_in_bin=1, max_bin=65_535)

@@ -1,10 +1,14 @@
 """`append=columns`: columns that the store has already or seems to have, and rows that either table skipped."""
 
+import itertools
+
 import numpy as np
 import pytest
+import scipy.sparse
 
 import oocgbm
 import skipped_samples
+from binning_reference import stored_bins
 from command_line import call, contents, error_of, succeeded
 from oocgbm.errors import InputError
 from oocgbm_storage import Store
@@ -112,3 +116,18 @@ def test_skipped_rows_are_not_guessed_for_a_store_without_the_record(tmp_path):
     path, text = forget_skips(skipped_samples.binned(tmp_path, "store", table())), more_columns(bad=range(10, 15))
     assert "row_numbers=stored" in error_of(append_text(path, text))
     succeeded(append_text(path, text, "row_numbers=stored"))
+
+
+@pytest.mark.parametrize("cuts", [[70_000], [66_000, 66_001, 66_100, 70_000]])
+def test_sparse_columns_stay_sparse_beside_rows_in_long_blocks(binned, cuts):
+    narrow = np.arange(70_000.0)[:, None] % 7
+    store = binned(narrow[: cuts[0]])
+    assert store.block_starts.tolist() == [0, cuts[0]]
+    for start, stop in itertools.pairwise(cuts):
+        oocgbm.build_store(narrow[start:stop], store.path, {"append": True})
+    wide = scipy.sparse.random(70_000, 30, 0.002, "csr", rng=0, data_rvs=np.ones)
+    oocgbm.build_store(wide, store.path, {"append": "columns"})
+    grown = Store.open(store.path)
+    assert (grown.block_starts.tolist(), grown.verify()) == ([0, 65_536, *cuts], [])
+    assert grown.nbytes <= 70_000 // 2 + len(cuts) + 4 * wide.nnz
+    np.testing.assert_array_equal(stored_bins(grown), np.column_stack([narrow, wide.toarray()]))
