@@ -114,7 +114,7 @@ def present_columns(source: Source, params: Params, names: Sequence[str], layout
 
 def check_same_meaning(model: Model, store: Store, store_name: str) -> None:
     """Refuses a store with dates where the model has numbers, or the reverse, or without the model's missing values."""
-    table, trained, stored = store.features, Precedent.of_model(model).record, ColumnRecord.of_store(store)
+    table, trained, stored = store.outline(), Precedent.of_model(model).record, ColumnRecord.of_store(store)
     used = np.unique(model.join_trees("split_feature", np.int64))
     columns = find_model_features(model, store_name, table.names, used)
 

@@ -78,7 +78,7 @@ class StoreColumns:
         others += [(number, None) for number in ColumnRecord.of_store(store).row_numbers]
         # By position, each column that is not a feature: its name if it is a kept column, or else None.
         self._others: dict[int, str | None] = {}
-        self._width = len(store.features)
+        self._width = len(store.outline())
         for number, name in sorted(others, key=lambda other: other[0]):
             self._insert(number, name)
         self._label = self._insert(binning.get("label_index", 0), None) if "label" in store.columns else None
@@ -94,7 +94,7 @@ class StoreColumns:
 
     @property
     def _schema(self) -> Schema:
-        store, names = self._store, self._store.features.names
+        store, names = self._store, self._store.outline().names
         if store not in _SCHEMAS:
             parts: list[Sequence[str]] = []
             start = 0
@@ -111,10 +111,10 @@ class StoreColumns:
         listed = self._left_out_by(params, "ignore_column")
         ignored = np.append(ignored, listed[~np.isin(listed, ignored)])
         if params.use_columns:
-            is_ignored = np.zeros(len(self._store.features), bool)
+            is_ignored = np.zeros(len(self._store.outline()), bool)
             is_ignored[ignored] = is_ignored[self._left_out_by(params, "use_columns")] = True
             ignored = np.flatnonzero(is_ignored)
-        if len(ignored) == len(self._store.features):
+        if len(ignored) == len(self._store.outline()):
             given = [show_setting(name, getattr(params, name)) for name in _CHOOSERS if getattr(params, name)]
             raise ParameterError(f"{' with '.join(given)} leaves no feature to train on")
         return ignored
@@ -185,7 +185,7 @@ class StoreColumns:
 
     def _left_out_by(self, params: Params, parameter: str) -> np.ndarray:
         """Return the features that `ignore_column` lists, or that `use_columns` does not."""
-        table, label = self._store.features, self.label(params)
+        table, label = self._store.outline(), self.label(params)
         # A list that the store was binned with may give names that it lacks, and adds only features that have bins.
         is_applied = recorded_value(params, parameter) in ("", self._store.binning.get(parameter))
         columns = self._find(params, parameter, label) if is_applied else self._match(params, parameter, label).distinct
@@ -198,7 +198,7 @@ class StoreColumns:
 
     def _is_unread(self, params: Params) -> np.ndarray:
         """Return, for each feature, whether binning left it out, though it has no role and `params` allow it."""
-        is_unread, unread = np.zeros(len(self._store.features), bool), ColumnRecord.of_store(self._store).unread
+        is_unread, unread = np.zeros(len(self._store.outline()), bool), ColumnRecord.of_store(self._store).unread
         if unread is not None and len(unread):
             is_unread[unread] = True
             is_unread[self._features(self._find(params, "ignore_column", self.label(params)) or [])] = False
@@ -208,14 +208,14 @@ class StoreColumns:
 
     def _has_other_categories(self, declared: np.ndarray) -> bool:
         """Return whether the store's categorical features differ from `declared`, text and constant features aside."""
-        features = self._store.features
+        features = self._store.outline()
         is_text = [bool(values) and isinstance(values[0], str) for values in features.categories.values()]
         either_way = features.num_bins <= 1
         either_way[list(features.categories)] |= np.array(is_text, bool)
         return bool((~either_way & (np.isin(np.arange(len(features)), declared) != features.categorical)).any())
 
     def _match(self, params: Params, parameter: str, label: int | None) -> ListedColumns:
-        if not has_own_names(self._store.features.names) and parameter in LISTS_OF_COLUMNS:
+        if not has_own_names(self._store.outline().names) and parameter in LISTS_OF_COLUMNS:
             params = params.updated({parameter: numbers_in_file(getattr(params, parameter), params)})
         is_named = getattr(params, parameter).startswith(BY_NAME)
         return match_columns(
@@ -240,7 +240,7 @@ class StoreColumns:
 
 def used_features(store: Store, params: Params) -> np.ndarray:
     """Return the features of `store` that `use_columns` and `ignore_column` leave to a run, in ascending order."""
-    return np.delete(np.arange(len(store.features)), StoreColumns(store).ignored(params))
+    return np.delete(np.arange(len(store.outline())), StoreColumns(store).ignored(params))
 
 
 def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_again: bool) -> tuple[str, str] | None:

@@ -69,7 +69,7 @@ def store_conflict(
         return InputError(
             f"{subject} does not have the features and bin edges of the training data: {remedy} with reference={edges}"
         )
-    if feature_names not in (None, store.features.names):
+    if feature_names is not None and feature_names != store.features.names:
         return InputError(f"feature_name differs from the names in {subject}: leave it out, or {remedy}")
     if conflict := find_conflict(store, params, has_reference=reference is not None, can_bin_again=can_bin_again):
         name, history = conflict

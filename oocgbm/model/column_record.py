@@ -54,8 +54,8 @@ class ColumnRecord:
             **store.column_record,
         }
         # A view of some features has the record of the whole store.
-        first, whole = fields.get("view", (0, len(store.features)))
-        record, features = cls.parse(fields, whole), np.arange(len(store.features))
+        first, whole = fields.get("view", (0, len(store.outline())))
+        record, features = cls.parse(fields, whole), np.arange(len(store.outline()))
         if whole == len(features):
             return record
         lists, which = record.missing_values_of(np.array([first]))

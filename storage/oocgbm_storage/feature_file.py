@@ -6,6 +6,7 @@ avoids pyarrow's own conversions, which import pandas.
 
 import contextlib
 import copy
+import dataclasses
 import io
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,12 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oocgbm_storage.checksums import file_checksum, read_checked
+from oocgbm_storage.checksums import file_checksum, read_checked, run_checksums, text_checksum
 from oocgbm_storage.features import GROUP_BYTES, NUMBER_FIELDS, FeatureTable, all_dense, group_widths_of
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.names import Names
-from oocgbm_storage.parts import ArrowEntry
+from oocgbm_storage.parts import ArrowEntry, FeatureFileEntry
 from oocgbm_storage.retries import retried
+
+EDGE_BYTES = 8
+# A table with fewer bytes of dense features' edges than this, for each feature, is compressed and read whole. It is
+# mostly statistics, which compress well, and a sparse feature's row may well be larger than its entries.
+_MOST_COMPRESSED_EDGE_BYTES = 256
 
 # A validation store has the table of its training store, and one copy of the edges is enough.
 _loaded: "weakref.WeakValueDictionary[tuple[str, ...], FeatureTable]" = weakref.WeakValueDictionary()
@@ -85,8 +91,20 @@ def encode_features(segment: FeatureTable) -> list[Any]:
             "category_codes": categories(pa.int64(), text=False),
         }
     )
-    # A sparse feature's row in this table may well be larger than its entries, and it compresses well.
-    return encode_batch(batch, "zstd" if segment.is_sparse.any() else None)
+    sizes = EDGE_BYTES * np.diff(segment.edge_offsets)
+    if sizes.sum(where=~segment.is_sparse) <= _MOST_COMPRESSED_EDGE_BYTES * len(segment):
+        return encode_batch(batch, "zstd")
+    checksums = run_checksums(np.ascontiguousarray(segment.edges).view(np.uint8), sizes)
+    return encode_batch(batch.append_column("edges_checksum", numbers(checksums)))
+
+
+def with_place_of_edges(entry: ArrowEntry, buffers: Sequence[Any], segment: FeatureTable) -> ArrowEntry:
+    """Return the `entry` of a file from `encode_features`, with the place of its edges if they are uncompressed."""
+    for index, buffer in enumerate(buffers):
+        if len(buffer) == segment.edges.nbytes > 0 and np.may_share_memory(buffer, segment.edges):
+            start, outline = sum(map(len, buffers[:index])), text_checksum([*buffers[:index], *buffers[index + 1 :]])
+            return FeatureFileEntry(*dataclasses.astuple(entry), start, start + len(buffer), outline)
+    return entry
 
 
 def encode_batch(batch: Any, compression: str | None = None) -> list[Any]:
@@ -109,7 +127,7 @@ def read_features(folder: StoreFolder, entries: Sequence[ArrowEntry]) -> Feature
     key = tuple(entry.checksum for entry in entries)
     table = _loaded.get(key)
     if table is None:
-        table = _loaded[key] = FeatureTable.join([_read_segment(folder, entry) for entry in entries])
+        table = _loaded[key] = FeatureTable.join([read_segment(folder, entry) for entry in entries])
         _release_arrow_memory()
     else:
         for entry in entries:
@@ -138,41 +156,47 @@ def _names_in(column: Any) -> Names:
 
 def read_strip_places(folder: StoreFolder, entry: ArrowEntry) -> StripPlaces:
     """Return the places in a packed row that a feature table of format 1 gives."""
-    with _reading(folder, entry) as batch:
-        offsets, bits = _numbers(batch["byte_offset"], np.int64), _numbers(batch["bits"], np.uint8).copy()
-        first_bits = 8 * offsets + _numbers(batch["bit_shift"], np.uint8)
+    with opened_batch(folder, entry) as batch:
+        offsets, bits = numbers_of(batch["byte_offset"], np.int64), numbers_of(batch["bits"], np.uint8).copy()
+        first_bits = 8 * offsets + numbers_of(batch["bit_shift"], np.uint8)
         return StripPlaces(first_bits, bits, offsets // GROUP_BYTES, group_widths_of(offsets, bits))
 
 
-def _read_segment(folder: StoreFolder, entry: ArrowEntry) -> FeatureTable:
-    with _reading(folder, entry) as batch:
-        categories = {
-            feature: values
-            for column in (batch["category_names"], batch["category_codes"])
-            if column.null_count < len(column)
-            for feature, values in enumerate(column.to_pylist())
-            if values is not None
-        }
-        numbers = {} if "omitted_bin" in batch.schema.names else all_dense(len(batch))
-        # Models share the ranges and the names. As views, those would keep all the edges in memory.
-        numbers |= {field: _numbers(batch[field], np.float64).copy() for field in ("minimum", "maximum")}
-        return FeatureTable(
-            copy.deepcopy(_names_in(batch["name"])),
-            _numbers(batch["edges"].values, np.float64),
-            _numbers(batch["edges"].offsets, np.int64),
-            categories,
-            np.array([0, len(batch)], np.int64),
-            **numbers,
-            **{field: _numbers(batch[field], dtype) for field, dtype in NUMBER_FIELDS.items() if field not in numbers},
-        )
+def read_segment(folder: StoreFolder, entry: ArrowEntry) -> FeatureTable:
+    with opened_batch(folder, entry) as batch:
+        return as_table(batch)
+
+
+def as_table(batch: Any) -> FeatureTable:
+    categories = {
+        feature: values
+        for column in (batch["category_names"], batch["category_codes"])
+        if column.null_count < len(column)
+        for feature, values in enumerate(column.to_pylist())
+        if values is not None
+    }
+    numbers = {} if "omitted_bin" in batch.schema.names else all_dense(len(batch))
+    # Models share the ranges and the names. As views, those would keep all the edges in memory.
+    numbers |= {field: numbers_of(batch[field], np.float64).copy() for field in ("minimum", "maximum")}
+    return FeatureTable(
+        copy.deepcopy(_names_in(batch["name"])),
+        numbers_of(batch["edges"].values, np.float64),
+        numbers_of(batch["edges"].offsets, np.int64),
+        categories,
+        np.array([0, len(batch)], np.int64),
+        **numbers,
+        **{field: numbers_of(batch[field], dtype) for field, dtype in NUMBER_FIELDS.items() if field not in numbers},
+    )
 
 
 @contextlib.contextmanager
-def _reading(folder: StoreFolder, entry: ArrowEntry) -> Iterator[Any]:
-    """Yield the record batch of a feature table, and report as damage any failure to make sense of it."""
+def opened_batch(folder: StoreFolder, entry: ArrowEntry, content: np.ndarray | None = None) -> Iterator[Any]:
+    """Yield the record batch of a feature table, and report as damage any failure to make sense of it. The file is read
+    unless its `content` is given."""
     import pyarrow as pa
 
-    content = read_checked(folder, entry.path, entry.size, entry.checksum)
+    if content is None:
+        content = read_checked(folder, entry.path, entry.size, entry.checksum)
     try:
         batch = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)
         batch.validate(full=True)
@@ -181,5 +205,5 @@ def _reading(folder: StoreFolder, entry: ArrowEntry) -> Iterator[Any]:
         raise folder.damaged(entry.path, f"it is not a feature table ({error})") from error
 
 
-def _numbers(array: Any, dtype: Any) -> np.ndarray:
+def numbers_of(array: Any, dtype: Any) -> np.ndarray:
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))

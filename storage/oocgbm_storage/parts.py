@@ -25,6 +25,15 @@ class ArrowEntry:
 
 
 @dataclasses.dataclass(frozen=True)
+class FeatureFileEntry(ArrowEntry):
+    """A feature table whose edges can be read one feature at a time. They are the bytes [edges_start, edges_stop)."""
+
+    edges_start: int
+    edges_stop: int
+    outline_checksum: str  # of all the other bytes
+
+
+@dataclasses.dataclass(frozen=True)
 class ArrayEntry:
     """A zarr array of whole rows: a column such as the labels, or bins in format 1."""
 
@@ -119,7 +128,7 @@ def _index_sizes(entry: DenseEntry | SparseEntry) -> Iterator[tuple[str, int]]:
 
 
 def parse_file(fields: Mapping[str, Any]) -> ArrowEntry:
-    return _build(ArrowEntry, fields)
+    return _build(FeatureFileEntry if "outline_checksum" in fields else ArrowEntry, fields)
 
 
 def parse_array(fields: Mapping[str, Any]) -> ArrayEntry:

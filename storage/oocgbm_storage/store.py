@@ -121,6 +121,11 @@ class Store:
         with self._reporting_replacement():
             return self._bins.read_table()
 
+    def outline(self, with_edges: ArrayLike | None = None) -> FeatureTable:
+        """Return `features`, but perhaps with only the edges of the features `with_edges`, which saves reading."""
+        with self._reporting_replacement():
+            return self._bins.read_outline(None if with_edges is None else np.asarray(with_edges, np.int64))
+
     @functools.cached_property
     def feature_bytes(self) -> np.ndarray:
         """The stored bytes of each feature over all blocks (float64). Features that share a chunk get equal parts."""

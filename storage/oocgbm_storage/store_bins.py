@@ -11,14 +11,16 @@ from oocgbm_storage.bin_readers import BinReader, DenseReader, SparseReader, Str
 from oocgbm_storage.block_reader import BlockReader
 from oocgbm_storage.chunk_index import RecentPages
 from oocgbm_storage.feature_file import read_features, read_strip_places
+from oocgbm_storage.feature_outline import FeatureOutline
+from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.layout import BlockRange, block_ranges
 from oocgbm_storage.manifest import Manifest, RowSegment
-from oocgbm_storage.parts import ArrayEntry, BinEntry, DenseEntry, SparseEntry
+from oocgbm_storage.parts import ArrayEntry, BinEntry, DenseEntry, FeatureFileEntry, SparseEntry
 
 
 class StoreBins:
-    """The readers of a store's bins. They are made when first needed, and `read_table` returns the store's features.
+    """The readers of a store's bins. They are made when first needed, and so is the table of the store's features.
 
     A *span* is a row segment's whole blocks, or its shorter last one.
     """
@@ -30,13 +32,29 @@ class StoreBins:
             for span in block_ranges(segment.rows, segment.block_rows)
         ]
         self.first_blocks = list(itertools.accumulate((span.blocks for _, span in self.spans), initial=0))
-        self.read_table = functools.cache(functools.partial(read_features, folder, manifest.feature_segments))
+        self._table: FeatureTable | None = None
         self._folder, self._manifest = folder, manifest
         self._first_features = list(itertools.accumulate((file.rows for file in manifest.feature_segments), initial=0))
         self._read_places = functools.cache(functools.partial(read_strip_places, folder))
         self._pages = RecentPages()
         self._arrays: dict[str, BinReader] = {}
         self._readers: dict[int, BlockReader] = {}
+
+    def read_table(self) -> FeatureTable:
+        if self._table is None:
+            self._table = read_features(self._folder, self._manifest.feature_segments)
+            vars(self).pop("_outline", None)
+        return self._table
+
+    def read_outline(self, with_edges: np.ndarray | None = None) -> FeatureTable:
+        """Return the features, with at least the edges of the features `with_edges`."""
+        if self._table is not None or not any(isinstance(f, FeatureFileEntry) for f in self._manifest.feature_segments):
+            return self.read_table()
+        return self._outline.table if with_edges is None else self._outline.with_edges(np.unique(with_edges))
+
+    @functools.cached_property
+    def _outline(self) -> FeatureOutline:
+        return FeatureOutline(self._folder, self._manifest.feature_segments)
 
     def block_starts(self) -> np.ndarray:
         rows = np.repeat([span.block_rows for _, span in self.spans], np.diff(self.first_blocks))
@@ -70,7 +88,7 @@ class StoreBins:
                 )
                 for index, entry in _arrays_of(segment, span)
             ]
-            self._readers.setdefault(number, BlockReader(arrays, span.block_rows, self.read_table))
+            self._readers.setdefault(number, BlockReader(arrays, span.block_rows, self.read_outline))
         return self._readers[number], int(block) - self.first_blocks[number]
 
     def array(self, index: int, entry: BinEntry) -> BinReader:

@@ -13,7 +13,7 @@ from typing import Any
 from oocgbm_storage.access import restrict_like_parent
 from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.feature_file import encode_features
+from oocgbm_storage.feature_file import encode_features, with_place_of_edges
 from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.folders import open_folder
 from oocgbm_storage.folders.base import StoreFolder
@@ -116,7 +116,11 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
         return ArrowEntry(name, rows, sum(map(len, buffers)), text_checksum(buffers))
 
     def write_features(self, table: FeatureTable) -> list[ArrowEntry]:
-        return [self.write_arrow("features", len(segment), encode_features(segment)) for segment in table.segments()]
+        entries = []
+        for segment in table.segments():
+            buffers = encode_features(segment)
+            entries.append(with_place_of_edges(self.write_arrow("features", len(segment), buffers), buffers, segment))
+        return entries
 
     def sync_soon(self, name: str) -> None:
         self._syncer.start(self.folder.sync, name)

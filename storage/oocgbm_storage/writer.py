@@ -20,7 +20,7 @@ from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import block_rows_for, column_layout
 from oocgbm_storage.manifest import Manifest, RowSegment
-from oocgbm_storage.parts import ArrayEntry, ArrowEntry
+from oocgbm_storage.parts import ArrayEntry, ArrowEntry, parse_file
 from oocgbm_storage.segment_writer import SegmentWriter
 from oocgbm_storage.store import Store
 from oocgbm_storage.transaction import Transaction
@@ -44,7 +44,7 @@ def inherited_features(transaction: Transaction) -> FeatureTable | None:
 
 
 def _feature_files(record: Mapping[str, Any]) -> list[ArrowEntry]:
-    return [ArrowEntry(**entry) for entry in record["features"]]
+    return list(map(parse_file, record["features"]))
 
 
 def _closing_on_failure(
