@@ -28,6 +28,7 @@ from oocgbm.readers.source import (
     has_own_names,
     host_columns,
 )
+from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.runtime.progress import log
 from oocgbm_storage import Names
 
@@ -38,7 +39,7 @@ _MOST_LISTED_BAD_ROWS = 10
 class ValueBatch(NamedTuple):
     """A batch of rows in prediction. `values` holds the model's features at first, and the rows' predictions later."""
 
-    values: np.ndarray
+    values: Any  # an array; the features of a sparse table are `SparseRows`
     ids: pa.Table | None = None  # one column, under its name in the input
     is_skipped: np.ndarray | None = None  # marks the rows that only hold the place of an unreadable one
 
@@ -112,7 +113,7 @@ class ModelInput:
 
 
 class ModelReader:
-    """Reads a model's `used` features from a table, as NumPy floats. It can be pickled, and shared by threads.
+    """Reads a model's `used` features from a table, dense or sparse. It can be pickled, and shared by threads.
 
     `categories` lists each text feature's names in the order of their codes, and any other name becomes NaN. The
     features in `coded` come as codes already.
@@ -137,7 +138,10 @@ class ModelReader:
         known = self._expectations.categories
         self._names = {index: known[column].names for index, column in enumerate(columns.tolist()) if column in known}
         id_column = find_id_column(source, params, len(table.names), table.layout) if with_ids else None
-        self._rules = ReadRules(frozenset(known), () if id_column is None else (id_column[1],), params.bad_rows)
+        verbatim = () if id_column is None else (id_column[1],)
+        # In LibSVM an absent cell of a text feature would need a category's code.
+        allows_sparse = not (known and source.schema.starts_with_label)
+        self._rules = ReadRules(frozenset(known), verbatim, params.bad_rows, allows_sparse=allows_sparse)
         self._id_name = "" if id_column is None else id_column[0]
 
     def new_tally(self, *, is_quiet: bool = False) -> ReadTally:
@@ -183,13 +187,21 @@ class ModelReader:
 
     def _whole_rows(self, part: Part, tally: ReadTally) -> Iterator[ValueBatch]:
         limits = self._limits
-        step = max(1, min(limits.memory // 2, limits.gpu_memory, _MOST_BATCH_BYTES) // (8 * len(self._columns) + 8))
+        batch_bytes = min(limits.memory // 2, limits.gpu_memory, _MOST_BATCH_BYTES)
+        dense_step = max(1, batch_bytes // (8 * len(self._columns) + 8))
         for batch in self._expectations.batches(part, self._columns, limits, self._rules):
             tally.note_bad_rows(batch)
             gaps = np.array([row.rows_before for row in batch.bad_rows if row.is_skipped], np.int64)
+            is_sparse = isinstance(batch.values, SparseRows)
+            step = max(batch.rows, 1) if is_sparse else dense_step
             for start in range(0, batch.rows, step):
                 rows = slice(start, start + step)
-                read = ValueBatch(np.ascontiguousarray(self._values(batch, rows, 0, tally)), self._ids(batch, rows))
+                values = (
+                    self._entries(batch, tally)
+                    if is_sparse
+                    else np.ascontiguousarray(self._values(batch, rows, 0, tally))
+                )
+                read = ValueBatch(values, self._ids(batch, rows))
                 yield _with_gaps(read, gaps[(gaps >= start) & (gaps < start + len(read.values))] - start)
             if last := np.count_nonzero(gaps == batch.rows):
                 ids = pa.table({self._id_name: pa.nulls(last)}) if self._rules.verbatim else None
@@ -223,15 +235,31 @@ class ModelReader:
         values = host_columns(batch.values[rows], batch.positions)
         for index, dictionary in batch.dictionaries.items():
             is_given = ~np.isnan(values[:, index])
-            known = self._names[first + index]
-            found = codes_of_names(values[is_given, index], dictionary, known)
-            values[is_given, index] = found
-            unseen = np.count_nonzero(np.isnan(found))
-            tally.unseen_rows[first + index] += unseen
-            tally.known_rows[first + index] += len(found) - unseen
-            if not tally.known_rows[first + index]:
-                tally.new_categories.setdefault(first + index, NewCategories(known)).note(dictionary)
+            values[is_given, index] = self._codes(values[is_given, index], dictionary, first + index, tally)
         return values
+
+    def _entries(self, batch: Batch, tally: ReadTally) -> SparseRows:
+        """Returns the entries of a sparse batch in the used features, with codes for text."""
+        given: SparseRows = batch.values
+        slots = np.full(given.width, -1, np.int32)
+        slots[batch.positions] = np.arange(len(batch.positions))
+        kept = np.flatnonzero(slots[given.columns] >= 0)
+        columns, values = slots[given.columns[kept]], given.values[kept]
+        for index, dictionary in batch.dictionaries.items():
+            is_given = (columns == index) & ~np.isnan(values)
+            values[is_given] = self._codes(values[is_given], dictionary, index, tally)
+        nan_fill = None if given.nan_fill is None else given.nan_fill[batch.positions]
+        return SparseRows(kept.searchsorted(given.starts), columns, values, len(batch.positions), nan_fill)
+
+    def _codes(self, cells: np.ndarray, dictionary: pa.Array, index: int, tally: ReadTally) -> np.ndarray:
+        """Returns the model's codes for the `cells` of the used feature at `index`, which point into `dictionary`."""
+        found = codes_of_names(cells, dictionary, self._names[index])
+        unseen = np.count_nonzero(np.isnan(found))
+        tally.unseen_rows[index] += unseen
+        tally.known_rows[index] += len(found) - unseen
+        if not tally.known_rows[index]:
+            tally.new_categories.setdefault(index, NewCategories(self._names[index])).note(dictionary)
+        return found
 
     def _ids(self, batch: Batch, rows: slice) -> pa.Table | None:
         return pa.table({self._id_name: batch.verbatim[0][rows]}) if self._rules.verbatim else None
@@ -242,4 +270,6 @@ def _with_gaps(rows: ValueBatch, gaps: np.ndarray) -> ValueBatch:
     if not len(gaps):
         return rows
     order = np.insert(np.arange(len(rows.values)), gaps, -1)
-    return ValueBatch(rows.values[order], rows.ids and rows.ids.take(pa.array(order, mask=order < 0)), order < 0)
+    return ValueBatch(
+        rows.values[order.clip(0)], rows.ids and rows.ids.take(pa.array(order, mask=order < 0)), order < 0
+    )

@@ -1,7 +1,6 @@
 """Trees flattened for prediction, and the compiled loop that takes rows down them, by raw values or by bins."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -97,16 +96,16 @@ class Forest(NamedTuple):
         """Take n rows of `table`, from `first_row`, down `trees`, and put the results in `raw`.
 
         If `raw` is float64 [classes, n], the trees' outputs are added to it in order. If it is int32 [all trees, n], it
-        gets the number, within each tree, of the leaf that each row reaches.
+        gets the number, within each tree, of the leaf that each row reaches. `table` is a matrix or a `SparseTable`.
         """
         first_tree, stop_tree, _ = trees.indices(len(self.roots))
         scores, leaves = (_NO_SCORES, raw.T) if raw.dtype == np.int32 else (raw, _NO_LEAVES)
-        walk_rows = functools.partial(self.walker(table, first_row), first_tree, stop_tree, scores, leaves)
+        if isinstance(table, np.ndarray):
+            walker = functools.partial(_walk, self, *flat_cells(table, first_row))
+        else:
+            walker = table.walker(self, first_row)
+        walk_rows = functools.partial(walker, first_tree, stop_tree, scores, leaves)
         run_ranges(threads, raw.shape[1], (stop_tree - first_tree) * _STEPS_PER_TREE, walk_rows)
-
-    def walker(self, table: Any, first_row: int) -> Callable[..., None]:
-        """Return the function that `walk` calls to predict row ranges of `table`, counted from `first_row`."""
-        return functools.partial(_walk, self, *flat_cells(table, first_row))
 
 
 def flat_cells(table: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]:

@@ -16,6 +16,7 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.outputs import output_transform
 from oocgbm.prediction.contributions import Explainer
+from oocgbm.prediction.sparse_tables import SparseTable
 from oocgbm.readers.objects.tables import is_sparse
 from oocgbm_kernels.cpu.threads import run_ranges
 
@@ -167,6 +168,9 @@ class Contributions(PredictionKind):
         return np.repeat(self._explainer.expected[:, None], rows, axis=1)
 
     def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
+        if isinstance(table, SparseTable):
+            # A feature without an entry has a SHAP value too, so this matrix is no larger than `raw`.
+            table, first_row = table.as_matrix(first_row, raw.shape[1]), 0
         self._explainer.add(forest, table, first_row, raw, threads, trees)
 
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:

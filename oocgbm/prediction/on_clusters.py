@@ -55,7 +55,7 @@ def score_table(table: OpenTable, params: Params, workers: Workers) -> Generator
     assert source.pieces is not None
     workers.check_input(source.paths)
     share = InputFiles(source.paths).size // (_TASKS_PER_SLOT * workers.slots)
-    least = max(_LEAST_PIECE_BYTES, source.schema.width * _LEAST_PIECE_BYTES_PER_COLUMN)
+    least = max(_LEAST_PIECE_BYTES, source.schema.width * (1 if source.is_sparse else _LEAST_PIECE_BYTES_PER_COLUMN))
     piece_bytes = max(min(share, _MOST_PIECE_BYTES), least)
     pieces = join_small_pieces(source.pieces(piece_bytes, Spreader(workers.for_light_tasks)), piece_bytes)
     runner, budget = workers.for_tasks(functools.partial(Budget.plan, source, params), len(pieces) or 1, True)

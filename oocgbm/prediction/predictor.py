@@ -22,7 +22,7 @@ from oocgbm.model.forest import Forest
 from oocgbm.params import Params
 from oocgbm.prediction import on_clusters
 from oocgbm.prediction.kinds import Contributions, EarlyScores, Leaves, PredictionKind, Scores
-from oocgbm.prediction.sparse_forest import SparseForest
+from oocgbm.prediction.sparse_tables import SparseLayout, SparseTable
 from oocgbm.prediction.store_scores import StoreScorer, with_skipped_rows
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer
 from oocgbm.readers.objects.tables import is_instance, is_sparse
@@ -85,8 +85,12 @@ class Predictor:
         return Forest.from_model(self.model)
 
     @functools.cached_property
-    def _sparse_forest(self) -> Forest:
-        return SparseForest.from_model(self.model)
+    def _sparse_layout(self) -> SparseLayout:
+        """The layout of a sparse matrix that has all the model's features, for the narrow forest."""
+        forest, (used,) = self._narrow_forest
+        slots = np.full(len(self.model.feature_names), -1, np.int32)
+        slots[used] = np.arange(len(used))
+        return SparseLayout(forest, slots, np.zeros(len(used)))
 
     @functools.cached_property
     def _narrow_forest(self) -> tuple[Forest, list[np.ndarray]]:
@@ -137,7 +141,7 @@ class Predictor:
             if table.source.pieces is not None:
                 return on_clusters.score_table(table, params, workers)
             log.info("Only this process can read %s, so it is predicted here", table.source.schema.origin)
-        elif walkable := self._walkable(kind, data, params):
+        elif walkable := self._walkable(data, params):
             forest, matrix = walkable
             scorer = ValueScorer(forest, kind, params.host_memory, thread_count(params))
             return _with_progress(scorer.scores([ValueBatch(matrix)]))
@@ -149,8 +153,8 @@ class Predictor:
         reader, scorer = table.reader_and_scorer(limits)
         return _with_progress(scorer.scores(reader.read(table.source.parts())))
 
-    def _walkable(self, kind: PredictionKind, data: Any, params: Params) -> tuple[Forest, Any] | None:
-        """Return a forest and `data` as a matrix that it takes directly, or None if `data` must go through a reader."""
+    def _walkable(self, data: Any, params: Params) -> tuple[Forest, Any] | None:
+        """Return a forest and `data` as a table that it takes directly, or None if `data` must go through a reader."""
         if params.missing_values or self.model.has_missing_values:
             return None
         # A subclass of array may mask values, or map a file.
@@ -158,9 +162,9 @@ class Predictor:
             return None
         if not is_sparse(data):
             return (self._forest, data) if data.dtype in _FLOATS and data.flags.forc and data.flags.aligned else None
-        if isinstance(kind, Contributions) or (matrix := _as_csr(data, params)) is None:
+        if (matrix := _as_csr(data, params)) is None:
             return None
-        return self._sparse_forest, matrix
+        return self._narrow_forest[0], SparseTable(self._sparse_layout, matrix.indptr, matrix.indices, matrix.data)
 
 
 def _as_csr(matrix: Any, params: Params) -> Any:

@@ -2,39 +2,53 @@
 
 import contextlib
 import functools
-from collections.abc import Generator, Iterator
+import math
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from oocgbm.binning.budget import too_small
-from oocgbm.columns.model_columns import check_same_meaning
+from oocgbm.columns.model_columns import check_same_meaning, find_model_features
 from oocgbm.columns.model_input import ValueBatch
 from oocgbm.columns.store_forest import forest_on_bins
 from oocgbm.errors import ParameterError
 from oocgbm.model.ensemble import Model
+from oocgbm.model.forest import Forest
 from oocgbm.params.recorded import recorded_lists
+from oocgbm.prediction.block_bins import BlockBins, bytes_to_hold
 from oocgbm.prediction.kinds import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, PredictionKind, values_in_batch
 from oocgbm.runtime.resources import format_bytes, memory_of_features
 from oocgbm.selection import RowSelection
 from oocgbm_kernels.cpu.threads import run_parts
 from oocgbm_storage import Store
 
-_BYTES_PER_BIN = 2
 _READER_BYTES = 8 << 20
 _MOST_IDS_IN_BATCH = 1 << 16
+# Of the memory for bins, at least this share is for the rows that are unpacked. More bytes than these gain nothing.
+_UNPACKED_SHARE, _MOST_UNPACKED_BYTES = 1 / 8, 32 << 20
 
 
 class StoreScorer:
-    """Applies a model to the bins of a store. When it is unpickled, the other process opens the store for itself."""
+    """Applies a model to the bins of a store. When it is unpickled, the other process opens the store for itself.
+
+    Each block's used columns are read once. Only if they outgrow the budget are the trees cut into runs that each read
+    their own.
+    """
 
     def __init__(self, model: Model, kind: PredictionKind, store: Store, id_name: str | None) -> None:
         self.store, self.kind, self._id_name = store, kind, id_name
-        self._forest = forest_on_bins(model, store.features, f"store {store.path}", recorded_lists(store))
-        check_same_meaning(model, store, f"store {store.path}")
-        self._features = len(store.features)
-        self._feature_bytes = memory_of_features([store.features], models=1)
-        self.block_rows = int(np.diff(store.block_starts).max(initial=1))
+        name, used = f"store {store.path}", np.unique(model.join_trees("split_feature", np.int64))
+        features = store.outline(with_edges=find_model_features(model, name, store.outline().names, used))
+        forest = forest_on_bins(model, features, name, recorded_lists(store))
+        check_same_meaning(model, store, name)
+        self._forest, (self._used,) = forest.narrowed([0])
+        self._features = len(features)
+        self._feature_bytes = memory_of_features([features], models=1)
+        rows = np.diff(store.block_starts)
+        self.block_rows = int(rows.max(initial=1))
+        self._usual_bytes = bytes_to_hold(store, int(rows.argmax()), self._used)
         # Scores are made for whole blocks. Leaves and contributions may take fewer rows at a time.
         self._least_values = max(self.block_rows * model.trees_per_round, kind.lines)
         self._most_values = max(self._least_values, min(self.block_rows * kind.lines, MOST_VALUES_IN_BATCH))
@@ -42,14 +56,12 @@ class StoreScorer:
     @property
     def useful_bytes(self) -> int:
         """The bytes of memory that let one thread predict a whole block with all the trees, reading the block once."""
-        return self._feature_bytes + self._block_bytes(self._most_values, len(np.unique(self._forest.splits["column"])))
+        return self._feature_bytes + self._most_values * BYTES_PER_VALUE + _room_for(self._usual_bytes) + _READER_BYTES
 
     def plan(self, budget: int, threads: int) -> None:
-        """Choose how many rows and trees to take at a time, to fit `budget` bytes. Call this once, before `scores`."""
-        forest, column_bytes = self._forest, self.block_rows * _BYTES_PER_BIN
-        columns_by_tree = [np.unique(forest.columns_of(tree, tree + 1)) for tree in range(len(forest.roots))]
-        least = self._least_values * BYTES_PER_VALUE + column_bytes * max(map(len, columns_by_tree), default=0)
-        fixed = self._feature_bytes
+        """Choose how many rows to take at a time, to fit `budget` bytes. Call this once, before `scores`."""
+        one_tree = max((math.ceil(self._usual_bytes[columns].sum()) for columns in self._columns_by_tree()), default=0)
+        least, fixed = self._least_values * BYTES_PER_VALUE + one_tree, self._feature_bytes
         if budget < fixed + least and fixed > least:
             raise ParameterError(too_small("host_memory", budget, self._features, fixed + least))
         if budget < fixed + least:
@@ -57,16 +69,12 @@ class StoreScorer:
                 f"host_memory={format_bytes(budget)} is too small to predict blocks of {self.block_rows:,} rows; "
                 f"give it at least {format_bytes((fixed + least) * 1.01)}, or bin with a smaller chunk_rows"
             )
-        budget -= fixed
-        values = min(self._least_values + (budget - least) // (2 * BYTES_PER_VALUE), self._most_values)
-        self._batch_rows = min(values // max(self.kind.lines, 1), self.block_rows)
-        most_columns = (budget - values * BYTES_PER_VALUE) // column_bytes
-        tree_starts = _plan_tree_runs(columns_by_tree, self._features, most_columns)
-        self._forest, used_by_run = forest.narrowed(tree_starts)
-        self._runs = list(zip(map(slice, tree_starts, [*tree_starts[1:], None]), used_by_run, strict=True))
-        self._threads = threads
-        block_bytes = self._block_bytes(values, max(map(len, used_by_run)))
-        self._has_room = self._batch_rows == self.block_rows and threads * block_bytes <= budget
+        self._budget, self._threads = budget - fixed, threads
+        # Holding all the columns comes before large batches, since each batch would otherwise read them again.
+        beside_all = self._budget - self._least_values * BYTES_PER_VALUE - _room_for(self._usual_bytes)
+        spare = beside_all if beside_all >= 0 else self._budget - least
+        self._values = min(self._least_values + spare // (2 * BYTES_PER_VALUE), self._most_values)
+        self._batch_rows = min(self._values // max(self.kind.lines, 1), self.block_rows)
 
     def scores(self, rows: RowSelection) -> Iterator[ValueBatch]:
         """Yield the raw predictions of `rows` in order, with their ids if the scorer was given an `id_name`."""
@@ -82,36 +90,57 @@ class StoreScorer:
                     part, ids = part.compress(mask, axis=1), ids and ids.filter(mask)
                 yield ValueBatch(part, ids)
 
-    def _block_bytes(self, values: int, columns: int) -> int:
-        return values * BYTES_PER_VALUE + self.block_rows * columns * _BYTES_PER_BIN + _READER_BYTES
+    def _columns_by_tree(self) -> Iterator[np.ndarray]:
+        return (np.unique(self._forest.columns_of(tree, tree + 1)) for tree in range(len(self._forest.roots)))
 
     def _predict_blocks(self, blocks: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-        threads = self._threads
+        threads, value_bytes = self._threads, self._values * BYTES_PER_VALUE
+        room_each = self._budget // threads - value_bytes - _READER_BYTES
 
-        def predict_whole(first: int, offset: int) -> tuple[int, np.ndarray]:
-            (batch,) = self._predict_block(blocks[first + offset], 1)
+        def predict_whole(some: list[tuple[int, np.ndarray]], index: int) -> tuple[int, np.ndarray]:
+            (batch,) = self._predict_block(*some[index], room_each, 1)
             return batch
 
-        # With room for a block each, the threads share the reading too. Otherwise they walk one block together.
-        side_by_side = len(blocks) // threads * threads if self._has_room else 0
-        for first in range(0, side_by_side, threads):
-            yield from run_parts(threads, threads, functools.partial(predict_whole, first))
-        for block in blocks[side_by_side:]:
-            yield from self._predict_block(block, threads)
+        for first in range(0, len(blocks), threads):
+            some = [(block, bytes_to_hold(self.store, block, self._used)) for block in blocks[first : first + threads]]
+            # With room for a block each, the threads share the reading too. Otherwise they walk one block together.
+            has_room = self._batch_rows == self.block_rows and all(_room_for(held) <= room_each for _, held in some)
+            if has_room and len(some) == threads:
+                yield from run_parts(threads, threads, functools.partial(predict_whole, some))
+            else:
+                for block, held in some:
+                    yield from self._predict_block(block, held, self._budget - value_bytes, threads)
 
-    def _predict_block(self, block: int, threads: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield (first row, raw predictions) for each batch of `block`, rereading bins if they do not fit at once."""
+    def _predict_block(self, block: int, held: np.ndarray, room: int, threads: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield (first row, raw predictions) for each batch of `block`, with `room` bytes for bins.
+
+        `held` has the bytes of each used column. If they do not fit at once, each batch reads them again, run by run.
+        """
+        forest, runs = self._forest, [(slice(None), np.arange(len(held)))]
+        if _room_for(held) > room:
+            tree_starts = _plan_tree_runs(self._columns_by_tree(), held, room * (1 - _UNPACKED_SHARE))
+            forest, columns_by_run = forest.narrowed(tree_starts)
+            runs = list(zip(map(slice, tree_starts, [*tree_starts[1:], None]), columns_by_run, strict=True))
         start, stop = self.store.block_starts[block : block + 2].tolist()
         bins = None
         for first_row in range(start, stop, self._batch_rows):
             raw = self.kind.blank(min(self._batch_rows, stop - first_row))
-            for trees, used in self._runs:
-                if bins is None:
-                    bins = self.store.read_feature_bins(block, used).T
-                self.kind.add(self._forest, bins, first_row - start, raw, threads, trees)
-                if len(self._runs) > 1:
+            for trees, columns in runs:
+                bins = bins or BlockBins(self.store, block, self._used[columns], forest, trees)
+                unpacked_bytes = min(room - int(held[columns].sum()), threads * _MOST_UNPACKED_BYTES)
+                for table, row, some in bins.tables(first_row - start, raw.shape[1], unpacked_bytes):
+                    self._add(forest, table, row, raw[:, some], threads, trees)
+                    del table
+                if len(runs) > 1:
                     bins = None
             yield first_row, raw
+
+    def _add(self, forest: Forest, table: Any, row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
+        # The kernels are compiled for contiguous arrays, and a few rows of several lines are not.
+        whole = raw if raw.flags.forc else raw.copy()
+        self.kind.add(forest, table, row, whole, threads, trees)
+        if whole is not raw:
+            raw[:] = whole
 
 
 def with_skipped_rows(
@@ -138,14 +167,19 @@ def with_skipped_rows(
             input_row = end
 
 
-def _plan_tree_runs(columns_by_tree: list[np.ndarray], features: int, most_columns: int) -> list[int]:
-    """Cut the trees into consecutive runs that each use at most `most_columns` columns. Return their first trees."""
-    starts, columns_in_run = [0], 0
-    last_used_by = np.full(features, -1)
+def _room_for(held: np.ndarray) -> int:
+    """Return the least memory for bins that holds columns of these sizes, and some unpacked rows."""
+    return math.ceil(held.sum() / (1 - _UNPACKED_SHARE))
+
+
+def _plan_tree_runs(columns_by_tree: Iterable[np.ndarray], held: np.ndarray, most_bytes: float) -> list[int]:
+    """Cut the trees into consecutive runs whose columns each take at most `most_bytes`. Return their first trees."""
+    starts, bytes_in_run = [0], 0.0
+    last_used_by = np.full(len(held), -1)
     for tree, columns in enumerate(columns_by_tree):
-        columns_in_run += int(np.count_nonzero(last_used_by[columns] < starts[-1]))
-        if columns_in_run > most_columns:
+        bytes_in_run += held[columns[last_used_by[columns] < starts[-1]]].sum()
+        if bytes_in_run > most_bytes and tree:
             starts.append(tree)
-            columns_in_run = len(columns)
+            bytes_in_run = held[columns].sum()
         last_used_by[columns] = tree
     return starts

@@ -15,9 +15,11 @@ from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
 from oocgbm.params import Params
 from oocgbm.prediction.kinds import MOST_VALUES_IN_BATCH, USUAL_VALUES_IN_BATCH, PredictionKind, values_in_batch
+from oocgbm.prediction.sparse_tables import SparseLayout, SparseTable
 from oocgbm.readers.objects.batched import is_dask
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ReadLimits
+from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.readers.typed.part import TypedPart
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import quote
@@ -29,7 +31,7 @@ _MOST_READING_BYTES_PER_THREAD = 32 << 20
 
 @dataclasses.dataclass(frozen=True)
 class ValueScorer:
-    """Applies a forest to matrices of values, a batch of rows at a time."""
+    """Applies a forest to dense or sparse tables of values, a batch of rows at a time."""
 
     forest: Forest
     kind: PredictionKind
@@ -39,11 +41,14 @@ class ValueScorer:
 
     def scores(self, tables: Iterable[ValueBatch]) -> Iterator[ValueBatch]:
         """Yield the raw predictions for `tables`, whose columns must be numbered as the forest's splits number them."""
-        kind, is_given = self.kind, self.is_given
-        row_values = max(kind.lines + (0 if is_given is None else len(is_given)), 1)
-        wanted = max(USUAL_VALUES_IN_BATCH, row_values * self.threads * _LEAST_ROWS_PER_THREAD)
-        step = max(values_in_batch(self.memory, min(wanted, MOST_VALUES_IN_BATCH)) // row_values, 1)
+        kind = self.kind
         for table, ids, is_skipped in tables:
+            is_given = self.is_given
+            if isinstance(table, SparseRows):
+                table, is_given = self._sparse_table(table), None
+            row_values = max(kind.lines + (0 if is_given is None else len(is_given)), 1)
+            wanted = max(USUAL_VALUES_IN_BATCH, row_values * self.threads * _LEAST_ROWS_PER_THREAD)
+            step = max(values_in_batch(self.memory, min(wanted, MOST_VALUES_IN_BATCH)) // row_values, 1)
             for start in range(0, table.shape[0], step):
                 rows = min(step, table.shape[0] - start)
                 raw = kind.blank(rows)
@@ -56,6 +61,13 @@ class ValueScorer:
                 if is_skipped is not None:
                     kind.mark_skipped(raw, is_skipped[start : start + step])
                 yield ValueBatch(raw, ids and ids.slice(start, step))
+
+    def _sparse_table(self, rows: SparseRows) -> SparseTable:
+        is_given = np.ones(rows.width, bool) if self.is_given is None else self.is_given
+        slots, fill = np.flatnonzero(is_given).astype(np.int32), np.zeros(len(is_given))
+        if rows.nan_fill is not None:
+            fill[slots[rows.nan_fill]] = np.nan
+        return SparseTable(SparseLayout(self.forest, slots, fill), rows.starts, rows.columns, rows.values)
 
 
 class OpenTable:

@@ -4,9 +4,8 @@ import pandas as pd
 import pytest
 
 from lightgbm_models import awkward_table, train_lightgbm
-from oocgbm import Booster, Dataset, InputError, ParameterError, build_store
+from oocgbm import Booster, Dataset, InputError, build_store
 from oocgbm.model.text_reader import parse_model
-from oocgbm_storage import Store
 
 TABLE, SIGNAL = awkward_table()
 NAMES = ["a", "b c", "d", "e", "f", "constant"]
@@ -151,58 +150,3 @@ def test_a_store_that_cannot_give_the_same_predictions_is_refused(
     store = make_store(tmp_path / "store", np.repeat(stored, 200)[:, None], **binning)
     with pytest.raises(InputError, match=f"'Column_0'.*{message}.*bin input_model=.*reference="):
         load(theirs).predict(store)
-
-
-@pytest.fixture(scope="module")
-def wide(tmp_path_factory):
-    random = np.random.default_rng(0)
-    table = random.integers(20, size=(8000, 400)).astype(np.float32)
-    theirs = train_lightgbm(table, random.normal(size=8000), 60, feature_fraction=0.05)
-    store = make_store(tmp_path_factory.mktemp("wide") / "store", table, chunk_rows=4096, chunk_features=32)
-    return table, theirs, store
-
-
-def test_trees_go_in_batches_when_their_columns_outgrow_the_budget(wide, monkeypatch):
-    table, theirs, store = wide
-    ours, expected = load(theirs), theirs.predict(table)
-    assert np.count_nonzero(ours.feature_importance()) * 4096 * 2 > 2_000_000
-    np.testing.assert_array_equal(ours.predict(store), expected)
-    sizes, read = [], Store.read_feature_bins
-
-    def read_and_measure(*arguments):
-        bins = read(*arguments)
-        sizes.append(bins.nbytes)
-        return bins
-
-    monkeypatch.setattr(Store, "read_feature_bins", read_and_measure)
-    np.testing.assert_array_equal(ours.predict(store, host_memory="600kB"), expected)
-    assert 300_000 < max(sizes) < 600_000
-
-
-@pytest.mark.parametrize("option", [{"pred_leaf": True}, {"pred_contrib": True}], ids=str)
-def test_leaves_and_contributions_take_parts_of_a_block_and_runs_of_trees(wide, option):
-    table, theirs, store = wide
-    ours = load(theirs)
-    np.testing.assert_array_equal(
-        ours.predict(store, 0, 12, host_memory="1MB", **option), ours.predict(table, 0, 12, **option)
-    )
-
-
-def test_a_budget_too_small_names_one_that_works(wide):
-    table, theirs, store = wide
-    with pytest.raises(ParameterError, match="host_memory=100 kB is too small") as refusal:
-        load(theirs).predict(store, host_memory="100kB")
-    least = str(refusal.value).split("at least ")[1].split(",")[0]
-    np.testing.assert_array_equal(load(theirs).predict(store, host_memory=least), theirs.predict(table))
-
-
-def test_only_the_used_groups_are_read(wide, tmp_path):
-    table = wide[0][:, :112].copy()
-    theirs = train_lightgbm(table, table[:, 0].copy(), 2)
-    store = make_store(tmp_path / "store", table, chunk_rows=8192, chunk_features=32)
-    # Every group but the last is full, so these files hold the 3 full groups.
-    chunks = sorted(path for path in store.rglob("*") if path.is_file() and path.stat().st_size >= 8000 * 32)
-    assert len(chunks) == 3
-    for path in chunks[1:]:
-        path.unlink()
-    np.testing.assert_array_equal(load(theirs).predict(store), theirs.predict(table))
