@@ -1,6 +1,5 @@
 """A model: its trees, and what is needed to apply them."""
 
-import copy
 import dataclasses
 import json
 import math
@@ -70,9 +69,8 @@ class Model:
             if has_names(features, feature):
                 categories[feature] = list(map(str, features.categories[feature]))
         return cls(
-            # These are copies, or the model would keep the store's whole feature table in memory.
-            feature_names=copy.deepcopy(features.names),
-            feature_infos=FeatureInfos(np.where(is_used, features.minimum, np.nan), features.maximum.copy(), codes),
+            feature_names=features.names,
+            feature_infos=FeatureInfos(features.minimum, features.maximum, is_used, codes),
             categories=categories,
             pandas_features=sorted(frame_lists or ()),
             column_record=column_record.only_for(is_used),

@@ -12,9 +12,9 @@ from oocgbm_storage.names import RUN_LENGTH
 class FeatureInfos(Sequence[str]):
     """Words such as "[0:1.5]" for a numerical feature, "-1:0:2" for a categorical one and "none" for an unused one."""
 
-    def __init__(self, lows: np.ndarray, highs: np.ndarray, codes: Mapping[int, str]) -> None:
-        """A feature has a range if its low is at most its high. `codes` has the word of each categorical feature."""
-        self._lows, self._highs, self._codes = lows, highs, codes
+    def __init__(self, lows: np.ndarray, highs: np.ndarray, is_used: np.ndarray, codes: Mapping[int, str]) -> None:
+        """`lows` and `highs` are the features' ranges, and `codes` has the word of each categorical one in use."""
+        self._lows, self._highs, self._is_used, self._codes = lows, highs, is_used, codes
 
     def __len__(self) -> int:
         return len(self._lows)
@@ -29,7 +29,7 @@ class FeatureInfos(Sequence[str]):
 
     def _words(self, features: Sequence[int]) -> list[str]:
         chosen = np.fromiter(features, np.int64, len(features))
-        has_range = self._lows[chosen] <= self._highs[chosen]
+        has_range = self._is_used[chosen] & (self._lows[chosen] <= self._highs[chosen])
         words, ranged = np.full(len(chosen), "none", object), chosen[has_range]
         words[has_range] = _formatted("[%.17g:", self._lows[ranged]) + _formatted("%.17g]", self._highs[ranged])
         return list(map(self._codes.get, features, words)) if self._codes else words.tolist()
