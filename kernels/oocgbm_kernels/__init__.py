@@ -8,7 +8,7 @@ bit-identical results. To add a back end:
    to `pyproject.toml`. Run `scripts/write_parameter_reference.py`.
 3. Teach `oocgbm/runtime/devices.py` to open it, to try it under `auto`, and to list its cards for clusters.
    `tests/conftest.py` patches `list_gpus` and `_open_gpu` there, to simulate a GPU.
-4. Add it to the `device` fixture of `tests/kernels/test_conformance.py`, which checks every kernel, and to the fixtures
+4. Add it to the `device` fixture of `tests/kernels/conftest.py`, which checks every kernel, and to the fixtures
    in `tests/conftest.py`, under a marker of its own: `gpu` means CUDA. `tests/test_architecture.py` says which modules
    may import a back end.
 

@@ -9,7 +9,7 @@ To add an objective:
    it in `LOG_LINK_LOSSES` if its scores are logarithms, and in `Objective.quantile` if its leaves are quantiles.
 3. Give its initial score in `baseline.py`, unless that is the mean label.
 4. In `oocgbm_kernels`, add the `Loss` to `records.py` and to the enum in `cuda/gradients.cu`. Write its gradient there
-   and in `cpu/gradients.py`, with the same operations, and its formula in `tests/kernels/test_conformance.py`. A
+   and in `cpu/gradients.py`, with the same operations, and its formula in `tests/kernels/test_gradients.py`. A
    missing branch falls through to another loss, which only that test shows.
 5. Turn its raw scores into predictions in `model/outputs.py`, and describe it in docs/objectives.md. LightGBM loads
    only models whose `Objective.text` it knows.

@@ -40,6 +40,7 @@ def test_cuda_and_numpy_agree_on_the_records():
         return "\n".join([f"static_assert(sizeof({structure}) == {dtype.itemsize});", *sizes, *order])
 
     names = ["Group", "Feature_Lane", "Route", "Move", "Bucket", "Node_Search", "Split", "Key_Range", "Key_Bucket"]
+    names += ["Column", "Sparse_Chunk"]
     checks = [check(name.replace("_", ""), getattr(records, name.upper())) for name in names]
     assert compile_errors("\n".join([read_source("records.cuh"), *checks]), 90) is None
     assert compile_errors(read_source("records.cuh") + check("Cell", np.dtype([("gradient", "i8")])), 90) is not None
