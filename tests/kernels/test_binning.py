@@ -95,6 +95,13 @@ def test_both_ends_of_the_zero_band_are_in_the_bin_of_zero(binner, on_device, dt
     assert (packer.fetch()[:4] - below).tolist() == [0, 1, 1, 2]
 
 
+def test_edges_that_float32_cannot_hold_are_compared_exactly(binner, on_device):
+    packer, largest = binner.packer(one_feature(-1e300, 1e-50, 0.1, 1e300, np.inf), 32), np.finfo(np.float32).max
+    values = [-np.inf, -largest, 0, 1e-45, np.nextafter(np.float32(0.1), 0), 0.1, largest, np.inf]
+    packer.pack(on_device(np.array(values, np.float32)[:, None]), np.array([0]), 0)
+    assert packer.fetch()[:8].tolist() == [0, 1, 1, 2, 2, 3, 3, 4]
+
+
 def test_a_fetched_buffer_outlasts_the_next_fetch(binner, on_device):
     packer, fetched = binner.packer(one_feature(1.5, 2.5, np.inf), 32), []
     for value in (2.0, 3.0):

@@ -5,6 +5,8 @@ The kernels see a matrix as flat memory and two strides, so that one compilation
 unsigned, which spares numba's test for negative ones.
 """
 
+from typing import Any
+
 import numpy as np
 
 from oocgbm_kernels.binning import ZERO_THRESHOLD, BinLayout, ColumnSummary, element_strides
@@ -12,9 +14,11 @@ from oocgbm_kernels.cpu.threads import compiled, inlined, run_ranges
 
 _PATCH_ROWS = 64
 # Packing takes a patch of this many slots and rows at a time. It is longer, so that it writes runs of each column.
-_PACKED_SLOTS, _PACKED_ROWS = 32, 128
+_PACKED_SLOTS, _PACKED_ROWS = 16, 256
 # Up to this many edges, comparing a patch with each of them in vector registers beats a binary search.
 _MOST_EDGES_TO_COUNT = 32
+# With more, it is compared with the edges between this many equal parts, and a binary search takes each part.
+_PARTS = 16
 _LEAST_ZERO = -ZERO_THRESHOLD
 _JUST_ABOVE_LEAST_ZERO = float(np.nextafter(_LEAST_ZERO, 0))
 _JUST_BELOW_LEAST_ZERO = float(np.nextafter(_LEAST_ZERO, -1))
@@ -65,39 +69,57 @@ def _gather(matrix: _Matrix, columns: np.ndarray, rows: np.ndarray, out: np.ndar
                 out[index, pick] = cells[np.uint64(rows[pick] * row_stride + columns[index] * column_stride)]
 
 
-@compiled
-def _search(
-    values: np.ndarray, count: int, edges: np.ndarray, nan_bin: int, probes: np.ndarray, bins: np.ndarray
+@inlined
+def _threshold(edge: float, kind: Any) -> float:
+    """Rounds `edge` down to the type `kind`. A value of that type lies in a later bin just if it exceeds the result."""
+    edge = _JUST_BELOW_LEAST_ZERO if edge == _LEAST_ZERO else edge
+    nearest = kind(edge)
+    return np.nextafter(nearest, kind(-np.inf)) if nearest > edge else nearest
+
+
+@inlined
+def _count_parts(values: np.ndarray, rows: int, edges: np.ndarray, part: int, nan_bin: int, bins: np.ndarray) -> None:
+    """Sets `bins` to the number of whole parts of `part` edges that lie below each value, or for NaN to `nan_bin`."""
+    for row in range(rows):
+        bins[row] = nan_bin if values[row] != values[row] else 0
+    kind, last = values.dtype.type, len(edges) - 1
+    for index in range(part - 1, last, 3 * part):
+        low = _threshold(edges[index], kind)
+        middle = _threshold(edges[min(index + part, last)], kind)
+        high = _threshold(edges[min(index + 2 * part, last)], kind)
+        for row in range(rows):
+            bins[row] += np.int32(low < values[row]) + (middle < values[row]) + (high < values[row])
+
+
+@inlined
+def _search_parts(
+    values: np.ndarray, rows: int, edges: np.ndarray, part: int, nan_bin: int, bins: np.ndarray, spare: np.ndarray
 ) -> None:
-    """Sets the first `count` of `bins` to the bins of `values` among many `edges`. `probes` is spare room."""
-    # The first two steps of the binary search need only three edges, which stay in registers.
-    quarter = (len(edges) + 3) // 4
-    third = len(edges) - 3 * quarter  # The last quarter overlaps the third, which is left with this many bins.
-    low, middle, high = edges[quarter - 1], edges[2 * quarter - 1], edges[2 * quarter + third - 1]
-    for row in range(count):
-        value = values[row] = _JUST_ABOVE_LEAST_ZERO if values[row] == _LEAST_ZERO else values[row]
-        bins[row] = quarter * (low < value) + quarter * (middle < value) + third * (high < value)
-    # All rows take each further step together: no load waits for another, and the comparisons, in a loop of their
+    """Turns the `bins` that `_count_parts` gave into the true ones. `spare` is room for two lines of float64."""
+    for row in range(rows):
+        spare[0, row] = _JUST_ABOVE_LEAST_ZERO if values[row] == _LEAST_ZERO else values[row]
+        bins[row] = min(np.int32(bins[row] * part), np.int32(len(edges) - part))
+    # All rows take each step of the search together: no load waits for another, and the comparisons, in a loop of their
     # own, become vector instructions.
-    candidates = quarter
-    while candidates > 1:
-        half = candidates // 2
-        for row in range(count):
-            probes[row] = edges[np.uint64(half - 1 + bins[row])]
-        for row in range(count):
-            bins[row] += half if probes[row] < values[row] else 0
-        candidates -= half
-    for row in range(count):
+    while part > 1:
+        half = part // 2
+        for row in range(rows):
+            spare[1, row] = edges[np.uint64(half - 1) + np.uint32(bins[row])]
+        for row in range(rows):
+            bins[row] += half if spare[1, row] < spare[0, row] else 0
+        part -= half
+    for row in range(rows):
         bins[row] = nan_bin if values[row] != values[row] else bins[row]
 
 
 @inlined
-def _join(bins: np.ndarray, number: int, count: int, bits: int) -> int:
-    """Returns the `count` bins from `count * number` on, of `bits` bits each, packed into one integer."""
-    packed = 0
-    for row in range(count):
-        packed |= bins[np.uint64(count * number + row)] << row * bits
-    return packed
+def _join(bins: np.ndarray, count: int, bits: int, length: int, out: np.ndarray, at: int) -> None:
+    """Sets `length` items of `out` from `at` on, each to the next `count` of `bins`, which have `bits` bits each."""
+    for item in range(length):
+        packed = 0
+        for row in range(count):
+            packed |= bins[np.uint64(count * item + row)] << row * bits
+        out[np.uint64(at + item)] = packed
 
 
 @compiled
@@ -117,53 +139,42 @@ def _pack(
     Patches start on a whole byte of every column, so the first ones have `lead` earlier rows to keep.
     """
     cells, row_stride, column_stride = matrix
-    bits_before, slot_bits, nan_bins, edge_starts, edge_counts, edges = layout
-    values = np.zeros(_PACKED_ROWS, np.float64)
-    probes = np.empty(_PACKED_ROWS, np.float64)
-    bins = np.empty(_PACKED_ROWS, np.int64)
-    pairs, fours = out.view(np.uint16), out.view(np.uint32)
+    bits_before, slot_bits, nan_bins, edge_starts, edge_counts, all_edges = layout
+    values, bins = np.zeros(_PACKED_ROWS, cells.dtype), np.empty(_PACKED_ROWS, np.int32)
+    spare, pairs = np.empty((2, _PACKED_ROWS), np.float64), out.view(np.uint16)
     patches_across = -(-len(columns) // _PACKED_SLOTS)
     for patch in range(first_patch, stop_patch):
         first_slot = patch % patches_across * _PACKED_SLOTS
         patch_start = patch // patches_across * _PACKED_ROWS - at_row % 8
         lead, end = max(-patch_start, 0), min(_PACKED_ROWS, rows - patch_start)
-        start, count, octets = patch_start + lead, end - lead, (end + 7) // 8
         for slot in range(first_slot, min(first_slot + _PACKED_SLOTS, len(columns))):
-            first_cell = start * row_stride + columns[slot] * column_stride
-            for row in range(count):
+            first_cell = (patch_start + lead) * row_stride + columns[slot] * column_stride
+            for row in range(end - lead):
                 values[np.uint64(lead + row)] = cells[np.uint64(first_cell + row * row_stride)]
-            first_edge, candidates, nan_bin = edge_starts[slot], np.int64(edge_counts[slot]), nan_bins[slot]
-            if candidates <= _MOST_EDGES_TO_COUNT:
-                for row in range(end):
-                    bins[row] = nan_bin if values[row] != values[row] else 0
-                for index in range(first_edge, first_edge + candidates - 1):
-                    edge = _JUST_BELOW_LEAST_ZERO if edges[index] == _LEAST_ZERO else edges[index]
-                    for row in range(end):
-                        bins[row] += edge < values[row]
-            else:
-                _search(values, end, edges[first_edge : first_edge + candidates], nan_bin, probes, bins)
+            edges = all_edges[edge_starts[slot] : edge_starts[slot] + edge_counts[slot]]
+            part = 1 if len(edges) <= _MOST_EDGES_TO_COUNT else -(-len(edges) // _PARTS)
+            _count_parts(values, end, edges, part, nan_bins[slot] if part == 1 else 0, bins)
+            if part > 1:
+                _search_parts(values, end, edges, part, nan_bins[slot], bins, spare)
+
             bits = np.int64(slot_bits[slot])
-            at = (bits_before[slot] * capacity + (at_row + patch_start) * bits) >> 3
-            if bits == 16:
-                for row in range(lead, end):
-                    pairs[np.uint64((at >> 1) + row)] = bins[row]
-                continue
+            at, length = (bits_before[slot] * capacity + (at_row + patch_start) * bits) >> 3, (end * bits + 7) >> 3
             for row in range(lead):
-                bins[row] = out[at + row * bits // 8] >> row * bits % 8 & (1 << bits) - 1
-            for row in range(end, 8 * octets):
+                bit = 8 * at + row * bits
+                bins[row] = pairs[bit >> 4] >> (bit & 15) & (1 << bits) - 1
+            for row in range(end, (end + 7) & -8):
                 bins[row] = 0
-            if bits == 8:
-                for word in range(2 * octets):
-                    fours[np.uint64((at >> 2) + word)] = _join(bins, word, 4, 8)
+            # Each call has constant arguments, for which its loop is compiled.
+            if bits == 16:
+                _join(bins, 1, 16, end, pairs, at >> 1)
+            elif bits == 8:
+                _join(bins, 1, 8, length, out, at)
             elif bits == 4:
-                for octet in range(octets):
-                    fours[np.uint64((at >> 2) + octet)] = _join(bins, octet, 8, 4)
+                _join(bins, 2, 4, length, out, at)
             elif bits == 2:
-                for octet in range(octets):
-                    pairs[np.uint64((at >> 1) + octet)] = _join(bins, octet, 8, 2)
+                _join(bins, 4, 2, length, out, at)
             else:
-                for octet in range(octets):
-                    out[np.uint64(at + octet)] = _join(bins, octet, 8, 1)
+                _join(bins, 8, 1, length, out, at)
 
 
 class CpuPacker:
