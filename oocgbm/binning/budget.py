@@ -10,6 +10,7 @@ from oocgbm.readers.source import ColumnKind, ReadLimits, Source
 from oocgbm.readers.table_memory import (
     BYTES_PER_EDGE,
     LASTING_BYTES_PER_EDGE,
+    LEAST_SPARSE_EDGES,
     WORKING_BYTES_PER_COLUMN,
     advise_memory,
     held_memory,
@@ -45,6 +46,8 @@ class Budget:
     gpu_memory: int | None
     reader_bytes: int  # what each open file holds; `working` has been reduced by one such amount
     has_categories: bool
+    memory: int  # of the whole process
+    least_without_edges: int
     lent: int = 0  # the part of `working` that is meant for the edges, but is free until the first pass ends
 
     @classmethod
@@ -61,15 +64,16 @@ class Budget:
         """Returns the budget of a process with `memory` bytes (default: `host_memory`). Too little is an error.
 
         `edges` bounds the number of bin edges of all features. `sample_rows` is 0 unless edges are still to be made.
+        A sparse table has far fewer edges than their bound, so they get at most half of the memory that is spare.
         """
-        columns = source.schema.width
+        columns, is_sparse = source.schema.width, source.is_sparse
         texts = int((source.schema.all_kinds() == ColumnKind.TEXT).sum()) if has_categories else 0
-        held = source.held_bytes + held_memory(columns, edges)
-        least = source.held_bytes + least_memory(columns, edges, sample_rows, texts)
-        memory = host_budget(params) if memory is None else memory
-        if memory < least:
-            advice = "; a lower max_bin needs less" if 2 * edges * BYTES_PER_EDGE > least else ""
-            raise ParameterError(too_small("host_memory", memory, columns, least) + advice)
+        least = source.held_bytes + least_memory(columns, edges, sample_rows, texts, is_sparse=is_sparse)
+        bare, memory = least - edges * BYTES_PER_EDGE, host_budget(params) if memory is None else memory
+        if is_sparse and sample_rows:
+            edges = min(edges, max((memory - bare) // 2 // BYTES_PER_EDGE, LEAST_SPARSE_EDGES * columns))
+        _check_edges(edges, memory, bare, columns)
+        held = source.held_bytes + held_memory(columns, edges, is_sparse=is_sparse)
         # On a wide table the edges are most of the budget, and batches of a few rows take many times as long.
         lent = edges * BYTES_PER_EDGE if sample_rows else 0
         uncopied = edges * (BYTES_PER_EDGE - LASTING_BYTES_PER_EDGE) if source.is_files and not sample_rows else 0
@@ -81,8 +85,18 @@ class Budget:
             params.gpu_memory,
             source.held_bytes,
             has_categories,
+            memory,
+            bare,
             lent,
         )
+
+    @property
+    def most_edges(self) -> int:
+        """The number of bin edges that fit the process's memory."""
+        return (self.memory - self.least_without_edges) // BYTES_PER_EDGE
+
+    def check_edges(self, edges: int) -> None:
+        _check_edges(edges, self.memory, self.least_without_edges, self.columns)
 
     @property
     def most_tasks(self) -> int:
@@ -146,6 +160,12 @@ class Budget:
 
 # Returns the budget of a process that has this many bytes.
 PlanBudget = Callable[[int], Budget]
+
+
+def _check_edges(edges: int, memory: int, least_without_edges: int, columns: int) -> None:
+    if memory < (least := least_without_edges + edges * BYTES_PER_EDGE):
+        advice = "; a lower max_bin needs less" if 2 * edges * BYTES_PER_EDGE > least else ""
+        raise ParameterError(too_small("host_memory", memory, columns, least) + advice)
 
 
 def too_small(parameter: str, memory: int, columns: int, least: int) -> str:

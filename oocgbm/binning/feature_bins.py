@@ -1,6 +1,7 @@
 """Makes the feature table from what the first pass found: edges from the sample, and categories from their counts."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -9,12 +10,15 @@ import numpy as np
 from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.bin_rule import find_edges, has_nan_bins
 from oocgbm.binning.edges.categories import MOST_CATEGORIES, admit
+from oocgbm.binning.edges.commonest_bins import CommonestBins, KnownBins
 from oocgbm.binning.edges.sample import Sample
-from oocgbm.binning.passes.first_pass import FeatureValues
+from oocgbm.binning.edges.sorted_sample import SortedSample
+from oocgbm.binning.passes.feature_values import FeatureValues
 from oocgbm.binning.passes.reading import PassResult
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
+from oocgbm.readers.sparse_rows import cut_by_entries, starts_of
 from oocgbm.readers.table_memory import SEARCH_BYTES_PER_SAMPLE_ROW, most_edges
 from oocgbm.readers.values.category_names import is_caseless
 from oocgbm.readers.values.strings import numbers_of
@@ -25,7 +29,9 @@ from oocgbm_kernels.cpu.threads import count_parts, run_parts
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
 
 _MOST_CODE = 9_999_999
-_CELLS_AT_ONCE = 1 << 22
+_VALUES_AT_ONCE = 1 << 22
+# Beside its values, a feature takes about as much memory and time as this many of them.
+_VALUES_PER_FEATURE = 4
 
 Found = TypeVar("Found")
 
@@ -44,7 +50,7 @@ def find_max_bins(params: Params, roles: ColumnRoles, origin: str) -> np.ndarray
 
 def make_features(
     values: FeatureValues, seen: PassResult, roles: ColumnRoles, max_bins: np.ndarray, params: Params, budget: Budget
-) -> FeatureTable:
+) -> tuple[FeatureTable, CommonestBins]:
     """Returns the feature table, made from the first pass. `max_bins[i]` limits the bins of `roles.features[i]`."""
     values.finish(seen.rows)
     counts, categories = values.counts, {}
@@ -52,24 +58,29 @@ def make_features(
         categories[feature] = admit(counts.of(feature), seen.rows, counts.nans[feature], max_bins[feature], params)
         check_code_size(roles.name_of(feature), categories[feature].values)
 
-    summary, rows = seen.summary, values.sample.rows
+    summary, rows, lengths = seen.summary, values.sample.rows, values.sample.lengths
     read, has_nan_bin = len(roles.features), summary.has_nan & has_nan_bins(params)
     edge_counts, most_frequent_bin, split_support = np.empty(read, np.int64), np.empty(read, np.int32), np.empty(read)
+    commonest = CommonestBins.of_constants(read)
 
-    def search(some: slice, ordered: np.ndarray) -> np.ndarray:
-        edges = np.empty(most_edges(max_bins[some], params, rows))
+    def search(some: slice, ordered: SortedSample) -> np.ndarray:
+        edges = np.empty(most_edges(max_bins[some], params, lengths[some]))
         facts = (summary.minimum[some], summary.maximum[some], has_nan_bin[some], max_bins[some])
-        results = (edge_counts[some], most_frequent_bin[some], split_support[some])
+        results = tuple(each[some] for each in (edge_counts, most_frequent_bin, split_support, *commonest))
         edges = edges[: find_edges(ordered, facts, rows == seen.rows, params.min_data_in_bin, edges, results)]
         return edges[np.repeat(~roles.categorical[some], edge_counts[some])] if categories else edges
 
     # Pages that are never written cost no memory, so this is smaller than joining the searches' edges at the end.
-    edges, used = np.empty(most_edges(max_bins, params, rows)), 0
-    for found in search_sample(values.sample, read, budget, search):
-        edges[used : used + len(found)] = found
+    edges, used = np.empty(min(most_edges(max_bins, params, lengths), budget.most_edges)), 0
+    for found in search_sample(values.sample, budget, search):
+        if used + len(found) <= len(edges):
+            edges[used : used + len(found)] = found
         used += len(found)
+    budget.check_edges(used)
 
     def for_all(of_read: np.ndarray, unread: float) -> np.ndarray:
+        if read == len(roles.names):
+            return of_read
         everywhere = np.full(len(roles.names), unread, of_read.dtype)
         everywhere[roles.features] = of_read
         return everywhere
@@ -79,12 +90,13 @@ def make_features(
         edge_counts[feature], has_nan_bin[feature] = 0, bins.has_others
         minimum[feature], maximum[feature] = bins.minimum, bins.maximum
         most_frequent_bin[feature], split_support[feature] = bins.most_frequent_bin, bins.split_support
+        commonest.bins[feature], commonest.density[feature] = bins.fullest_bin, bins.density
     offsets = np.concatenate([[0], np.cumsum(for_all(edge_counts, 1))])
     edges = edges[:used]
     if len(unread := np.delete(np.arange(len(roles.names)), roles.features)):
         # A feature that is not read has a single bin, whose edge is +inf.
         edges = np.insert(edges, offsets[unread] - np.arange(len(unread)), np.inf)
-    return FeatureTable.create(
+    table = FeatureTable.create(
         roles.names,
         edges,
         offsets,
@@ -95,6 +107,18 @@ def make_features(
         for_all(split_support, 0),
         categories={int(roles.features[feature]): bins.values for feature, bins in categories.items()},
     )
+    return table, CommonestBins(for_all(commonest.bins, 0), for_all(commonest.density, 0))
+
+
+def measure_known_bins(
+    values: FeatureValues, seen: PassResult, roles: ColumnRoles, table: FeatureTable, budget: Budget
+) -> CommonestBins:
+    """Returns the commonest bins of the rows that the first pass saw, among the bins of a reference's `table`."""
+    values.finish(seen.rows)
+    known = KnownBins(table, roles.features, roles.is_text)
+    for _ in search_sample(values.sample, budget, known.measure, sort=False):
+        pass
+    return known.found
 
 
 def value_range(summary: ColumnSummary, has_nan_bin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -138,25 +162,24 @@ def check_late_text(values: FeatureValues, roles: ColumnRoles, late: np.ndarray,
 
 
 def search_sample(
-    sample: Sample, features: int, budget: Budget, search: Callable[[slice, np.ndarray], Found]
+    sample: Sample, budget: Budget, search: Callable[[slice, SortedSample], Found], *, sort: bool = True
 ) -> Iterator[Found]:
-    """Calls `search` on the sample, a few features at a time, and yields the results. It uses the budget's threads.
+    """Calls `search` on the sample, a range of features at a time, and yields the results in order.
 
-    `search` is given a slice of `range(features)`, and the sorted sample of those features as `[features, rows]`.
+    `search` is given a slice of the features that are read, and their sample. It runs on the budget's threads.
     """
-    rows, column_bytes = sample.rows, sample.rows * SEARCH_BYTES_PER_SAMPLE_ROW
-    threads = max(1, min(count_parts(budget.threads, features * rows), budget.searching // column_bytes))
-    width = max(1, min(budget.searching // threads // column_bytes, _CELLS_AT_ONCE // rows, -(-features // threads)))
+    costs = starts_of(sample.lengths + _VALUES_PER_FEATURE)
+    features, total = len(sample.lengths), int(costs[-1])
+    room = budget.searching // SEARCH_BYTES_PER_SAMPLE_ROW
+    threads = max(1, min(count_parts(budget.threads, total), room // max(int(sample.lengths.max(initial=0)), 1)))
+    ranges = cut_by_entries(
+        costs, 0, features, features, min(room // threads, _VALUES_AT_ONCE, -(-total // threads) + sample.rows)
+    )
 
-    def search_some(firsts: range, part: int) -> Found:
-        some = slice(firsts[part], min(firsts[part] + width, features))
-        ordered = np.empty((some.stop - some.start, rows), sample.dtype)
-        sample.read_columns(some.start, ordered)
-        ordered.sort(axis=1)
-        return search(some, ordered)
+    def search_some(slices: list[slice], part: int) -> Found:
+        return search(slices[part], sample.read(slices[part], sort=sort))
 
-    with task("Placing edges", features, "features") as bar:
-        for first in range(0, features, width * threads):
-            firsts = range(first, min(first + width * threads, features), width)
-            yield from run_parts(threads, len(firsts), functools.partial(search_some, firsts))
-            bar.advance(firsts.stop - first)
+    with task("Placing edges" if sort else "Finding sparse features", features, "features") as bar:
+        while slices := [slice(*bounds) for bounds in itertools.islice(ranges, threads)]:
+            yield from run_parts(threads, len(slices), functools.partial(search_some, slices))
+            bar.advance(slices[-1].stop - slices[0].start)

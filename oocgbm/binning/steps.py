@@ -11,11 +11,13 @@ import numpy as np
 from oocgbm.binning.appending.grown_features import BinGrowth
 from oocgbm.binning.budget import Budget, PlanBudget
 from oocgbm.binning.edges.bin_rule import takes_zero_for_missing, with_missing_zeros, with_strays_in_range
+from oocgbm.binning.edges.commonest_bins import moved_bins
 from oocgbm.binning.edges.model_edges import ModelNeeds
-from oocgbm.binning.edges.sample import RowPicker, Sample
-from oocgbm.binning.feature_bins import check_late_text, find_caseless, find_max_bins, make_features
+from oocgbm.binning.edges.row_picker import RowPicker
+from oocgbm.binning.edges.sample import Sample
+from oocgbm.binning.feature_bins import check_late_text, find_caseless, find_max_bins, make_features, measure_known_bins
 from oocgbm.binning.input_record import describe_origin
-from oocgbm.binning.passes.first_pass import FeatureValues
+from oocgbm.binning.passes.feature_values import FeatureValues, Wanted
 from oocgbm.binning.passes.piece_passes import PiecePasses, StartOver, is_worth_cutting
 from oocgbm.binning.passes.reading import PassSettings
 from oocgbm.binning.passes.whole_passes import WholePasses
@@ -37,11 +39,12 @@ from oocgbm.params import Params
 from oocgbm.params.recorded import COLUMN_NAMES, lists_record, recorded_binning, recorded_lists, to_record
 from oocgbm.readers.precedent import shared_missing_values
 from oocgbm.readers.source import Source, TextInEmptyColumns, has_own_names
-from oocgbm.readers.table_memory import most_edges, sample_size
+from oocgbm.readers.table_memory import STRETCH_ROWS, SampleSize, most_edges
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm_storage import FeatureTable, Store, StoreWriter
 from oocgbm_storage.locations import Location
+from oocgbm_storage.sparsity import choose_sparse
 from oocgbm_storage.transaction import Transaction
 from oocgbm_storage.writer import inherited_features
 
@@ -50,6 +53,8 @@ _FINDINGS = "findings"
 # Input up to this size is cut into pieces before the budget is checked. That takes a moment and counts the rows, and a
 # table of few rows needs less memory for its edges.
 _QUICKLY_CUT_BYTES = 4 << 30
+# With a reference's bins, a sample only has to tell which features are sparse.
+_SAMPLE_WITH_A_REFERENCE = SampleSize(wanted=2048, values=1 << 23, least=STRETCH_ROWS)
 
 _Passes = WholePasses | PiecePasses
 
@@ -78,7 +83,7 @@ class Binning:
             self._inherited = InheritedColumns.of_reference(reference, params)
             self._source, self._roles = self._growth.match_roles(source, self._inherited.record)
             self._max_bins = self._growth.max_bins
-            self._sample_rows = self._size_sample(self._roles)
+            self._size_sample(self._roles)
         elif reference is not None:
             roles = match_roles(source, params, feature_names, reference)
             self._inherited = inherited = InheritedColumns.of_reference(reference, params)
@@ -86,6 +91,7 @@ class Binning:
             if not params.append:
                 inherited.check_vocabularies(source, dataclasses.replace(roles, lists=lists), params)
             self._source, self._roles = frame_codes.as_codes(source, roles, lists, inherited.record.caseless)
+            self._wanted = Wanted(_SAMPLE_WITH_A_REFERENCE, counts_categories=False)
             self._sample_rows = reference.binning.get("sample_rows", 0)
         else:
             self._choose_features(feature_names, is_dataset)
@@ -110,7 +116,7 @@ class Binning:
         elif source.is_files and not params.label_column:
             check_replaced_label(source, self._arrays["label"], params)
         self._max_bins = find_max_bins(params, roles, origin)
-        self._sample_rows = self._size_sample(roles)
+        self._size_sample(roles)
         if is_dataset and feature_names is None:
             roles = frame_codes.with_frame_labels(source, roles)
         self._inherited = InheritedColumns.of_nothing(params)
@@ -125,9 +131,11 @@ class Binning:
             self._model = ModelNeeds(model, path, origin, roles, takes_zero_for_missing(params))
             self._roles = self._model.adapt_roles(roles)
 
-    def _size_sample(self, roles: ColumnRoles) -> int:
+    def _size_sample(self, roles: ColumnRoles) -> None:
+        """Sets the rule for the sample's size. `_sample_rows` is the least that it can give, until the first pass."""
         read = self._max_bins[roles.features]
-        return sample_size(self._params.bin_construct_sample_cnt, len(read), int(read.max(initial=1)))
+        size = SampleSize.for_edges(self._params.bin_construct_sample_cnt, int(read.max(initial=1)))
+        self._wanted, self._sample_rows = Wanted(size, counts_categories=True), size.rows_without_zeros(len(read))
 
     def write(self, path: Location, workers: Workers) -> Store:
         """Bins the source into a new store at `path`, in pieces if it is large or the workers are a cluster."""
@@ -167,7 +175,7 @@ class Binning:
 
     def _run(self, passes: _Passes, transaction: Transaction, memory: int) -> Store:
         source, params, reference = self._source, self._params, self._reference
-        features = self._recover_findings(transaction) if reference is None or self._growth else reference.features
+        features = self._recover_findings(transaction)
         while True:
             try:
                 rows, features = self._first_pass(passes, features, memory)
@@ -207,26 +215,34 @@ class Binning:
         settings = self._settings(plan(memory))
         if features is not None:
             seen, logs = passes.first_pass(settings, plan, None)
-            features = with_strays_in_range(features, roles.features, seen.summary)
             return RowTable(logs, source, self._arrays, self._reference), features
-        picker = RowPicker(min(self._sample_rows, passes.rows or self._sample_rows), params.data_random_seed)
+        picker = RowPicker(
+            min(self._wanted.size.wanted, passes.rows or self._wanted.size.wanted), params.data_random_seed
+        )
         with closing(Sample(picker, settings.budget.sample, scratch_folder(params))) as sample:
-            values = FeatureValues(settings, sample)
+            values = FeatureValues(settings, sample, self._wanted)
             seen, logs = passes.first_pass(settings, plan, values)
             rows = RowTable(logs, source, self._arrays, self._reference)
+            if self._reference is not None and self._growth is None:
+                features = with_strays_in_range(self._reference.features, roles.features, seen.summary)
+                return rows, choose_sparse(
+                    features, *measure_known_bins(values, seen, roles, features, settings.budget)
+                )
+            self._sample_rows = picker.size
             check_late_text(values, roles, roles.categorical & ~self._categorical_at_first, source.schema.origin)
             if self._growth is not None:
                 return rows, self._growth.grow(values, seen, roles, settings.budget)
             max_bins = self._max_bins[roles.features]
-            features = make_features(values, seen, roles, max_bins, params, settings.budget)
+            features, (commonest, density) = make_features(values, seen, roles, max_bins, params, settings.budget)
         self._distinct = {
             int(roles.features[index]): len(values.counts.of(index)[0])
             for index in np.flatnonzero(roles.categorical).tolist()
         }
         self._caseless = find_caseless(values, roles)
         if self._model is not None:
-            features = self._model.adapt_table(features, self._max_bins)
-        return rows, with_missing_zeros(features, params)
+            unadapted, features = features, self._model.adapt_table(features, self._max_bins)
+            commonest = moved_bins(commonest, unadapted, features)
+        return rows, choose_sparse(with_missing_zeros(features, params), commonest, density)
 
     def _settings(self, budget: Budget) -> PassSettings:
         row_columns = RowColumns(self._source, self._roles, self._params, self._arrays)
@@ -246,7 +262,7 @@ class Binning:
     def _save_findings(self, transaction: Transaction) -> None:
         if transaction.is_resumable:
             record = {"text": sorted(self._roles.as_text), "distinct": list(self._distinct.items())}
-            transaction.journal.save(_FINDINGS, record | {"caseless": self._caseless})
+            transaction.journal.save(_FINDINGS, record | {"caseless": self._caseless, "sample_rows": self._sample_rows})
 
     def _recover_findings(self, transaction: Transaction) -> FeatureTable | None:
         """Restores what an interrupted run learnt about the columns, and returns its feature table if it made one."""
@@ -254,7 +270,9 @@ class Binning:
             return None
         self._roles, self._distinct = self._roles.with_text(record["text"]), dict(record["distinct"])
         self._caseless = list(record.get("caseless", ()))
-        return inherited_features(transaction)
+        if (features := inherited_features(transaction)) is not None:
+            self._sample_rows = record["sample_rows"]
+        return features
 
 
 def describe_binning(

@@ -1,7 +1,7 @@
 """The values of a batch of sparse input, which list each row's entries and are never held as a full matrix."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -104,6 +104,17 @@ def starts_of(counts: np.ndarray) -> np.ndarray:
     starts = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=starts[1:])
     return starts
+
+
+def cut_by_entries(
+    starts: np.ndarray, start: int, stop: int, most_items: int, most_entries: int
+) -> Iterator[tuple[int, int]]:
+    """Cut items [start, stop), whose entries begin at `starts`, into ranges within both limits, or of one item."""
+    while start < stop:
+        limit = starts.dtype.type(min(int(starts[start]) + most_entries, int(starts[stop])))
+        end = max(start + 1, min(int(starts.searchsorted(limit, "right")) - 1, start + most_items, stop))
+        yield start, end
+        start = end
 
 
 @compiled

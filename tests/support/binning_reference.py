@@ -17,6 +17,16 @@ def expected_bins(features, values):
     return bins
 
 
+def lightgbm_bins(values, params, folder):
+    """Every cell's bin; 0 for a feature of one bin."""
+    import lightgbm
+
+    settings = {**params, "feature_pre_filter": False, "enable_bundle": False, "verbosity": -1}
+    lightgbm.Dataset(values, np.zeros(values.shape[0]), params=settings).construct()._dump_text(folder / "dump.txt")
+    lines = (folder / "dump.txt").read_text().splitlines()[-values.shape[0] :]
+    return np.array([line.replace("NA", "0").rstrip(", ").split(", ") for line in lines], int)
+
+
 def stored_bins(store):
     features = np.arange(len(store.features))
     blocks = range(len(store.block_starts) - 1)

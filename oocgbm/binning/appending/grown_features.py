@@ -14,8 +14,9 @@ from oocgbm.binning.edges.bin_rule import has_nan_bins, with_missing_zeros, with
 from oocgbm.binning.edges.categories import MOST_CATEGORIES, ValueCounts, admit_more
 from oocgbm.binning.edges.growth_rule import Sizes, grow_edges
 from oocgbm.binning.edges.sample import Sample
+from oocgbm.binning.edges.sorted_sample import SortedSample
 from oocgbm.binning.feature_bins import check_code_size, search_sample, value_range
-from oocgbm.binning.passes.first_pass import FeatureValues
+from oocgbm.binning.passes.feature_values import FeatureValues
 from oocgbm.binning.passes.reading import PassResult
 from oocgbm.columns import frame_codes
 from oocgbm.columns.frame_codes import Lists
@@ -104,13 +105,13 @@ class BinGrowth:
         table = (old.edges, old.edge_offsets, old.minimum, old.maximum, self.max_bins * self.may_grow)
         updated = (statistics["most_frequent_bin"], statistics["split_support"])
 
-        def search(some: slice, ordered: np.ndarray) -> dict[int, np.ndarray]:
-            counts = np.zeros(len(ordered), np.int64)
+        def search(some: slice, ordered: SortedSample) -> dict[int, np.ndarray]:
+            counts = np.zeros(len(ordered.starts), np.int64)
             found = grow_edges(ordered, tuple(fact[some] for fact in facts), table, sizes, updated, counts)
             grown = np.flatnonzero(counts)
             return dict(zip(read[some][grown].tolist(), np.split(found, np.cumsum(counts[grown])), strict=False))
 
-        results = search_sample(sample, len(read), budget, search)
+        results = search_sample(sample, budget, search)
         return {feature: edges for found in results for feature, edges in found.items()}
 
     def _widen_ranges(self, summary: ColumnSummary, read: np.ndarray) -> None:

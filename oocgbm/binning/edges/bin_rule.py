@@ -5,6 +5,7 @@ from typing import cast
 
 import numpy as np
 
+from oocgbm.binning.edges.sorted_sample import SortedSample
 from oocgbm.params import Params
 from oocgbm_kernels.binning import ZERO_THRESHOLD, ColumnSummary
 from oocgbm_kernels.cpu.threads import compiled
@@ -19,17 +20,23 @@ NONE_YET = cast(int, np.int64(0))
 
 @compiled
 def count_distinct(
-    ordered: np.ndarray, extremes: tuple[float, float], least_count: int, values: np.ndarray, counts: np.ndarray
+    sample: SortedSample,
+    feature: int,
+    extremes: tuple[float, float],
+    least_count: int,
+    values: np.ndarray,
+    counts: np.ndarray,
 ) -> tuple[int, int, int]:
-    """Writes the distinct non-zero numbers of one feature's sorted sample, `ordered`, into `values` and `counts`.
+    """Writes the distinct non-zero numbers of one `feature` of the `sample` into `values` and `counts`.
 
     Returns how many distinct numbers, zeros and NaNs there are. `extremes` are the feature's minimum and maximum over
     all rows. Each is counted at least `least_count` times, even if it was not sampled.
     """
+    ordered = sample.values[sample.starts[feature] : sample.stops[feature]]
     numbers = len(ordered)
     while numbers > 0 and np.isnan(ordered[numbers - 1]):
         numbers -= 1
-    distinct = zeros = 0
+    distinct, zeros = 0, sample.rows - len(ordered) - sample.nans[feature]
     for index in range(-1, numbers + 1):
         is_extreme = index < 0 or index == numbers
         if is_extreme and (least_count == 0 or extremes[0] > extremes[1]):
@@ -54,7 +61,7 @@ def count_distinct(
             counts[distinct - 1] = max(counts[distinct - 1], least_count)
         if min(abs(extremes[0]), abs(extremes[1])) <= ZERO_THRESHOLD:
             zeros = max(zeros, least_count)
-    return distinct, zeros, len(ordered) - numbers
+    return distinct, zeros, len(ordered) - numbers + sample.nans[feature]
 
 
 @compiled
@@ -138,8 +145,10 @@ def _cut_around_zero(values: np.ndarray, counts: np.ndarray, bins: int, min_data
 
 
 @compiled
-def _weigh_bins(values: np.ndarray, counts: np.ndarray, zeros: int, nans: int, edges: np.ndarray) -> tuple[int, float]:
-    """Returns a feature's `most_frequent_bin` and `split_support`, as the feature table records them.
+def _weigh_bins(
+    values: np.ndarray, counts: np.ndarray, zeros: int, nans: int, edges: np.ndarray
+) -> tuple[int, float, int, float]:
+    """Returns a feature's `most_frequent_bin` and `split_support`, then its fullest bin and the share outside that.
 
     The first is the bin with 70% or more of the rows, or else the bin of zero. The second is the largest share of the
     rows that any cut leaves on its smaller side.
@@ -162,34 +171,34 @@ def _weigh_bins(values: np.ndarray, counts: np.ndarray, zeros: int, nans: int, e
         support = max(support, min(left, total - left))
     if nans > fullest_rows:
         fullest, fullest_rows = len(edges), nans
-    return fullest if fullest_rows / total >= SHARE_OF_A_FREQUENT_BIN else zero_bin, support / total
+    most_frequent = fullest if fullest_rows / total >= SHARE_OF_A_FREQUENT_BIN else zero_bin
+    return most_frequent, support / total, fullest, (total - fullest_rows) / total
 
 
 @compiled
 def find_edges(
-    ordered: np.ndarray, facts: tuple, is_whole_table: bool, min_data_in_bin: int, edges: np.ndarray, results: tuple
+    sample: SortedSample, facts: tuple, is_whole_table: bool, min_data_in_bin: int, edges: np.ndarray, results: tuple
 ) -> int:
     """Writes the bin edges of many features into `edges`, one feature after the other, and returns their number.
 
-    `ordered` is the sample, `[features, rows]`, each feature sorted with NaN last. `facts` is (minimum, maximum,
-    has_nan_bin, max_bin) by feature, over all rows, so that an extreme or NaN that the sample lacks still gets a bin.
-    `results` is (edge_counts, most_frequent_bin, split_support), which are filled in.
+    `facts` is (minimum, maximum, has_nan_bin, max_bin) by feature, over all rows, so that an extreme or NaN that the
+    sample lacks still gets a bin. `results` is filled in with the number of edges, and what `_weigh_bins` returns.
     """
     minimum, maximum, has_nan_bin, max_bin = facts
-    edge_counts, most_frequent_bin, split_support = results
-    values = np.empty(ordered.shape[1] + 2, np.float64)
-    counts = np.empty(ordered.shape[1] + 2, np.int64)
+    edge_counts, most_frequent_bin, split_support, fullest, density = results
+    values = np.empty(sample.rows + 2, np.float64)
+    counts = np.empty(sample.rows + 2, np.int64)
     least_count = 0 if is_whole_table else min_data_in_bin
     used = 0
-    for feature in range(len(ordered)):
+    for feature in range(len(sample.starts)):
         extremes = (minimum[feature], maximum[feature])
-        distinct, zeros, nans = count_distinct(ordered[feature], extremes, least_count, values, counts)
+        distinct, zeros, nans = count_distinct(sample, feature, extremes, least_count, values, counts)
         if has_nan_bin[feature]:
             bins, nans = max_bin[feature] - 1, max(nans, least_count)
         else:
             bins, zeros, nans = max_bin[feature], zeros + nans, 0
         count = _cut_around_zero(values[:distinct], counts[:distinct], bins, min_data_in_bin, edges[used:])
-        most_frequent_bin[feature], split_support[feature] = _weigh_bins(
+        most_frequent_bin[feature], split_support[feature], fullest[feature], density[feature] = _weigh_bins(
             values[:distinct], counts[:distinct], zeros, nans, edges[used : used + count]
         )
         edge_counts[feature] = count

@@ -36,6 +36,10 @@ class CategoryColumn:
     cells: np.ndarray  # the values as they were read
     codes: np.ndarray  # the cells truncated to int64; -1 for a missing or negative value
     dictionary: pa.Array | None  # for a text column, the texts that the codes stand for
+    # In a sparse batch: the places of the cells among its entries, and how many other rows are 0, and are NaN.
+    entries: np.ndarray | None = None
+    unlisted_zeros: int = 0
+    unlisted_nans: int = 0
 
 
 class CategoryCounts:
@@ -59,9 +63,12 @@ class CategoryCounts:
             counts = counts[used]
         else:
             used, counts = np.unique(codes[codes >= 0], return_counts=True)
+        if column.unlisted_zeros:
+            # Merging tallies adds up a value that one has twice.
+            used, counts = np.append(used, 0), np.append(counts, column.unlisted_zeros)
         values = pa.array(used) if column.dictionary is None else column.dictionary.take(used).cast(pa.large_string())
         self._add(column.feature, (values, counts))
-        self.nans[column.feature] += np.isnan(cells).sum()
+        self.nans[column.feature] += np.isnan(cells).sum() + column.unlisted_nans
         if column.dictionary is None:
             odd = cells[(cells < 0) | (cells > codes)].astype(np.float64)
             self._add_odd(column.feature, odd, int((odd > -1).sum()))
@@ -204,6 +211,8 @@ class CategoryBins:
     maximum: int
     most_frequent_bin: int
     split_support: float
+    fullest_bin: int
+    density: float  # the share of the rows outside `fullest_bin`
 
 
 def admit(tally: ValueCounts, rows: int, missing_rows: int, max_bin: int, params: Params) -> CategoryBins:
@@ -232,14 +241,17 @@ def admit(tally: ValueCounts, rows: int, missing_rows: int, max_bin: int, params
     codes = range(len(admitted)) if is_text else admitted
     in_bins = np.append(rows - ranks[order].sum(), ranks[order])
     fullest, bin_of_zero = int(in_bins.argmax()), codes.index(0) + 1 if 0 in codes else 0
+    stored = np.append(rows - counts[order].sum(), counts[order])
     return CategoryBins(
         admitted,
-        bool(counts[order].sum() < rows),
+        bool(stored[0]),
         min(codes, default=0),
         max(codes, default=0),
         fullest if in_bins[fullest] / rows >= SHARE_OF_A_FREQUENT_BIN else bin_of_zero,
         # LightGBM's pre-filter never drops a feature of several categories.
         0.5 if len(admitted) > 1 else min(in_bins[0], rows - in_bins[0]) / rows,
+        int(stored.argmax()),
+        1 - stored.max() / rows,
     )
 
 

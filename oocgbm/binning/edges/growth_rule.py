@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.binning.edges.bin_rule import NONE_YET, SHARE_OF_A_FREQUENT_BIN, add_cut, count_distinct, cut_one_sign
+from oocgbm.binning.edges.sorted_sample import SortedSample
 from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_kernels.cpu.threads import compiled
 
@@ -192,18 +193,18 @@ def old_rows_bins(old: np.ndarray, minimum: float, maximum: float, new: np.ndarr
 
 @compiled
 def grow_edges(
-    ordered: np.ndarray, new: tuple, table: tuple, sizes: Sizes, statistics: tuple, edge_counts: np.ndarray
+    sample: SortedSample, new: tuple, table: tuple, sizes: Sizes, statistics: tuple, edge_counts: np.ndarray
 ) -> np.ndarray:
     """Returns all edges of the features that gain any, one feature after the other, and fills in their `edge_counts`.
 
-    `ordered` is the sorted sample of the appended rows, `[features, rows]`. `edge_counts` and the arrays in `new` have
+    `sample` is that of the appended rows, for some of the features. `edge_counts` and the arrays in `new` have
     an entry for each of its features. `table` and `statistics` describe all the store's features, and `statistics` are
     updated to include the appended rows. A feature whose `max_bins` in `table` is 0 gains nothing.
     """
     features, new_minimum, new_maximum, has_nan, has_nan_bin = new
     old_edges, old_offsets, old_minimum, old_maximum, max_bins = table
     most_frequent_bin, split_support = statistics
-    sample_rows = ordered.shape[1]
+    sample_rows = sample.rows
     values, counts = np.empty(sample_rows + 2), np.empty(sample_rows + 2, np.int64)
     cuts, grown, total = np.empty(2 * sample_rows + 6), np.empty(sample_rows), 0
     least_count = 0 if sample_rows == sizes.new_rows else sizes.min_data_in_bin
@@ -213,7 +214,7 @@ def grow_edges(
         if len(old) == 0:
             continue
         extremes = (new_minimum[index], new_maximum[index])
-        distinct, zeros, nans = count_distinct(ordered[index], extremes, least_count, values, counts)
+        distinct, zeros, nans = count_distinct(sample, index, extremes, least_count, values, counts)
         minimum, maximum, support = old_minimum[feature], old_maximum[feature], split_support[feature]
         found, fullest = (values[:distinct], counts[:distinct]), most_frequent_bin[feature]
         if max_bins[feature]:

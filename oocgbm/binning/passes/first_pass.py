@@ -7,38 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.binning.edges.categories import CategoryCounts
-from oocgbm.binning.edges.sample import RowPicker, Sample
-from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PassSettings, PieceReader
+from oocgbm.binning.edges.row_picker import RowPicker
+from oocgbm.binning.edges.sample import Sample
+from oocgbm.binning.passes.feature_values import FeatureValues, Wanted
+from oocgbm.binning.passes.reading import PassResult, PassSettings, PieceReader
 from oocgbm.binning.rows.row_log import RowLog
-from oocgbm.readers.source import Piece, is_on_gpu
+from oocgbm.readers.source import Piece
 from oocgbm.runtime.calls import Advance
 from oocgbm_storage.journal import Journal
-
-
-class FeatureValues:
-    """What the first pass collects to make bins from: the sampled rows, and the counts of all categories."""
-
-    def __init__(self, settings: PassSettings, sample: Sample) -> None:
-        self.sample = sample
-        self.counts = CategoryCounts(settings.roles, settings.budget.counting)
-        self._budget = settings.budget
-
-    def add(self, batch: FeatureBatch) -> None:
-        for column in batch.categories():
-            self.counts.count(column)
-        self.sample.picker.extend(batch.first_row + len(batch.values))
-        rows, keys = self.sample.picker.pick(batch.first_row, len(batch.values))
-        step = max(1, self._budget.staging(is_on_gpu(batch.values)) // (8 * len(batch.positions) + 8))
-        first_feature = int(batch.features[0]) if len(batch.features) else 0
-        for start in range(0, len(rows), step):
-            values = batch.binner.gather(batch.values, batch.positions, rows[start : start + step])
-            self.sample.add(first_feature, keys[start : start + step], values)
-
-    def finish(self, rows: int) -> None:
-        """Fixes the final sample and checks the category codes, once all of the table's `rows` have been added."""
-        self.sample.finish(rows)
-        self.counts.check_fractions()
 
 
 def run_first_pass(reader: PieceReader, values: FeatureValues | None, journal: Journal, log_name: str) -> PassResult:
@@ -64,7 +40,7 @@ class FirstPassWork:
     settings: PassSettings
     journal: Journal
     counts_bytes: bool
-    picker: RowPicker | None = None  # None where the bins are known already
+    sampling: tuple[RowPicker, Wanted] | None = None  # None where the feature table is known already
 
 
 def count_piece(work: FirstPassWork, advance: Advance, name: str, piece: Piece, computed: Any = None) -> None:
@@ -77,25 +53,35 @@ def count_piece(work: FirstPassWork, advance: Advance, name: str, piece: Piece, 
 
 
 def read_piece(
-    work: FirstPassWork, advance: Advance, name: str, values_name: str, piece: Piece, start: int, computed: Any = None
+    work: FirstPassWork,
+    advance: Advance,
+    name: str,
+    values_name: str,
+    piece: Piece,
+    start: int,
+    sample_rows: int,
+    computed: Any = None,
 ) -> None:
     """A task that runs the first pass over a piece, whose first row is row `start` of the store.
 
     It saves the `PassResult` in the journal as `name`, and the sample and category counts as `values_name`.
-    `computed` is the piece's data if dask had to compute it.
+    `sample_rows` is the sample's size after earlier pieces. `computed` is the piece's data if dask had to compute it.
     """
     journal = work.journal
-    if journal.has(name) and (work.picker is None or journal.has(values_name)):
+    if journal.has(name) and (work.sampling is None or journal.has(values_name)):
         return
     log, spill = journal.new_file("rows"), journal.new_file("sample")
     reader = PieceReader(work.settings, piece.parts(computed), start, advance, work.counts_bytes)
-    if work.picker is None:
+    if work.sampling is None:
         result = run_first_pass(reader, None, journal, log)
     else:
-        with contextlib.closing(Sample(work.picker, 0, journal.folder.path_to_write(spill), is_named=True)) as sample:
-            values = FeatureValues(work.settings, sample)
+        shared, wanted = work.sampling
+        shared.extend(start)
+        (picker := shared.copy()).shrink(sample_rows)
+        with contextlib.closing(Sample(picker, 0, journal.folder.path_to_write(spill), is_named=True)) as sample:
+            values = FeatureValues(work.settings, sample, wanted)
             result = run_first_pass(reader, values, journal, log)
-            record = {"file": spill, "sample": sample.to_record(), "counts": values.counts.to_record()}
+            record = {"file": spill, **values.to_record()}
         journal.save(values_name, record, [spill] if record["sample"] else [])
     journal.save(name, {"log": log, **result.to_record()}, [log])
 

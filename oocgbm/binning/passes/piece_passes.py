@@ -12,7 +12,8 @@ from contextlib import closing
 import xxhash
 
 from oocgbm.binning.budget import PlanBudget
-from oocgbm.binning.passes.first_pass import FeatureValues, FirstPassWork, count_piece, read_piece
+from oocgbm.binning.passes.feature_values import FeatureValues
+from oocgbm.binning.passes.first_pass import FirstPassWork, count_piece, read_piece
 from oocgbm.binning.passes.reading import PassResult, PassSettings, changed_input
 from oocgbm.binning.passes.second_pass import SecondPass, pack_piece
 from oocgbm.binning.passes.tiling import Tiling
@@ -93,11 +94,11 @@ class PiecePasses:
         failure = self._count(runner, work, known) if runner.slots > 1 else None
         if values is not None:
             values.sample.picker.extend(sum(rows or 0 for rows in known))
-            work = dataclasses.replace(work, picker=values.sample.picker)
+            work = dataclasses.replace(work, sampling=(values.sample.picker.copy(), values.wanted))
 
         summary, logs = ColumnSummary.of_no_rows(len(settings.roles.features)), []
         left = self._work_left(range(len(known)), "rows", *([] if values is None else ["values"]))
-        calls = self._first_pass_calls(known, left)
+        calls = self._first_pass_calls(known, left, values)
         with self._bar("Reading", left) as bar, closing(runner.run(work, calls, bar)) as finished:
             for number, _ in enumerate(finished):
                 record = self._journal.load(self._name("rows", number))
@@ -109,8 +110,7 @@ class PiecePasses:
                 logs.append(self._journal.path_of(record["log"]))
                 if values is not None:
                     record = self._journal.load(self._name("values", number))
-                    values.sample.add_record(record["sample"], self._journal.path_of(record["file"]))
-                    values.counts.add_record(record["counts"])
+                    values.add_record(record, self._journal.path_of(record["file"]))
         if failure is not None:
             raise failure
         return PassResult(self._starts[-1], summary, {}), logs
@@ -172,10 +172,13 @@ class PiecePasses:
                 known[number] = self._journal.load(self._name("count", number))["rows"]
         return None
 
-    def _first_pass_calls(self, known: Sequence[int | None], left: dict[int, int]) -> Iterator[Call]:
+    def _first_pass_calls(
+        self, known: Sequence[int | None], left: dict[int, int], values: FeatureValues | None
+    ) -> Iterator[Call]:
         row = 0
         for number, weight in left.items():
             # If tasks run one at a time, the previous piece is finished, so its rows are known without a count.
             row = self._starts[number] if number < len(self._starts) else row + (known[number - 1] or 0)
             names = (self._name("rows", number), self._name("values", number))
-            yield Call(read_piece, (*names, self._pieces[number], row), weight, self._pieces[number].needs)
+            piece, sample_rows = self._pieces[number], 0 if values is None else values.sample.picker.size
+            yield Call(read_piece, (*names, piece, row, sample_rows), weight, piece.needs)

@@ -12,11 +12,13 @@ import xxhash
 
 from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.categories import CategoryColumn, text_checksum
+from oocgbm.binning.passes.sparse_features import FeaturePicker, SparseSummary, entries_by_column
 from oocgbm.binning.rows.row_columns import RowColumns, RowValues
 from oocgbm.columns.model_categories import codes_of_names
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError
 from oocgbm.readers.source import Batch, Part, ReadRules, host_columns, is_on_gpu
+from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.binning import Binner, ColumnSummary
 from oocgbm_kernels.cpu.binning import CpuBinner
@@ -25,7 +27,8 @@ from oocgbm_kernels.cpu.binning import CpuBinner
 _CODE_LIMIT = 2**31
 
 # Divides the features that are read into *runs*, each of which is read from a part in one go. The argument is the most
-# columns that a run may have, or None for no limit. A run is an array of indices into `ColumnRoles.features`.
+# columns that a run may have, or None for no limit. A run is an array of indices into `ColumnRoles.features`. A sparse
+# part sets no limit, and its one run must be all the features in order.
 CutRuns = Callable[[int | None], Sequence[np.ndarray]]
 
 
@@ -33,7 +36,7 @@ CutRuns = Callable[[int | None], Sequence[np.ndarray]]
 class FeatureBatch:
     """One batch's values of the features that are read together. `values` and `first_row` leave out skipped rows."""
 
-    values: Any  # a NumPy or CuPy matrix, as in `Batch`
+    values: Any  # as in `Batch`; the columns of `SparseRows` are exactly the `features`
     features: np.ndarray  # the run: indices into `ColumnRoles.features`
     positions: np.ndarray  # the column of `values` that holds each of those features
     first_row: int
@@ -93,9 +96,12 @@ class PieceReader:
         self._roles, self._row_columns, self._budget = settings.roles, settings.row_columns, settings.budget
         self._names = {column: pa.array(some, pa.large_string()) for column, some in self._roles.names_by_code.items()}
         as_text = self._roles.as_text.union(self._names)
-        self._rules = ReadRules(as_text, bad_rows=settings.bad_rows, may_be_text=self._roles.may_be_text)
+        self._rules = ReadRules(
+            as_text, bad_rows=settings.bad_rows, may_be_text=self._roles.may_be_text, allows_sparse=True
+        )
         self._binners: dict[int | None, Binner] = {None: CpuBinner(self._budget.threads)}
         self._next_row, self._summary = first_row, ColumnSummary.of_no_rows(len(self._roles.features))
+        self._sparse_summary = SparseSummary(self._summary)
         self._digests: dict[str, xxhash.xxh3_64] = {}
 
     def read(
@@ -114,6 +120,7 @@ class PieceReader:
         with contextlib.closing(self._parts) as parts:
             for part in parts:
                 self._read_part(part, cut_runs(part.most_columns(self._budget.reading)))
+        self._sparse_summary.settle()
         digests = {name: digest.hexdigest() for name, digest in self._digests.items()}
         return PassResult(self._next_row - self.first_row, self._summary, digests)
 
@@ -125,7 +132,8 @@ class PieceReader:
             if number == 0:
                 columns = np.concatenate([columns, self._row_columns.columns])
                 rules = dataclasses.replace(rules, verbatim=self._row_columns.verbatim)
-            self._next_row, read = part_start, 0
+            self._next_row, read, picker = part_start, 0, None
+            self._categorical = np.flatnonzero(self._roles.categorical[run])
             for batch in self._roles.expectations.batches(part, columns, self._budget.reading, rules):
                 if number > 0:
                     staying = None if keep is None else keep[read : read + batch.rows]
@@ -136,6 +144,9 @@ class PieceReader:
                     keep = np.ones(part.rows or 0, bool) if keep is None else keep
                     keep[read : read + batch.rows] = staying
                 rows_before = self._next_row
+                if isinstance(batch.values, SparseRows):
+                    picker = picker or FeaturePicker(batch.positions[: len(run)], batch.values.width)
+                    batch = dataclasses.replace(batch, values=picker.pick(batch.values), positions=picker.positions)
                 for rows in self._staying_rows(batch, staying):
                     self._take_features(self._with_codes(rows, run), run, number, part.rows)
                 read, stayed = read + batch.rows, self._next_row - rows_before
@@ -158,6 +169,7 @@ class PieceReader:
             return
         staying, on_gpu = np.flatnonzero(keep), is_on_gpu(batch.values)
         step = max(1, self._budget.staging(on_gpu) // 2 // (8 * batch.values.shape[1] + 8))
+        step = batch.rows if isinstance(batch.values, SparseRows) else step
         for start in range(0, len(staying), step):
             rows = staying[start : start + step]
             with batch.values.device if on_gpu else contextlib.nullcontext():
@@ -170,36 +182,59 @@ class PieceReader:
         named = [index for index in batch.dictionaries if index < len(run) and columns[run[index]] in self._names]
         if not named:
             return batch
-        values, dictionaries = batch.values.copy(), dict(batch.dictionaries)
+        values, dictionaries = batch.values, dict(batch.dictionaries)
+        is_sparse = isinstance(values, SparseRows)
+        cells = values.values.copy() if is_sparse else values.copy()
         for index in named:
-            cells = values[:, batch.positions[index]]
-            cells[:] = codes_of_names(cells, dictionaries.pop(index), self._names[columns[run[index]]])
+            some = values.columns == index if is_sparse else (slice(None), batch.positions[index])
+            cells[some] = codes_of_names(cells[some], dictionaries.pop(index), self._names[columns[run[index]]])
+        values = dataclasses.replace(values, values=cells) if is_sparse else cells
         return dataclasses.replace(batch, values=values, dictionaries=dictionaries)
 
     def _take_features(self, batch: Batch, run: np.ndarray, number: int, part_rows: int | None) -> None:
         binner, positions = self._binner(batch.values), batch.positions[: len(run)]
         if self._summarizes:
-            summary = binner.summarize(batch.values, positions, self._next_row)
-            # A text column's cells index the batch's own dictionary, so its checksum is made from the texts.
-            for index, dictionary in batch.dictionaries.items():
-                if index < len(run):
-                    summary.checksum[index] = text_checksum(_codes(_column(batch, index)), dictionary, self._next_row)
-            self._summary.add(summary, run)
+            self._summarize(batch, run, binner)
         if self._take:
             found = functools.partial(self._category_columns, batch, run)
             self._take(FeatureBatch(batch.values, run, positions, self._next_row, number, part_rows, binner, found))
         self._next_row += batch.rows
 
+    def _summarize(self, batch: Batch, run: np.ndarray, binner: Binner) -> None:
+        # A text column's cells index the batch's own dictionary, so its checksum is made from the texts.
+        texts = [index for index in batch.dictionaries if index < len(run)]
+        checksums = [text_checksum(_codes(_column(batch, i)), batch.dictionaries[i], self._next_row) for i in texts]
+        if isinstance(batch.values, SparseRows):
+            self._sparse_summary.add(batch.values, self._next_row, texts)
+            self._summary.checksum[texts] += np.array(checksums, np.uint64)
+        else:
+            summary = binner.summarize(batch.values, batch.positions[: len(run)], self._next_row)
+            summary.checksum[texts] = checksums
+            self._summary.add(summary, run)
+
     def _category_columns(self, batch: Batch, run: np.ndarray) -> Iterator[CategoryColumn]:
-        for index in np.flatnonzero(self._roles.categorical[run]).tolist():
-            cells, feature = _column(batch, index), int(run[index])
-            for row in np.flatnonzero(cells >= _CODE_LIMIT)[:1]:
-                raise InputError(
-                    f"{batch.place(row)}: {cells[row]:.17g} in the categorical column "
-                    f"{quote(self._roles.name_of(feature))} is too large for a code; give numbers below "
-                    f"{_CODE_LIMIT:,}, or text, or leave the column out of categorical_feature"
-                )
-            yield CategoryColumn(feature, cells, _codes(cells), batch.dictionaries.get(index))
+        rows, indices = batch.values, self._categorical
+        if not isinstance(rows, SparseRows):
+            for index in indices.tolist():
+                cells = self._checked_codes(_column(batch, index), int(run[index]), batch.place)
+                yield CategoryColumn(int(run[index]), cells, _codes(cells), batch.dictionaries.get(index))
+            return
+        for index, entries in zip(
+            indices.tolist(), entries_by_column(rows, indices, self._roles.categorical), strict=True
+        ):
+            cells = self._checked_codes(rows.values[entries], index, functools.partial(_place_of_entry, batch, entries))
+            unlisted, is_nan = len(rows) - len(cells), rows.nan_fill is not None and rows.nan_fill[index]
+            zeros, nans = (0, unlisted) if is_nan else (unlisted, 0)
+            yield CategoryColumn(index, cells, _codes(cells), batch.dictionaries.get(index), entries, zeros, nans)
+
+    def _checked_codes(self, cells: np.ndarray, feature: int, place: Callable[[int], str]) -> np.ndarray:
+        for row in np.flatnonzero(cells >= _CODE_LIMIT)[:1]:
+            raise InputError(
+                f"{place(row)}: {cells[row]:.17g} in the categorical column "
+                f"{quote(self._roles.name_of(feature))} is too large for a code; give numbers below "
+                f"{_CODE_LIMIT:,}, or text, or leave the column out of categorical_feature"
+            )
+        return cells
 
     def _binner(self, values: Any) -> Binner:
         device_id = values.device.id if is_on_gpu(values) else None
@@ -213,6 +248,10 @@ class PieceReader:
 
 def _place_among(batch: Batch, rows: np.ndarray, row: int) -> str:
     return batch.place(int(rows[row]))
+
+
+def _place_of_entry(batch: Batch, entries: np.ndarray, index: int) -> str:
+    return batch.place(int(batch.values.starts.searchsorted(entries[index], "right")) - 1)
 
 
 def _column(batch: Batch, index: int) -> np.ndarray:

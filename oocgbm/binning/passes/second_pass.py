@@ -10,7 +10,9 @@ import numpy as np
 from oocgbm.binning.edges.categories import CategoryLookup
 from oocgbm.binning.passes.dense_bins import ColumnPacker, FeatureRun, plan_runs
 from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PassSettings, PieceReader, changed_input
+from oocgbm.binning.passes.sparse_bins import SparseBinner
 from oocgbm.readers.source import Piece
+from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.runtime.calls import Advance
 from oocgbm_storage import FeatureTable
 from oocgbm_storage.bin_files import BinFiles, WrittenTile
@@ -57,10 +59,14 @@ class SecondPass:
 
         with ThreadPoolExecutor(1, "oocgbm-write") as background:
             rows = ColumnPacker(settings.budget, self.lookups, writer, background)
+            sparse = SparseBinner(self.table, settings.roles.features, self.lookups, settings.budget.threads)
 
             def take(batch: FeatureBatch) -> None:
                 if batch.first_row + len(batch.values) > stop:
                     raise changed_input(f"{first.rows:,} rows, then more")
+                if isinstance(batch.values, SparseRows):
+                    rows.finish()
+                    return sparse.write(batch, writer)
                 in_one_go = batch.part_rows if len(runs) > 1 else None
                 rows.add(runs[batch.run_number], batch, in_one_go or stop - batch.first_row)
 

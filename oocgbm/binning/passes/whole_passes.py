@@ -1,7 +1,8 @@
 """Runs the two passes of binning over a whole source, in this process and in one go."""
 
 from oocgbm.binning.budget import PlanBudget
-from oocgbm.binning.passes.first_pass import FeatureValues, run_first_pass
+from oocgbm.binning.passes.feature_values import FeatureValues
+from oocgbm.binning.passes.first_pass import run_first_pass
 from oocgbm.binning.passes.reading import PassResult, PassSettings, PieceReader
 from oocgbm.binning.passes.second_pass import SecondPass
 from oocgbm.readers.source import Source

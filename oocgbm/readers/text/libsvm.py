@@ -178,8 +178,8 @@ def find_width(files: Sequence[ByteRange], memory: int, spread: Spread) -> int:
     failed = dict.fromkeys(byte_range for (byte_range, _), width in zip(cuts, widths, strict=True) if width is None)
     # Only reading a file from its start can say on which line a fault is.
     width = max([*filter(None, widths), *(_read_width(byte_range, check_width) for byte_range in failed)])
-    for byte_range in () if has_room(width, memory) else files:
-        _read_width(byte_range, functools.partial(check_room, memory=memory, whole_width=width))
+    for byte_range in () if has_room(width, memory, is_sparse=True) else files:
+        _read_width(byte_range, functools.partial(check_room, memory=memory, whole_width=width, is_sparse=True))
     return width
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from oocgbm.params import Params
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ColumnKind, Schema, TooLittleMemory, check_width
-from oocgbm.readers.table_memory import advise_memory, least_memory, most_edges, sample_size
+from oocgbm.readers.table_memory import LEAST_SPARSE_EDGES, SampleSize, advise_memory, least_memory, most_edges
 from oocgbm.readers.text.streams import TextFile
 from oocgbm.runtime.resources import host_budget
 from oocgbm_storage.locations import Location
@@ -22,9 +22,9 @@ _ALWAYS_OPENED_COLUMNS = 100_000
 class TooManyColumns(TooLittleMemory):
     """A text file is too wide to open within `host_memory`."""
 
-    def __init__(self, message: str, width: int = 0) -> None:
+    def __init__(self, message: str, width: int = 0, is_sparse: bool = False) -> None:
         super().__init__(message)
-        self.width = width
+        self.width, self.is_sparse = width, is_sparse
         self.texts = 0  # about how many of the columns hold text
 
 
@@ -33,15 +33,16 @@ def most_record_bytes(memory: int) -> int:
     return min(max(memory // 2, _LEAST_RECORD_BYTES), MOST_RECORD_BYTES)
 
 
-def has_room(width: int, memory: int) -> bool:
-    return width <= _ALWAYS_OPENED_COLUMNS or least_memory(width) <= memory
+def has_room(width: int, memory: int, is_sparse: bool = False) -> bool:
+    return width <= _ALWAYS_OPENED_COLUMNS or least_memory(width, is_sparse=is_sparse) <= memory
 
 
-def check_room(place: str, width: int, memory: int, whole_width: int = 0) -> None:
+def check_room(place: str, width: int, memory: int, whole_width: int = 0, is_sparse: bool = False) -> None:
     """Raise if `width` columns do not fit `memory`. The error advises memory for `whole_width` columns, if more."""
     check_width(place, width)
-    if not has_room(width, memory):
-        raise TooManyColumns(f"{place} has {width:,} columns, too many for host_memory", max(width, whole_width))
+    if not has_room(width, memory, is_sparse):
+        message = f"{place} has {width:,} columns, too many for host_memory"
+        raise TooManyColumns(message, max(width, whole_width), is_sparse)
 
 
 _READ_BYTES, _MOST_COUNTED_BYTES = 1 << 20, 1 << 30
@@ -50,7 +51,9 @@ _READ_BYTES, _MOST_COUNTED_BYTES = 1 << 20, 1 << 30
 def find_most_rows(paths: Sequence[Location], schema: Schema, params: Params, precedent: Precedent) -> int | None:
     """Count the files' lines if `host_memory` is short, since few rows need few bin edges, which may fit. Else None."""
     texts = int((schema.all_kinds() == ColumnKind.TEXT).sum())
-    if precedent.features or host_budget(params) >= _least_to_bin(schema.width, texts, None, params):
+    if precedent.features or host_budget(params) >= _least_to_bin(
+        schema.width, texts, None, params, schema.starts_with_label
+    ):
         return None
     return _count_lines(paths, params)
 
@@ -75,16 +78,17 @@ def with_least_memory(
 ) -> TooLittleMemory:
     """Return `error` as a `TooLittleMemory` that names the least `host_memory` in which these files can be read."""
     if precedent.features:
-        least = least_memory(error.width, precedent.edges)
+        least = least_memory(error.width, precedent.edges, is_sparse=error.is_sparse)
     else:
-        least = _least_to_bin(error.width, error.texts, _count_lines(paths, params), params)
+        least = _least_to_bin(error.width, error.texts, _count_lines(paths, params), params, error.is_sparse)
     return TooLittleMemory(f"{error}; {advise_memory('host_memory', least)}")
 
 
-def _least_to_bin(width: int, texts: int, rows: int | None, params: Params) -> int:
+def _least_to_bin(width: int, texts: int, rows: int | None, params: Params, is_sparse: bool) -> int:
     """Return the least bytes to bin `width` features, `texts` of them text, with `rows` rows (None if unknown)."""
     max_bins = np.array(params.max_bin_by_feature or [params.max_bin])
-    sample_rows = sample_size(params.bin_construct_sample_cnt, width, int(max_bins.max()))
+    sample_rows = SampleSize.for_edges(params.bin_construct_sample_cnt, int(max_bins.max())).rows_without_zeros(width)
     sample_rows = min(sample_rows, rows or sample_rows)
     edges = most_edges(max_bins, params, sample_rows) * (1 if params.max_bin_by_feature else width)
-    return least_memory(width, edges, sample_rows, texts)
+    edges = min(edges, LEAST_SPARSE_EDGES * width) if is_sparse else edges
+    return least_memory(width, edges, sample_rows, texts, is_sparse=is_sparse)

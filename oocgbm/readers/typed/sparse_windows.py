@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from oocgbm.readers.source import ReadLimits
-from oocgbm.readers.sparse_rows import starts_of
+from oocgbm.readers.sparse_rows import cut_by_entries, starts_of
 from oocgbm.readers.typed.table import rows_to_copy
 from oocgbm_kernels.cpu.threads import compiled
 
@@ -29,15 +29,7 @@ def cut_batches(
     Row i has the entries from `starts[i]` to `starts[i + 1]`.
     """
     most_entries = min(limits.memory // 4 // _BYTES_PER_ENTRY, _MOST_BATCH_ENTRIES)
-    return _cut(starts, start, stop, min(rows_to_copy(limits, row_bytes), _MOST_BATCH_ENTRIES), most_entries)
-
-
-def _cut(starts: np.ndarray, start: int, stop: int, most_items: int, most_entries: int) -> Iterator[tuple[int, int]]:
-    while start < stop:
-        limit = starts.dtype.type(min(int(starts[start]) + most_entries, int(starts[stop])))
-        end = max(start + 1, min(int(starts.searchsorted(limit, "right")) - 1, start + most_items, stop))
-        yield start, end
-        start = end
+    return cut_by_entries(starts, start, stop, min(rows_to_copy(limits, row_bytes), _MOST_BATCH_ENTRIES), most_entries)
 
 
 class RowCensus:
@@ -54,7 +46,7 @@ class RowCensus:
         """Cut rows [start, stop) into windows that fit `limits`."""
         shift, most_entries = self._shift, limits.memory // _WINDOW_BYTES_PER_ENTRY
         starts = starts_of(self._counts + (1 << shift))  # A row takes about as much memory as an entry.
-        for first, last in _cut(starts, start >> shift, -(-stop >> shift), len(starts), most_entries):
+        for first, last in cut_by_entries(starts, start >> shift, -(-stop >> shift), len(starts), most_entries):
             yield max(first << shift, start), min(last << shift, stop)
 
 

@@ -4,7 +4,7 @@ import lightgbm
 import numpy as np
 import pytest
 
-from binning_reference import ZERO, expected_bins, stored_bins
+from binning_reference import ZERO, expected_bins, lightgbm_bins, stored_bins
 from oocgbm_storage import MISSING_NAN, MISSING_NONE
 
 
@@ -26,14 +26,6 @@ def varied_columns(rng, rows):
     ]
     whole = np.column_stack(columns).astype(np.float64)
     return np.hstack([whole, np.where(rng.random(whole.shape) < rng.random(len(columns)), np.nan, whole)])
-
-
-def lightgbm_bins(values, params, folder):
-    """Every cell's bin; 0 for a feature of one bin."""
-    settings = {**params, "feature_pre_filter": False, "enable_bundle": False, "verbosity": -1}
-    lightgbm.Dataset(values, np.zeros(len(values)), params=settings).construct()._dump_text(folder / "dump.txt")
-    lines = (folder / "dump.txt").read_text().splitlines()[-len(values) :]
-    return np.array([line.replace("NA", "0").rstrip(", ").split(", ") for line in lines], int)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from oocgbm.binning.edges.sample import RowPicker, Sample
-from oocgbm.readers.table_memory import sample_size
+from oocgbm.binning.edges.row_picker import RowPicker
+from oocgbm.binning.edges.sample import Sample
+from oocgbm.binning.edges.sample_chunks import SampleChunk
+from oocgbm.readers.table_memory import SampleSize
 
 
 def splitmix(seed, row):
@@ -24,14 +26,14 @@ def test_the_sample_is_the_rows_with_the_smallest_keys(tmp_path, batch_rows, mem
         rows, keys = picker.pick(start, batch.shape[1])
         cut = 1 + start % 2  # the runs of columns differ from batch to batch
         for first, run in [(0, batch[:cut]), (cut, batch[cut:])] if len(rows) else []:
-            sample.add(first, keys, np.ascontiguousarray(run[:, rows]))
-    sample.finish(5000)
-    out = np.empty((2, 100), sample.dtype)
-    sample.read_columns(1, out)
+            sample.add(SampleChunk.of_matrix(first, keys, np.ascontiguousarray(run[:, rows])))
+    sample.finish(5000, features=3)
+    found = sample.read(slice(1, 3))
+    out = [found.values[start:stop] for start, stop in zip(found.starts, found.stops, strict=True)]
     sample.close()
 
     expected = sorted(sorted(range(5000), key=lambda row: splitmix(-7, row))[:100])
-    np.testing.assert_array_equal(np.sort(out), table[1:, expected])
+    np.testing.assert_array_equal(out, table[1:, expected])
     assert list(tmp_path.iterdir()) == []
 
 
@@ -46,4 +48,4 @@ def test_the_sample_is_the_rows_with_the_smallest_keys(tmp_path, batch_rows, mem
     ],
 )
 def test_wide_tables_have_smaller_samples(wanted, features, max_bin, expected):
-    assert sample_size(wanted, features, max_bin) == expected
+    assert SampleSize.for_edges(wanted, max_bin).rows_without_zeros(features) == expected

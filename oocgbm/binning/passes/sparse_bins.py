@@ -1,0 +1,80 @@
+"""Turns the values that a sparse batch lists into bins, and writes them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from oocgbm.binning.edges.categories import CategoryLookup
+from oocgbm.binning.edges.commonest_bins import bins_of_zero
+from oocgbm.binning.passes.reading import FeatureBatch
+from oocgbm.binning.passes.sparse_features import have_same_fill
+from oocgbm_kernels.binning import ZERO_THRESHOLD
+from oocgbm_kernels.cpu.threads import compiled, run_ranges
+from oocgbm_storage import FeatureTable
+from oocgbm_storage.bin_writer import BinWriter
+
+_LEAST_ZERO = -ZERO_THRESHOLD
+_JUST_ABOVE_LEAST_ZERO = float(np.nextafter(_LEAST_ZERO, 0))
+_STEPS_PER_ENTRY = 8
+
+
+class SparseBinner:
+    """Bins sparse batches of the `features` that are read. `lookups` has the categorical ones, by their index there."""
+
+    def __init__(
+        self, table: FeatureTable, features: np.ndarray, lookups: Mapping[int, CategoryLookup], threads: int
+    ) -> None:
+        self._table, self._features, self._lookups, self._threads = table, features, lookups, threads
+        self._unlisted: tuple[np.ndarray | None, np.ndarray] | None = None
+
+    def write(self, batch: FeatureBatch, writer: BinWriter) -> None:
+        rows = range(batch.first_row, batch.first_row + len(batch.values))
+        writer.write_entries(rows, *self._entries(batch), unlisted=self._unlisted_bins(batch))
+
+    def _entries(self, batch: FeatureBatch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the store's feature number, the row in the batch and the bin of each value that the batch lists."""
+        rows, table = batch.values, self._table
+        features = rows.columns if len(self._features) == len(table) else self._features[rows.columns].astype(np.int32)
+        bins, edges = np.empty(len(features), np.uint16), (table.edges, table.edge_offsets, table.nan_bins)
+        run_ranges(
+            self._threads,
+            len(bins),
+            _STEPS_PER_ENTRY,
+            lambda start, stop: _find_bins(features[start:stop], rows.values[start:stop], edges, bins[start:stop]),
+        )
+        for column in batch.categories():
+            bins[column.entries] = self._lookups[column.feature].bins(column)
+        return features, rows.entry_rows(), bins
+
+    def _unlisted_bins(self, batch: FeatureBatch) -> np.ndarray:
+        """Returns the bin of the cells that the batch leaves out, for each of the store's features.
+
+        Batches that leave out the same values get the same array.
+        """
+        nan_fill = batch.values.nan_fill
+        if self._unlisted is None or not have_same_fill(nan_fill, self._unlisted[0]):
+            bins = np.zeros(len(self._table), np.int32)
+            bins[self._features] = bins_of_zero(self._table)[self._features]
+            if nan_fill is not None:
+                bins[self._features[nan_fill]] = self._table.nan_bins[self._features[nan_fill]]
+            self._unlisted = nan_fill, bins
+        return self._unlisted[1]
+
+
+@compiled
+def _find_bins(features: np.ndarray, values: np.ndarray, table: tuple, bins: np.ndarray) -> None:
+    """Writes each value's bin: the number of its feature's edges below it, as in `BinLayout`."""
+    edges, offsets, nan_bins = table
+    for entry in range(len(bins)):
+        feature, value = np.uint32(features[entry]), np.float64(values[entry])
+        if value != value:
+            bins[entry] = nan_bins[feature]
+            continue
+        value = _JUST_ABOVE_LEAST_ZERO if value == _LEAST_ZERO else value
+        first = place = offsets[feature]
+        candidates = offsets[feature + 1] - first
+        while candidates > 1:
+            half = candidates >> 1
+            place += half * (edges[np.uint64(place + half - 1)] < value)
+            candidates -= half
+        bins[entry] = place - first
