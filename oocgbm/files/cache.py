@@ -25,7 +25,7 @@ from oocgbm.files.folder_lock import FolderInUse, folder_lock
 from oocgbm.files.mounts import is_on_a_network
 from oocgbm.runtime.progress import log, task
 from oocgbm_storage.access import EVERYONE, OWNER, PRIVATE, Access, Readers, is_owned_by_user
-from oocgbm_storage.folders.cached import PARTIAL_SUFFIX
+from oocgbm_storage.folders.cached import EXCERPTS_SUFFIX
 from oocgbm_storage.locks import Lock
 from oocgbm_storage.scratch_stores import Lease, is_own_folder
 
@@ -156,11 +156,7 @@ def _bytes_in(entry: Path) -> int:
     for folder, _, names in os.walk(entry):
         for name in names:
             with contextlib.suppress(OSError):  # A run that is binning the entry moves its files.
-                status = os.lstat(os.path.join(folder, name))
-                # The gaps in a partial copy take no room.
-                total += (
-                    min(status.st_size, 512 * status.st_blocks) if name.endswith(PARTIAL_SUFFIX) else status.st_size
-                )
+                total += os.lstat(os.path.join(folder, name)).st_size
     return total
 
 
@@ -190,23 +186,11 @@ class RemoteCopies:
         self._reserving = threading.Lock()
         with wait_for(self._entry.root), contextlib.suppress(OSError):
             for path in self.folder.iterdir():
-                if path.name not in parts:  # The store has been replaced.
+                if path.name.removesuffix(EXCERPTS_SUFFIX) not in parts:  # The store has been replaced.
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def admit(self, name: str, size: int, fill: Callable[[IO[bytes]], object]) -> bool:
-        def copy(draft: Path) -> None:
-            with draft.open("r+b") as file:
-                fill(file)
-            os.replace(draft, self.folder / name)
-
-        return self._add(name, size, copy)
-
-    def extend(self, name: str, size: int, fill: Callable[[Path], object]) -> bool:
-        return self._add(name, size, lambda _: fill(self.folder / name))
-
-    def _add(self, name: str, size: int, write: Callable[[Path], object]) -> bool:
-        """If `size` bytes fit, make the folder of `name` and call `write` with a temporary file that holds the room."""
-        draft = None
+        draft, copy = None, self.folder / name
         try:
             with self._reserving:
                 if size >= self._least_refused:
@@ -215,10 +199,12 @@ class RemoteCopies:
                     log.debug("cache_size is reached, so %s and other files of its size are not cached", name)
                     self._least_refused = size
                     return False
+            with draft.open("r+b") as file:
+                fill(file)
+            # The copy is not synced. If a power cut spoils it, it fails its checksum and is fetched again.
             for folder in reversed(Path(name).parents):
                 OWNER.create_folder(self.folder / folder)
-            # The copy is not synced. If a power cut spoils it, it fails its checksum and is fetched again.
-            write(draft)
+            os.replace(draft, copy)
         except (OSError, InputError) as error:
             log.warning("cannot write in cache_dir=%s (%s); going on without", self._entry.root, error)
             self._least_refused = 0

@@ -7,7 +7,7 @@ atomically, and `folders/` hides whether they are local or remote. This package 
 from oocgbm_storage.appending import Appender
 from oocgbm_storage.chunks import ChunkPlaces, Entries
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.features import GROUP_BYTES, MISSING_NAN, MISSING_NONE, MISSING_ZERO, FeatureTable
+from oocgbm_storage.features import MISSING_NAN, MISSING_NONE, MISSING_ZERO, FeatureTable
 from oocgbm_storage.manifest import FORMAT_VERSION
 from oocgbm_storage.names import Names
 from oocgbm_storage.store import Store, is_store
@@ -16,7 +16,6 @@ from oocgbm_storage.writer import StoreWriter
 
 __all__ = [
     "FORMAT_VERSION",
-    "GROUP_BYTES",
     "MISSING_NAN",
     "MISSING_NONE",
     "MISSING_ZERO",

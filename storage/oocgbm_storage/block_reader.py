@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from oocgbm_storage.bin_readers import BinReader, Shares, SparseReader
+from oocgbm_storage.bin_reader import BinReader, Shares
 from oocgbm_storage.chunks import ChunkPlaces, Entries, batches, select_entries, unpack_dense
 from oocgbm_storage.feature_runs import Holders, expand_ranges, run_heads
 from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.layout import METADATA_NAME, ROW_BITS
 from oocgbm_storage.sparse_layout import ENTRY_BYTES
+from oocgbm_storage.sparse_reader import SparseReader
 
 # For a store with no more features than this, each one's place is kept, which is the quickest way to find it.
 _MOST_LISTED_FEATURES = 1 << 11
@@ -60,7 +61,7 @@ class BlockReader:
         read_bytes = 0
         for (index, local, sizes), (start, stop) in zip(shares, itertools.pairwise(ends), strict=True):
             reader, first, _ = self.arrays[index]
-            name = functools.partial(self._name, index)
+            name = functools.partial(self.name, index)
             read_bytes += reader.read(first + block, local, out[start:stop], direct, check or reader.is_sparse, name)
             if isinstance(reader, SparseReader):
                 self._check_entries(index, reader, block, local, sizes // ENTRY_BYTES, out[start:stop].view("<u4"))
@@ -70,7 +71,7 @@ class BlockReader:
         [(index, local, _)] = self._split(block, np.array([chunk]))
         reader, first, _ = self.arrays[index]
         tile, _ = reader.tile(int(reader.locate(first + block, local).slabs[0]), first + block)
-        return f"{self._name(index, reader.features_in(local))} in {self._folder.describe(tile)}"
+        return f"{self.name(index, reader.features_in(local))} in {self._folder.describe(tile)}"
 
     def shares(self, blocks: int) -> Iterator[Shares]:
         """Yield the bytes that this many blocks take for ranges of features, which together are all the features."""
@@ -182,7 +183,7 @@ class BlockReader:
                 position, how = fault
                 bundle = bundles[ends.searchsorted([ends[some.start] + position], "right") - 1]
                 tile, _ = reader.tile(int(reader.locate(block, bundle).slabs[0]), block)
-                names = self._name(index, self._suspects(reader, bundle, int(chosen[position])))
+                names = self.name(index, self._suspects(reader, bundle, int(chosen[position])))
                 raise self._folder.damaged(tile, f"{how} (reading {names})")
             is_valid[bundles[some]] = True
 
@@ -220,7 +221,8 @@ class BlockReader:
         feature = reader.bundles.first_features[bundle] + (entry >> ROW_BITS + int(reader.bundles.bin_bits[bundle[0]]))
         return feature if feature[0] in features else features
 
-    def _name(self, index: int, features: np.ndarray) -> str:
+    def name(self, index: int, features: np.ndarray) -> str:
+        """Return the first few names of these features of the array `index`, for an error message."""
         names = self._read_table().names
         listed = ", ".join(
             repr(names[self.arrays[index][2] + feature]) for feature in features[:_NAMED_FEATURES].tolist()

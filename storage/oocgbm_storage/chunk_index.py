@@ -88,8 +88,8 @@ class ChunkIndex:
         if not is_head_known and text_checksum([head]) != entry.index_checksum:
             raise self._folder.damaged(name)
         self._head = head
-        if counts.size:
-            with self._folder.reading(counts_name, 4 * blocks * chunks) as file:
+        if isinstance(entry, SparseEntry):
+            with self._folder.reading(*entry.counts_file()) as file:
                 file.read_into(4 * first_block * chunks, [_as_bytes(counts)])
         for source, table, expected in zip((name, counts_name), (checksums, counts), head, strict=False):
             if list(map(checksum, table)) != expected[first_block:][:lines].tolist():

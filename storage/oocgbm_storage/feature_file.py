@@ -15,19 +15,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm_storage.checksums import file_checksum, read_checked, run_checksums, text_checksum
-from oocgbm_storage.features import GROUP_BYTES, NUMBER_FIELDS, FeatureTable, all_dense, group_widths_of
+from oocgbm_storage.features import NUMBER_FIELDS, FeatureTable, all_dense
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.names import Names
 from oocgbm_storage.parts import ArrowEntry, FeatureFileEntry
 from oocgbm_storage.retries import retried
 
 EDGE_BYTES = 8
+# Format 1 cuts a packed row into *groups* of this many bytes.
+GROUP_BYTES = 32
 # A table with fewer bytes of dense features' edges than this, for each feature, is compressed and read whole. It is
 # mostly statistics, which compress well, and a sparse feature's row may well be larger than its entries.
 _MOST_COMPRESSED_EDGE_BYTES = 256
 
 # A validation store has the table of its training store, and one copy of the edges is enough.
 _loaded: "weakref.WeakValueDictionary[tuple[str, ...], FeatureTable]" = weakref.WeakValueDictionary()
+# The packing of format 1's segments is noted when their table is read, to save reading its file again.
+_packings: "weakref.WeakKeyDictionary[FeatureTable, dict[str, StripPlaces]]" = weakref.WeakKeyDictionary()
 
 
 class StripPlaces(NamedTuple):
@@ -36,7 +40,7 @@ class StripPlaces(NamedTuple):
     first_bits: np.ndarray  # int64
     bits: np.ndarray  # uint8
     groups: np.ndarray  # int64: the group of each feature
-    group_widths: np.ndarray  # int32 [groups], in bytes
+    group_widths: np.ndarray  # int64 [groups], in bytes
 
 
 class _BufferList(io.RawIOBase):
@@ -127,7 +131,9 @@ def read_features(folder: StoreFolder, entries: Sequence[ArrowEntry]) -> Feature
     key = tuple(entry.checksum for entry in entries)
     table = _loaded.get(key)
     if table is None:
-        table = _loaded[key] = FeatureTable.join([read_segment(folder, entry) for entry in entries])
+        packings: dict[str, StripPlaces] = {}
+        table = _loaded[key] = FeatureTable.join([read_segment(folder, entry, packings) for entry in entries])
+        _packings[table] = packings
         _release_arrow_memory()
     else:
         for entry in entries:
@@ -154,16 +160,29 @@ def _names_in(column: Any) -> Names:
     return Names.from_utf8(text or b"", np.frombuffer(offsets, np.int64, len(column) + 1))
 
 
-def read_strip_places(folder: StoreFolder, entry: ArrowEntry) -> StripPlaces:
-    """Return the places in a packed row that a feature table of format 1 gives."""
-    with opened_batch(folder, entry) as batch:
-        offsets, bits = numbers_of(batch["byte_offset"], np.int64), numbers_of(batch["bits"], np.uint8).copy()
-        first_bits = 8 * offsets + numbers_of(batch["bit_shift"], np.uint8)
-        return StripPlaces(first_bits, bits, offsets // GROUP_BYTES, group_widths_of(offsets, bits))
+def read_strip_places(folder: StoreFolder, table: FeatureTable, entry: ArrowEntry) -> StripPlaces:
+    """Return the places in a packed row that the feature file `entry` of format 1 gives, for a store with `table`."""
+    packings = _packings.setdefault(table, {})
+    if entry.checksum not in packings:
+        with opened_batch(folder, entry) as batch:
+            packings[entry.checksum] = _strip_places(batch)
+    return packings[entry.checksum]
 
 
-def read_segment(folder: StoreFolder, entry: ArrowEntry) -> FeatureTable:
+def _strip_places(batch: Any) -> StripPlaces:
+    offsets, bits = numbers_of(batch["byte_offset"], np.int64), numbers_of(batch["bits"], np.uint8).copy()
+    row_bytes = (int((offsets + (bits + 7) // 8).max()) + 3) // 4 * 4
+    widths = np.minimum(GROUP_BYTES, row_bytes - np.arange(0, row_bytes, GROUP_BYTES))
+    return StripPlaces(8 * offsets + numbers_of(batch["bit_shift"], np.uint8), bits, offsets // GROUP_BYTES, widths)
+
+
+def read_segment(
+    folder: StoreFolder, entry: ArrowEntry, packings: dict[str, StripPlaces] | None = None
+) -> FeatureTable:
+    """Return the table in one feature file. If that is of format 1, add its packing to `packings`."""
     with opened_batch(folder, entry) as batch:
+        if packings is not None and "byte_offset" in batch.schema.names:
+            packings[entry.checksum] = _strip_places(batch)
         return as_table(batch)
 
 

@@ -8,11 +8,51 @@ from collections.abc import Sequence
 import numpy as np
 
 from oocgbm_storage.checksums import run_checksums, text_checksum
-from oocgbm_storage.feature_file import EDGE_BYTES, as_table, numbers_of, opened_batch, read_segment
+from oocgbm_storage.feature_file import (
+    EDGE_BYTES,
+    StripPlaces,
+    as_table,
+    numbers_of,
+    opened_batch,
+    read_features,
+    read_segment,
+    read_strip_places,
+)
 from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.parts import ArrowEntry, FeatureFileEntry
 from oocgbm_storage.retries import retried
+
+
+class StoreFeatures:
+    """The features of a store, in the files `entries`. Only as much is read as has been asked for."""
+
+    def __init__(self, folder: StoreFolder, entries: Sequence[ArrowEntry]) -> None:
+        self._folder, self._entries = folder, entries
+        self._table: FeatureTable | None = None
+        self._places: dict[ArrowEntry, StripPlaces] = {}
+
+    def read_table(self) -> FeatureTable:
+        if self._table is None:
+            self._table = read_features(self._folder, self._entries)
+            vars(self).pop("_outline", None)
+        return self._table
+
+    def read_outline(self, with_edges: np.ndarray | None = None) -> FeatureTable:
+        """Return the features, with at least the edges of the features `with_edges`."""
+        if self._table is not None or not any(isinstance(f, FeatureFileEntry) for f in self._entries):
+            return self.read_table()
+        return self._outline.table if with_edges is None else self._outline.with_edges(np.unique(with_edges))
+
+    @functools.cached_property
+    def _outline(self) -> "FeatureOutline":
+        return FeatureOutline(self._folder, self._entries)
+
+    def read_places(self, entry: ArrowEntry) -> StripPlaces:
+        """Return how strips are packed, according to the feature file `entry` of format 1."""
+        if entry not in self._places:
+            self._places[entry] = read_strip_places(self._folder, self.read_outline(), entry)
+        return self._places[entry]
 
 
 class FeatureOutline:

@@ -1,4 +1,4 @@
-"""`FeatureTable`: each feature's bins, and its place in a packed row."""
+"""`FeatureTable`: each feature's bins, and whether it is stored dense or sparse."""
 
 import dataclasses
 import functools
@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 from oocgbm_storage.feature_runs import expand_ranges
 from oocgbm_storage.names import Names
 
-GROUP_BYTES = 32
 MISSING_NONE, MISSING_ZERO, MISSING_NAN = 0, 1, 2
 
 _BIT_WIDTHS = np.array([1, 2, 4, 8, 16])
@@ -32,24 +31,18 @@ NUMBER_FIELDS = {
     "omitted_bin": np.int32,
     "density": np.float32,
     "bits": np.uint8,
-    "byte_offset": np.int64,
-    "bit_shift": np.uint8,
 }
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FeatureTable:
-    """The bins and packing of a store's F features, in the user's column order. Treat the arrays as read-only.
-
-    Feature f's bin is the `bits[f]` bits that start `bit_shift[f]` bits into byte `byte_offset[f]` of a packed row.
-    Group g is bytes `[32 * g, 32 * g + group_widths[g])` of that row.
-    """
+    """The bins of a store's F features, in the user's column order. Treat the arrays as read-only."""
 
     names: Names
     edges: np.ndarray  # float64, flat: inclusive upper bounds of the non-NaN bins; a feature's last is +inf
     edge_offsets: np.ndarray  # int64 [F + 1]
     categories: Categories  # by categorical feature: the values of bins 1, 2, ...; bin 0 takes all others
-    segment_starts: np.ndarray  # int64 [feature segments + 1]; each segment is packed on its own
+    segment_starts: np.ndarray  # int64 [feature segments + 1]; each append of features adds a segment
     num_bins: np.ndarray  # int32; counts the NaN bin, which is last
     missing: np.ndarray  # uint8: MISSING_NONE, MISSING_ZERO or MISSING_NAN
     minimum: np.ndarray  # float64
@@ -59,8 +52,6 @@ class FeatureTable:
     omitted_bin: np.ndarray  # int32: the bin for which a sparse feature has no entries; -1 for a dense feature
     density: np.ndarray  # float32: the share of the sample outside the omitted bin, so 1 for a dense feature
     bits: np.ndarray  # uint8: 1, 2, 4, 8 or 16
-    byte_offset: np.ndarray  # int64
-    bit_shift: np.ndarray  # uint8
 
     @classmethod
     def create(
@@ -76,7 +67,7 @@ class FeatureTable:
         *,
         categories: Categories | None = None,
     ) -> Self:
-        """Build a table from each feature's bin edges and statistics, working out its bin count and place in a row. The
+        """Build a table from each feature's bin edges and statistics, working out its bin count and width. The
         arguments become the attributes of the same names. Categorical features have `categories` and no edges."""
         if len(names) == 0:
             raise ValueError("a feature table needs at least one feature")
@@ -94,15 +85,13 @@ class FeatureTable:
         categories = dict(categories or {})
         num_bins = _count_bins(names, np.diff(offsets), numbers["missing"], categories)
         bits = _BIT_WIDTHS[np.searchsorted(1 << _BIT_WIDTHS, num_bins)].astype(np.uint8)
-        byte_offset, bit_shift = place_features(bits)
-        numbers |= {"num_bins": num_bins, "bits": bits, "byte_offset": byte_offset, "bit_shift": bit_shift}
-        numbers |= all_dense(len(names))
+        numbers |= {"num_bins": num_bins, "bits": bits, **all_dense(len(names))}
         edges = _as_vector("edges", edges, np.float64, int(offsets[-1]))
         return cls(Names.of(names), edges, offsets, categories, np.array([0, len(names)], np.int64), **numbers)
 
     @classmethod
     def join(cls, tables: Sequence[Self]) -> Self:
-        """Return one table with the features of all `tables`. Each table keeps its packing, and starts a new group."""
+        """Return one table with the features of all `tables`. Each table keeps its segments."""
         if len(tables) == 1:
             return tables[0]
 
@@ -114,9 +103,7 @@ class FeatureTable:
 
         sizes = [len(table) for table in tables]
         first_features = itertools.accumulate(sizes[:-1], initial=0)
-        first_groups = np.cumsum([0, *(len(table.group_widths) for table in tables[:-1])])
         numbers = {field: chain(field) for field in NUMBER_FIELDS}
-        numbers["byte_offset"] += np.repeat(first_groups * GROUP_BYTES, sizes)
         return cls(
             names=Names.join([table.names for table in tables]),
             edges=chain("edges"),
@@ -136,7 +123,6 @@ class FeatureTable:
 
     def _segment(self, start: int, stop: int) -> Self:
         numbers = {field: getattr(self, field)[start:stop] for field in NUMBER_FIELDS}
-        numbers["byte_offset"] = numbers["byte_offset"] - numbers["byte_offset"].min()
         offsets = self.edge_offsets[start : stop + 1]
         categories = {feature - start: values for feature, values in self.categories.items() if start <= feature < stop}
         edges, starts = self.edges[offsets[0] : offsets[-1]], np.array([0, stop - start], np.int64)
@@ -146,7 +132,6 @@ class FeatureTable:
         """Return a table of one segment with these features, in this order."""
         chosen = np.asarray(features, np.int64)
         numbers = {field: getattr(self, field)[chosen] for field in NUMBER_FIELDS}
-        numbers["byte_offset"], numbers["bit_shift"] = place_features(numbers["bits"])
         starts, counts = self.edge_offsets[chosen], self.edge_offsets[chosen + 1] - self.edge_offsets[chosen]
         offsets = np.r_[0, np.cumsum(counts)]
         edges = np.empty(offsets[-1])
@@ -161,7 +146,7 @@ class FeatureTable:
         return len(self.names)
 
     def __repr__(self) -> str:
-        return f"FeatureTable({len(self)} features in {len(self.group_widths)} groups)"
+        return f"FeatureTable({len(self)} features, {len(self.sparse_features)} sparse)"
 
     def edges_of(self, feature: int) -> np.ndarray:
         return self.edges[self.edge_offsets[feature] : self.edge_offsets[feature + 1]]
@@ -180,12 +165,6 @@ class FeatureTable:
     def sparse_features(self) -> np.ndarray:
         """The numbers of the sparse features, ascending (int64)."""
         return np.flatnonzero(self.is_sparse)
-
-    @functools.cached_property
-    def group_widths(self) -> np.ndarray:
-        """The bytes that each group takes in a packed row (int32): 32, or perhaps fewer for a segment's last group."""
-        offsets, bits = (np.split(field, self.segment_starts[1:-1]) for field in (self.byte_offset, self.bits))
-        return np.concatenate(list(map(group_widths_of, (some - some.min() for some in offsets), bits)))
 
     @functools.cached_property
     def zero_bins(self) -> np.ndarray:
@@ -239,22 +218,3 @@ def _count_bins(
     for feature in np.flatnonzero((num_bins < 1) | (num_bins > MOST_BINS))[:1]:
         raise ValueError(f"feature {names[feature]!r} has {num_bins[feature]} bins; a store holds 1 to {MOST_BINS}")
     return num_bins.astype(np.int32)
-
-
-def group_widths_of(byte_offset: np.ndarray, bits: np.ndarray) -> np.ndarray:
-    row_bytes = (int((byte_offset + (bits + 7) // 8).max()) + 3) // 4 * 4
-    return np.minimum(GROUP_BYTES, row_bytes - np.arange(0, row_bytes, GROUP_BYTES)).astype(np.int32)
-
-
-def place_features(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the byte offset and bit shift in a packed row of features that take `bits` bits each.
-
-    The widest come first, which keeps 16-bit bins on even offsets, so that none straddles two groups.
-    """
-    first_bit = np.empty(len(bits), np.int64)
-    used_bytes = 0
-    for width in _BIT_WIDTHS[::-1].tolist():
-        chosen = np.flatnonzero(bits == width)
-        first_bit[chosen] = 8 * used_bytes + width * np.arange(len(chosen))
-        used_bytes += (width * len(chosen) + 7) // 8
-    return first_bit // 8, (first_bit % 8).astype(np.uint8)

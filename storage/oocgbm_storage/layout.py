@@ -1,4 +1,4 @@
-"""Where each byte of a store's zarr arrays lies in their chunk files, and the choice of chunk shapes."""
+"""How a store's rows are cut into blocks, and the layout of its zarr arrays of whole rows, such as the labels."""
 
 import dataclasses
 import functools
@@ -9,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm_storage.features import GROUP_BYTES, FeatureTable
+from oocgbm_storage.features import FeatureTable
 
 METADATA_NAME = "zarr.json"
 CHECKSUMS_NAME = "checksums"
 
-# 128 rows of 32 bytes are 4096 bytes, the alignment that direct reads need.
+# This many rows fill whole words at any width.
 _ROW_STEP = 128
 TILE_BYTES = 32 << 20
 # A sparse entry has this many bits for its row in its block.
 ROW_BITS = 16
 _LEAST_BLOCK_BYTES = 4 << 20
-_SMALL_TILE_BYTES = 8 << 20
-_WIDE_ROWS, _NARROW_ROWS, _MOST_ROWS = 1 << 16, 1 << 18, 1 << 20
+_MOST_ROWS = 1 << 20
 _LEAST_COLUMN_ROWS = 1 << 14
 
 
@@ -29,8 +28,8 @@ _LEAST_COLUMN_ROWS = 1 << 14
 class Layout:
     """An uncompressed zarr array, seen as `groups` x `rows` x `width` bytes.
 
-    Bins have the shape [groups, rows, width]. A column has the shape [rows] or [rows, values], and counts as one group.
-    A chunk holds the strips of one *slab* (`tile_groups` groups) and one *block* (`block_rows` rows).
+    A column has the shape [rows] or [rows, values], and counts as one group. Bins in format 1 have the shape
+    [groups, rows, width]. A chunk file holds the *strips* of `tile_groups` groups in one block of `block_rows` rows.
     """
 
     dtype: str
@@ -149,33 +148,6 @@ def block_rows_for(rows: int, table: FeatureTable, chunk_rows: int | None) -> in
     while most < _MOST_ROWS and not table.is_sparse.any() and most * int(table.bits.sum()) < 8 * _LEAST_BLOCK_BYTES:
         most *= 2
     return most
-
-
-def choose_block_rows(rows: int, row_bytes: int, chunk_rows: int | None) -> int:
-    """Return the rows per block for `rows` rows of `row_bytes` bytes: any `chunk_rows`, rounded up to a multiple of
-    128. Else blocks are long, as each strip costs a Python call, but a strip must fit in memory."""
-    if chunk_rows is not None:
-        return _round_up(min(chunk_rows, rows), _ROW_STEP)
-    most = min(max(TILE_BYTES // row_bytes, _WIDE_ROWS), _NARROW_ROWS)
-    most = min(max(_SMALL_TILE_BYTES // row_bytes, most), _MOST_ROWS)
-    return _round_up(balance(rows, most), _ROW_STEP)
-
-
-def bin_layouts(segment: FeatureTable, rows: int, block_rows: int, chunk_features: int | None) -> list[Layout]:
-    """Return the layouts of the zarr arrays for the bins of the features in `segment`: one for its 32-byte groups, and
-    one for a last group of fewer bytes. Either may be absent. `chunk_features` is the user's features per tile."""
-    full_groups = int(np.count_nonzero(segment.group_widths == GROUP_BYTES))
-    layouts = []
-    if full_groups:
-        if chunk_features is None:
-            tile_groups = balance(full_groups, max(1, TILE_BYTES // (block_rows * GROUP_BYTES)))
-        else:
-            tile_bits = ceil_divide(chunk_features * int(segment.bits.sum()), len(segment))
-            tile_groups = min(full_groups, ceil_divide(tile_bits, 8 * GROUP_BYTES))
-        layouts.append(Layout("uint8", (full_groups, rows, GROUP_BYTES), (tile_groups, block_rows, GROUP_BYTES)))
-    for width in segment.group_widths[full_groups:].tolist():
-        layouts.append(Layout("uint8", (1, rows, width), (1, block_rows, width)))
-    return layouts
 
 
 def column_layout(dtype: str, shape: tuple[int, ...], block_rows: int) -> Layout:

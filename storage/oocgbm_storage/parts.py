@@ -100,6 +100,10 @@ class SparseEntry:
     def nbytes(self) -> int:
         return ENTRY_BYTES * sum(map(sum, self.tile_entries))
 
+    def counts_file(self) -> tuple[str, int]:
+        """Return the name and size of the file with the number of entries of each block and bundle."""
+        return f"{self.path}/{COUNTS_KEY}", 4 * self.layout.blocks * self.layout.chunks
+
     def derived_files(self) -> Iterator[tuple[str, bytes]]:
         """Yield the name and content of each file that follows from this entry, and that only zarr needs."""
         tiles = itertools.starmap(self.layout.tile_metadata, self._tiles())
@@ -109,7 +113,7 @@ class SparseEntry:
     def file_sizes(self) -> Iterator[tuple[str, int]]:
         layout = self.layout
         yield from _index_sizes(self)
-        yield f"{self.path}/{COUNTS_KEY}", 4 * layout.blocks * layout.chunks
+        yield self.counts_file()
         yield from ((name, len(content)) for name, content in self.derived_files())
         for slab, block, entries in self._tiles():
             yield f"{self.path}/{layout.tile_key(slab, block)}", ENTRY_BYTES * entries

@@ -119,12 +119,12 @@ class Store:
     @functools.cached_property
     def features(self) -> FeatureTable:
         with self._reporting_replacement():
-            return self._bins.read_table()
+            return self._bins.features.read_table()
 
     def outline(self, with_edges: ArrayLike | None = None) -> FeatureTable:
         """Return `features`, but perhaps with only the edges of the features `with_edges`, which saves reading."""
         with self._reporting_replacement():
-            return self._bins.read_outline(None if with_edges is None else np.asarray(with_edges, np.int64))
+            return self._bins.features.read_outline(None if with_edges is None else np.asarray(with_edges, np.int64))
 
     @functools.cached_property
     def feature_bytes(self) -> np.ndarray:
@@ -199,43 +199,6 @@ class Store:
             features = self._bins.array(index, entry).features
         return features.at(np.arange(len(features)))
 
-    @functools.cached_property
-    def tile_groups(self) -> int:
-        return max(array.layout.tile_groups for array in self.manifest.row_segments[0].bin_arrays())
-
-    @functools.cached_property
-    def _first_groups(self) -> list[int]:
-        return _running_totals([array.layout.groups for array in self.manifest.row_segments[0].bin_arrays()])
-
-    def read_strips(
-        self, block: int, first_group: int, outs: Sequence[np.ndarray], *, direct: bool = False, check: bool = True
-    ) -> None:
-        """Read the strip of `block` and group `first_group + i` into `outs[i]`, a flat uint8 buffer of its exact size.
-
-        `direct` bypasses the page cache where the system can; buffers aligned to 4096 bytes then need no extra copy.
-        With `check=False` the caller must compare the bytes with `strip_checksums` before it uses them.
-        """
-        arrays, local_block = self._locate_block(block)
-        for index, group, positions in overlaps(self._first_groups, first_group, first_group + len(outs), "groups"):
-            array, strips = arrays[index], outs[positions]
-            shape = (array.layout.rows_in(local_block) * array.layout.width,)
-            if not all(strip.shape == shape and strip.strides == (1,) for strip in strips):
-                raise ValueError(f"each buffer for these strips of block {block} must be contiguous uint8 {shape}")
-            with self._reporting_replacement():
-                array.read_strips(local_block, group, strips, direct, check)
-
-    def strip_checksums(self, block: int) -> np.ndarray:
-        """Return the XXH3 checksum of each strip of a block, as uint64 [groups]."""
-        arrays, local_block = self._locate_block(block)
-        with self._reporting_replacement():
-            return np.concatenate([array.checksums(local_block) for array in arrays])
-
-    def tile_path(self, block: int, group: int) -> Location:
-        arrays, local_block = self._locate_block(block)
-        index = bisect.bisect_right(self._first_groups, group) - 1
-        slab = (group - self._first_groups[index]) // arrays[index].layout.tile_groups
-        return self.path / arrays[index].chunk_name(slab, local_block)
-
     def read_column(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Return rows [start, stop) of a column, by default all. For "query_sizes" the range counts queries."""
         if name not in self._columns:
@@ -289,10 +252,6 @@ class Store:
         """
         folder = open_folder(self.path) if self.is_remote else self._uncached_folder
         return find_damage(folder, self.manifest, on_bytes, threads)
-
-    def _locate_block(self, block: int) -> tuple[list[ArrayReader], int]:
-        reader, local_block = self._bins.locate(block)
-        return [array.array for array, _, _ in reader.arrays], reader.arrays[0][1] + local_block
 
     @contextlib.contextmanager
     def _reporting_replacement(self) -> Iterator[None]:

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from oocgbm_storage.bin_readers import BinReader, DenseReader, SparseReader, StripReader
+from oocgbm_storage.bin_reader import BinReader
 from oocgbm_storage.block_reader import BlockReader
 from oocgbm_storage.chunk_index import RecentPages
-from oocgbm_storage.feature_file import read_features, read_strip_places
-from oocgbm_storage.feature_outline import FeatureOutline
-from oocgbm_storage.features import FeatureTable
+from oocgbm_storage.dense_reader import DenseReader
+from oocgbm_storage.feature_outline import StoreFeatures
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.layout import BlockRange, block_ranges
 from oocgbm_storage.manifest import Manifest, RowSegment
-from oocgbm_storage.parts import ArrayEntry, BinEntry, DenseEntry, FeatureFileEntry, SparseEntry
+from oocgbm_storage.parts import ArrayEntry, BinEntry, DenseEntry, SparseEntry
+from oocgbm_storage.sparse_reader import SparseReader
+from oocgbm_storage.strip_reader import StripReader
 
 
 class StoreBins:
@@ -32,29 +33,12 @@ class StoreBins:
             for span in block_ranges(segment.rows, segment.block_rows)
         ]
         self.first_blocks = list(itertools.accumulate((span.blocks for _, span in self.spans), initial=0))
-        self._table: FeatureTable | None = None
+        self.features = StoreFeatures(folder, manifest.feature_segments)
         self._folder, self._manifest = folder, manifest
         self._first_features = list(itertools.accumulate((file.rows for file in manifest.feature_segments), initial=0))
-        self._read_places = functools.cache(functools.partial(read_strip_places, folder))
         self._pages = RecentPages()
         self._arrays: dict[str, BinReader] = {}
         self._readers: dict[int, BlockReader] = {}
-
-    def read_table(self) -> FeatureTable:
-        if self._table is None:
-            self._table = read_features(self._folder, self._manifest.feature_segments)
-            vars(self).pop("_outline", None)
-        return self._table
-
-    def read_outline(self, with_edges: np.ndarray | None = None) -> FeatureTable:
-        """Return the features, with at least the edges of the features `with_edges`."""
-        if self._table is not None or not any(isinstance(f, FeatureFileEntry) for f in self._manifest.feature_segments):
-            return self.read_table()
-        return self._outline.table if with_edges is None else self._outline.with_edges(np.unique(with_edges))
-
-    @functools.cached_property
-    def _outline(self) -> FeatureOutline:
-        return FeatureOutline(self._folder, self._manifest.feature_segments)
 
     def block_starts(self) -> np.ndarray:
         rows = np.repeat([span.block_rows for _, span in self.spans], np.diff(self.first_blocks))
@@ -88,7 +72,7 @@ class StoreBins:
                 )
                 for index, entry in _arrays_of(segment, span)
             ]
-            self._readers.setdefault(number, BlockReader(arrays, span.block_rows, self.read_outline))
+            self._readers.setdefault(number, BlockReader(arrays, span.block_rows, self.features.read_outline))
         return self._readers[number], int(block) - self.first_blocks[number]
 
     def array(self, index: int, entry: BinEntry) -> BinReader:
@@ -99,7 +83,7 @@ class StoreBins:
             elif isinstance(entry, SparseEntry):
                 reader = SparseReader(self._folder, entry, self._pages)
             else:
-                read_places = functools.partial(self._read_places, self._manifest.strip_table(index))
+                read_places = functools.partial(self.features.read_places, self._manifest.strip_table(index))
                 reader = StripReader(self._folder, entry, read_places)
         return self._arrays.setdefault(entry.path, reader)
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from oocgbm_storage.array_reader import ArrayReader
-from oocgbm_storage.bin_readers import DenseReader, SparseReader
+from oocgbm_storage.bin_reader import BinReader
 from oocgbm_storage.block_reader import BlockReader
 from oocgbm_storage.checksums import READ_STEP_BYTES, read_checked, text_checksum
 from oocgbm_storage.chunks import batches
@@ -33,7 +33,7 @@ def find_damage(
     problems = _attempt(functools.partial(read_manifest, folder))
     for file in manifest.arrow_files():
         problems += _attempt(functools.partial(check_arrow_file, folder, file))
-    checks = itertools.chain(_row_checks(folder, manifest, problems), _TileChecks(folder, manifest, problems))
+    checks = itertools.chain(_column_checks(folder, manifest, problems), _bin_checks(folder, manifest, problems))
     with ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-verify") as pool:
         started = ((pool.submit(_attempt, check), size) for check, size in checks)
         # Only a few checks are started ahead, since a store may have millions of chunks.
@@ -48,63 +48,65 @@ def find_damage(
     return list({str(problem): problem for problem in problems}.values())
 
 
-def _row_checks(folder: StoreFolder, manifest: Manifest, problems: list[StoreError]) -> Iterator[_Check]:
-    """Yield the checks of the arrays of whole rows: columns such as the labels, and bins in format 1."""
+def _column_checks(folder: StoreFolder, manifest: Manifest, problems: list[StoreError]) -> Iterator[_Check]:
+    """Yield the checks of all arrays but for their tiles of bins. Add to `problems` the damage that shows at once."""
     for entry in manifest.arrays():
         if isinstance(entry, ArrayEntry):
-            array, layout = ArrayReader(folder, entry), entry.layout
+            array = ArrayReader(folder, entry)
             problems.extend(_attempt(array.check_metadata) + _attempt(array.load_checksums))
-            for slab, block in layout.each_chunk():
-                size = len(layout.groups_in(slab)) * layout.rows_in(block) * layout.width
-                yield functools.partial(array.check_chunk, slab, block), size if layout.holds_bins else 0
+            for block in () if entry.layout.holds_bins else range(entry.layout.blocks):
+                yield functools.partial(array.check_block, block), 0
+        elif isinstance(entry, SparseEntry):
+            yield functools.partial(_check_size, folder, *entry.counts_file()), 0
+            for name, content in entry.derived_files():
+                yield functools.partial(read_checked, folder, name, len(content), text_checksum([content])), 0
 
 
-class _TileChecks:
-    """The checks of the dense and sparse arrays. Damage that shows while they are listed is added to `problems`."""
+def _bin_checks(folder: StoreFolder, manifest: Manifest, problems: list[StoreError]) -> Iterator[_Check]:
+    """Yield a check for each tile of bins, which goes as far as the intact metadata allows. Add to `problems` the
+    damage in that metadata."""
+    bins = StoreBins(folder, manifest)
+    for first_block, stop in itertools.pairwise(bins.first_blocks):
+        span, _ = bins.locate(first_block)
+        problems += (span_faults := _attempt(span.check_features))
+        for index, (reader, first, _) in enumerate(span.arrays):
+            problems += (list_faults := _attempt(functools.partial(getattr, reader, "features")))
+            for block in range(stop - first_block):
+                problems += (index_faults := _attempt(functools.partial(reader.checksums, first + block)))
+                is_indexed = not index_faults and not (reader.is_sparse and list_faults)
+                for slab in range(reader.slabs):
+                    if size := reader.used_bytes(slab, first + block):
+                        check = functools.partial(_check_tile, span, index, slab, block, is_indexed, not span_faults)
+                        yield check, size
 
-    def __init__(self, folder: StoreFolder, manifest: Manifest, problems: list[StoreError]) -> None:
-        self._folder, self._manifest, self._problems = folder, manifest, problems
-        self._bins = StoreBins(folder, manifest)
 
-    def __iter__(self) -> Iterator[_Check]:
-        for entry in self._manifest.arrays():
-            for name, content in entry.derived_files() if isinstance(entry, SparseEntry) else ():
-                yield functools.partial(read_checked, self._folder, name, len(content), text_checksum([content])), 0
-        for first, stop in itertools.pairwise(self._bins.first_blocks):
-            span, _ = self._bins.locate(first)
-            self._problems += (faults := _attempt(span.check_features))
-            for index, (reader, _, _) in enumerate(span.arrays):
-                if isinstance(reader, DenseReader | SparseReader):
-                    self._problems += _attempt(functools.partial(getattr, reader, "features"))
-                    for block in range(stop - first):
-                        yield from self._of_block(span, index, reader, block, is_described=not faults)
-
-    def _of_block(
-        self, span: BlockReader, index: int, reader: DenseReader | SparseReader, block: int, is_described: bool
-    ) -> Iterator[_Check]:
-        """Yield a check for each tile of an array in a block. Without its index, only the tiles' sizes are checked."""
-        faults = _attempt(functools.partial(reader.checksums, block))
-        self._problems += faults
-        for slab in range(reader.layout.slabs):
-            if size := reader.used_bytes(slab, block):
-                check = functools.partial(_check_chunks, span, index) if is_described and not faults else _check_file
-                yield functools.partial(check, reader, slab, block), size
+def _check_tile(span: BlockReader, index: int, slab: int, block: int, is_indexed: bool, is_described: bool) -> None:
+    """Check a tile of the span's array `index`: its size, its checksums if the array `is_indexed`, and its entries if
+    the store's features are known (`is_described`)."""
+    reader, first, _ = span.arrays[index]
+    if is_indexed:
+        chunks = np.array(reader.chunks_in(slab))
+        sizes = reader.locate(first + block, chunks).sizes
+        for some in batches(sizes, READ_STEP_BYTES):
+            out = np.empty(sizes[some].sum(), np.uint8)
+            if is_described:
+                span.read(block, span.first_chunks[index] + chunks[some], out, direct=False, check=True)
+            else:
+                reader.read(first + block, chunks[some], out, False, True, functools.partial(span.name, index))
+    if not is_indexed or reader.used_bytes(slab, first + block) < reader.tile(slab, first + block)[1]:
+        _check_padding(reader, slab, first + block)
 
 
 @retried
-def _check_file(reader: DenseReader | SparseReader, slab: int, block: int) -> None:
+def _check_padding(reader: BinReader, slab: int, block: int) -> None:
     with reader.folder.reading(*reader.tile(slab, block)) as file:
         reader.check_padding(file, slab, block)
 
 
-def _check_chunks(span: BlockReader, index: int, reader: DenseReader | SparseReader, slab: int, block: int) -> None:
-    chunks = np.array(reader.chunks_in(slab))
-    sizes = reader.locate(block, chunks).sizes
-    for some in batches(sizes, READ_STEP_BYTES):
-        out = np.empty(sizes[some].sum(), np.uint8)
-        span.read(block, span.first_chunks[index] + chunks[some], out, direct=False, check=True)
-    if reader.folder.is_remote and reader.used_bytes(slab, block) < reader.tile(slab, block)[1]:
-        _check_file(reader, slab, block)
+@retried
+def _check_size(folder: StoreFolder, name: str, size: int) -> None:
+    with folder.reading(name, size):
+        pass
 
 
 def _attempt(check: Callable[[], object]) -> list[StoreError]:

@@ -38,7 +38,7 @@ def scan(store):
 
 
 def tiles_in(tmp_path):
-    return sorted((tmp_path / "cache").glob("*/*/bins-*/c/*/*/0"))
+    return sorted((tmp_path / "cache").glob("*/*/bins-*/c/*/*"))
 
 
 def test_a_second_run_asks_only_for_the_manifest(bucket, opened):
@@ -49,7 +49,7 @@ def test_a_second_run_asks_only_for_the_manifest(bucket, opened):
 
 def test_a_small_cache_keeps_the_same_tiles_and_its_bound_whoever_shares_it(bucket, opened, tmp_path):
     opened(cache_dir=None)
-    size = (next((tmp_path / "store").glob("features-*")).stat().st_size) + int(2.5 * TILE_BYTES)
+    size = 3 * TILE_BYTES
     stores = [opened(cache_size=size) for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(scan, stores))
@@ -67,7 +67,7 @@ def test_a_damaged_copy_is_fetched_again_and_damage_at_the_source_is_found(bucke
     first.write_bytes(bytes(TILE_BYTES))
     second.write_bytes(b"short")
     scan(store := opened())
-    (key,) = {key for key in bucket.fetched() if key.endswith("c/0/0/0")}
+    (key,) = {key for key in bucket.fetched() if key.endswith("c/0/0")}
     bucket.put(key, bytes(TILE_BYTES))
     assert [key in str(problem) for problem in store.verify()] == [True]
     first.unlink()

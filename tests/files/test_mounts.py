@@ -8,12 +8,12 @@ import numpy as np
 import psutil
 import pytest
 
-from chunk_samples import MixedSample, all_bins
+from chunk_samples import MixedSample
 from oocgbm.files.locations import open_store
 from oocgbm.files.mounts import is_on_a_network
 from oocgbm.params import Params
 from oocgbm_storage import StoreError
-from store_samples import files_in
+from store_samples import files_in, read_bins
 
 COLUMN_BYTES = 16 << 10
 SAMPLE = MixedSample.random(COLUMN_BYTES, 50, bin_counts=[256], densities=[1])
@@ -39,7 +39,7 @@ def opened(tmp_path, mount):
 
 
 def check(store, features):
-    np.testing.assert_array_equal(all_bins(store, features), SAMPLE.bins[features])
+    np.testing.assert_array_equal(read_bins(store, features), SAMPLE.bins[features])
 
 
 def test_kinds_of_file_system(tmp_path, mount):
@@ -68,18 +68,19 @@ def test_only_the_columns_that_are_read_are_copied_and_later_runs_read_the_copie
     assert store.verify()
 
 
-def test_a_damaged_part_of_a_copy_is_read_again(tmp_path, opened):
+@pytest.mark.parametrize("position", [0, 2 * COLUMN_BYTES - 8, 2 * COLUMN_BYTES + 8])
+def test_a_damaged_excerpt_is_read_again(tmp_path, opened, position):
     check(opened(), [0, 7])
-    [copy] = tmp_path.glob("cache/*/*/bins-*/c/0/*")
+    [copy] = tmp_path.glob("cache/*/*/bins-*/c/0/*/*")
     with copy.open("r+b") as file:
-        file.write(bytes(100))
+        file.seek(position)
+        file.write(bytes(16))
     check(opened(), [0, 7])
 
 
-@pytest.mark.skipif(psutil.WINDOWS, reason="Windows copies whole tiles")
-def test_partial_copies_keep_to_cache_size(tmp_path, opened):
-    size = next(tmp_path.glob("store/features-*")).stat().st_size + 10 * COLUMN_BYTES
+def test_excerpts_keep_to_cache_size(tmp_path, opened):
+    size = 10 * COLUMN_BYTES
     for feature in range(0, 50, 2):
         check(opened(cache_size=size), [feature])
-    taken = sum(min(file.stat().st_size, 512 * file.stat().st_blocks) for file in files_in(tmp_path / "cache"))
-    assert size - 3 * COLUMN_BYTES < taken <= size
+    taken = sum(file.stat().st_size for file in files_in(tmp_path / "cache"))
+    assert size - 2 * COLUMN_BYTES < taken <= size

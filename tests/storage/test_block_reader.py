@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import xxhash
 
-from chunk_samples import MixedSample, all_bins
+from chunk_samples import MixedSample
 from oocgbm_storage import Store, StoreError
 from oocgbm_storage.dense_layout import plan_dense
 from oocgbm_storage.repeat import repeat_rows
 from oocgbm_storage.transaction import Transaction
-from store_samples import files_in, make_features
+from store_samples import files_in, make_features, read_bins
 
 FORMAT_1 = Path(__file__).with_name("format_1.zarr")
 SAMPLE = MixedSample.random()
@@ -28,7 +28,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr("oocgbm_storage.chunk_index._MOST_KEPT_BYTES", 1000)
     monkeypatch.setattr("oocgbm_storage.block_reader._READ_BYTES", 3000)
     monkeypatch.setattr("oocgbm_storage.block_reader._STEP_ENTRIES", 500)
-    monkeypatch.setattr("oocgbm_storage.bin_readers._BATCH_BYTES", 2000)
+    monkeypatch.setattr("oocgbm_storage.bin_reader._BATCH_BYTES", 2000)
 
 
 def decode(store, block, feature, **options):
@@ -55,7 +55,7 @@ def test_every_feature_is_where_its_place_says(tmp_path, monkeypatch, rows, chun
         found = [decode(store, block, feature, direct=feature % 2) for feature in range(60)]
         np.testing.assert_array_equal(found, sample.bins[:, 256 * block :][:, :256])
     chosen = np.random.default_rng(0).integers(60, size=100)
-    np.testing.assert_array_equal(all_bins(store, chosen), sample.bins[chosen], strict=True)
+    np.testing.assert_array_equal(read_bins(store, chosen), sample.bins[chosen], strict=True)
     assert store.read_feature_bins(0, []).shape == (0, min(rows, 256))
     assert store.verify() == []
 
@@ -108,7 +108,7 @@ def test_repeated_rows_are_blocks_of_the_same_kinds(tmp_path):
     store = repeat_rows(SAMPLE.write(tmp_path / "once"), tmp_path / "twice", 2)
     shutil.rmtree(tmp_path / "once")
     assert store.block_kinds.tolist() == [0, 0, 0, 1] * 2
-    np.testing.assert_array_equal(all_bins(store), np.tile(SAMPLE.bins, 2))
+    np.testing.assert_array_equal(read_bins(store), np.tile(SAMPLE.bins, 2))
     assert store.verify() == []
 
 
@@ -129,7 +129,7 @@ def test_a_later_array_supersedes_an_earlier_one(tmp_path):
     sample.features = make_features([3, 3, 300, 3, 3, 300, 3, 3, 3, 3])
     sample.bins[[2, 7]] = sample.bins[[2, 7], ::-1] * np.array([[100], [1]])
     store = supersede(store, sample, [2, 7])
-    np.testing.assert_array_equal(all_bins(store), sample.bins)
+    np.testing.assert_array_equal(read_bins(store), sample.bins)
     assert store.find_chunks(0, [2, 5]).bits.tolist() == [16, 2]
     assert store.feature_bytes.tolist() == [75, 75, 600, *[75] * 7]
 
@@ -177,7 +177,7 @@ def test_every_damaged_file_is_named(tmp_path, damage):
         if not is_only_for_zarr:
             is_tile = file.name == "c.0" or file.parent.parent.name == "c"
             with pytest.raises(StoreError, match=re.escape(str(file)) + r".*\(reading features? 'f\d+'" * is_tile):
-                all_bins(Store.open(tmp_path))
+                read_bins(Store.open(tmp_path))
         file.write_bytes(content)
 
 
@@ -186,9 +186,9 @@ def test_damage_spoils_only_its_own_feature(tmp_path):
     store = sample.write(tmp_path, block_rows=1024)
     [tile] = tmp_path.glob("bins-*/c/0/0")
     tile.write_bytes(tile.read_bytes()[:3072] + bytes(1024) + tile.read_bytes()[4096:])
-    np.testing.assert_array_equal(all_bins(store, [0, 2, 4]), sample.bins[::2])
+    np.testing.assert_array_equal(read_bins(store, [0, 2, 4]), sample.bins[::2])
     with pytest.raises(StoreError, match=r"a checksum does not match \(reading feature 'f3'\)"):
-        all_bins(store)
+        read_bins(store)
     assert store.describe_chunk(0, 3) == f"feature 'f3' in {tile}"
 
 
@@ -232,7 +232,7 @@ def test_a_remote_store_joins_neighbours_and_bridges_only_small_gaps(tmp_path, b
         assert len(bucket.proxy.requests) == requests
         np.testing.assert_array_equal(out, sample.bins[chunks])
     monkeypatch.setattr("oocgbm_storage.remote.reading.REQUEST_BYTES", 5000)
-    np.testing.assert_array_equal(all_bins(store, [*range(9), 10]), sample.bins[[*range(9), 10]])
+    np.testing.assert_array_equal(read_bins(store, [*range(9), 10]), sample.bins[[*range(9), 10]])
 
 
 def test_sparse_features_at_a_url(tmp_path, bucket, remote):
@@ -240,5 +240,5 @@ def test_sparse_features_at_a_url(tmp_path, bucket, remote):
     sample.write(tmp_path, chunk_features=3)
     bucket.put_folder("mixed", tmp_path)
     store = Store.open(remote("mixed"))
-    np.testing.assert_array_equal(all_bins(store), sample.bins)
+    np.testing.assert_array_equal(read_bins(store), sample.bins)
     assert store.verify() == []

@@ -2,41 +2,14 @@ import dataclasses
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, MISSING_ZERO, FeatureTable, Store
+from oocgbm_storage.sparsity import choose_sparse
 from store_samples import Sample, make_features
 
 
-def test_places_worked_by_hand():
-    table = make_features([1, 300, 3, 20, 16, 2, 4, 257])
-    assert table.bits.tolist() == [1, 16, 2, 8, 4, 1, 2, 16]
-    assert table.byte_offset.tolist() == [7, 0, 6, 4, 5, 7, 6, 2]
-    assert table.bit_shift.tolist() == [0, 0, 0, 0, 0, 1, 2, 0]
-    assert table.group_widths.tolist() == [8]
-
-
-@pytest.mark.parametrize(("count", "widths"), [(1, [4]), (29, [32]), (32, [32]), (33, [32, 4]), (100, [32, 32, 32, 4])])
-def test_last_group_is_narrow(count, widths):
-    assert make_features([256] * count).group_widths.tolist() == widths
-
-
-@settings(max_examples=40)
-@given(st.lists(st.sampled_from([1, 2, 3, 4, 5, 16, 17, 256, 257]), min_size=1, max_size=80))
-def test_features_share_no_bit_and_bytes_hold_one_width(bin_counts):
-    table = make_features(bin_counts)
-    owners, widths = set(), {}
-    places = zip(bin_counts, table.bits.tolist(), table.byte_offset.tolist(), table.bit_shift.tolist(), strict=True)
-    for bins, bits, offset, shift in places:
-        assert bits == min(width for width in (1, 2, 4, 8, 16) if bins <= 2**width)
-        assert (8 * offset + shift) % bits == 0
-        for bit in range(8 * offset + shift, 8 * offset + shift + bits):
-            assert bit not in owners
-            assert widths.setdefault(bit // 8, bits) == bits
-            owners.add(bit)
-    assert sorted(widths) == list(range(len(widths)))
-    assert 0 <= table.group_widths.sum() - len(widths) < 4
+def test_a_feature_takes_the_fewest_bits_that_hold_its_bins():
+    assert make_features([1, 300, 3, 20, 16, 2, 4, 257]).bits.tolist() == [1, 16, 2, 8, 4, 1, 2, 16]
 
 
 def varied_table():
@@ -54,7 +27,7 @@ def varied_table():
 
 
 def assert_same_table(table, expected):
-    for name in ["categorical", "group_widths", *(field.name for field in dataclasses.fields(FeatureTable))]:
+    for name in ["categorical", *(field.name for field in dataclasses.fields(FeatureTable))]:
         found, wanted = getattr(table, name), getattr(expected, name)
         if isinstance(wanted, np.ndarray):
             np.testing.assert_array_equal(found, wanted, strict=True, err_msg=name)
@@ -69,20 +42,28 @@ def test_nan_and_categories_count_as_bins():
     assert table.edges_of(2).tolist() == [-1e-35, np.inf]
 
 
-def test_joined_tables_start_new_groups_and_come_apart_again():
+def test_joined_tables_come_apart_again():
     parts = [make_features([256] * 33), varied_table(), make_features([2])]
     table = FeatureTable.join(parts)
-    assert table.group_widths.tolist() == [32, 4, 4, 4]
-    assert table.byte_offset[[32, 37, 39]].tolist() == [32, 64, 96]
+    assert table.segment_starts.tolist() == [0, 33, 39, 40]
     assert table.categories[36] == ["red", "blå"]
     assert table.edges_of(35).tolist() == [-1e-35, np.inf]
     for segment, part in zip(table.segments(), parts, strict=True):
         assert_same_table(segment, part)
 
 
+def test_taken_features_make_one_segment():
+    joined = FeatureTable.join([make_features([5, 2]), varied_table()])
+    assert_same_table(joined.take(range(2, 8)), varied_table())
+    taken = joined.take([5, 4, 1])
+    assert (taken.names, taken.categories) == (["colour", "zero", "f1"], {0: ["red", "blå"]})
+    assert (taken.edges.tolist(), taken.edge_offsets.tolist()) == ([-1e-35, np.inf, 0.5, np.inf], [0, 0, 2, 4])
+
+
 @pytest.mark.parametrize("segments", [1, 2])
 def test_every_field_survives_a_store(tmp_path, segments):
-    table = FeatureTable.join([varied_table()] * segments)
+    sparse = choose_sparse(varied_table(), [2, 0, 1, 1, 0, 0], [0.01, 0, 0.5, 0.02, 0.01, 0])
+    table = FeatureTable.join([varied_table(), sparse][:segments])
     Sample.random(5, features=table).write(tmp_path)
     assert_same_table(Store.open(tmp_path).features, table)
 

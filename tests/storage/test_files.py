@@ -8,7 +8,7 @@ import pytest
 
 from oocgbm_storage import Store, StoreError
 from oocgbm_storage.folders.local import LocalFolder
-from store_samples import Sample, read_packed
+from store_samples import Sample, read_chunks
 
 needs_direct = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="the system has no O_DIRECT")
 
@@ -19,6 +19,11 @@ def is_direct(descriptor):
     return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
 
 
+def assert_read_right(sample, store, **options):
+    sample.assert_stored_in(store)
+    assert read_chunks(store, **options) == read_chunks(store)
+
+
 @pytest.fixture
 def written(tmp_path):
     sample = Sample.random(700)
@@ -26,12 +31,12 @@ def written(tmp_path):
     return sample, Store.open(tmp_path)
 
 
-# Strips that are less than a page, batched with a ragged end, and larger than the bounce buffer.
-@pytest.mark.parametrize(("rows", "chunk_rows"), [(84, None), (700, 256), (70_001, 10**6)])
+# Tiles that are less than a page, that have a ragged end, and larger than the bounce buffer.
+@pytest.mark.parametrize(("rows", "chunk_rows"), [(84, None), (700, 256), (170_001, 10**6)])
 @pytest.mark.parametrize("misalignment", [0, 1])
 def test_direct_reads(tmp_path, rows, chunk_rows, misalignment):
     sample = Sample.random(rows)
-    sample.assert_stored_in(sample.write(tmp_path, chunk_rows=chunk_rows), direct=True, misalignment=misalignment)
+    assert_read_right(sample, sample.write(tmp_path, chunk_rows=chunk_rows), direct=True, misalignment=misalignment)
 
 
 @needs_direct
@@ -41,16 +46,16 @@ def test_direct_reads_go_straight_into_aligned_buffers(tmp_path, monkeypatch):
         os.close(os.open(tmp_path / "zarr.json", os.O_RDONLY | os.O_DIRECT))
     except OSError:
         pytest.skip("the file system has no O_DIRECT")
-    read_packed(store)
+    read_chunks(store)
     reads = []
 
     def preadv(descriptor, buffers, offset, real=os.preadv):
-        reads.append((is_direct(descriptor), [bytes(buffer) == b"\xab" * 512 * 32 for buffer in buffers]))
+        reads.append((is_direct(descriptor), [bytes(buffer) == b"\xab" * 512 * 64 for buffer in buffers]))
         return real(descriptor, buffers, offset)
 
     monkeypatch.setattr(os, "preadv", preadv)
-    read_packed(store, direct=True)
-    assert reads == [(True, [True, True])] * 2
+    read_chunks(store, direct=True)
+    assert reads == [(True, [True])] * 2
 
 
 @needs_direct
@@ -65,7 +70,7 @@ def test_a_file_system_that_refuses_direct_reads(written, monkeypatch, call):
 
     sample, store = written
     monkeypatch.setattr(os, call, refusing)
-    sample.assert_stored_in(store, direct=True)
+    assert_read_right(sample, store, direct=True)
 
 
 @pytest.mark.parametrize("absent", [["O_DIRECT"], ["preadv"], ["O_DIRECT", "preadv", "pwrite"]])
@@ -74,7 +79,7 @@ def test_systems_without_the_fast_calls(tmp_path, monkeypatch, absent):
         monkeypatch.delattr(os, name, raising=False)
     sample = Sample.random(700)
     store = sample.write(tmp_path, chunk_rows=256)
-    sample.assert_stored_in(store, direct=True)
+    assert_read_right(sample, store, direct=True)
     assert store.verify() == []
 
 
@@ -84,7 +89,7 @@ def test_short_reads_and_writes_are_continued(tmp_path, monkeypatch, direct):
     monkeypatch.setattr(os, "pwrite", lambda file, data, offset, real=os.pwrite: real(file, data[:1000], offset))
     monkeypatch.setattr(os, "preadv", lambda *arguments, real=os.preadv: min(real(*arguments), 5000))
     sample = Sample.random(700)
-    sample.assert_stored_in(sample.write(tmp_path, chunk_rows=256), direct=direct)
+    assert_read_right(sample, sample.write(tmp_path, chunk_rows=256), direct=direct)
 
 
 @pytest.mark.parametrize("direct", [False, True])

@@ -37,17 +37,18 @@ def test_plain_zarr_and_arrow_read_everything(tmp_path):
     root = zarr.open(tmp_path, mode="r")
     manifest = root.attrs["oocgbm"]
     [segment] = manifest["row_segments"]
-    full, narrow = (root[entry["path"]] for entry in segment["bins"][0])
-    assert (full.chunks, narrow.chunks) == ((2, 128, 32), (1, 128, 24))
-    np.testing.assert_array_equal(full[:], sample.packed[:3], strict=True)
-    np.testing.assert_array_equal(narrow[:], sample.packed[3:, :, :24], strict=True)
+    whole = root[segment["bins"][0][1]["path"]]
+    assert (whole.chunks, whole.attrs["bits"], whole.attrs["feature_runs"][:4]) == ((36, 128), 8, [0, 1, 2, 1])
+    np.testing.assert_array_equal(whole[:], sample.bins[::3, :256])
     for name, values in {"label": sample.labels, "init_score": scores, "query_sizes": np.array([100, 200])}.items():
         np.testing.assert_array_equal(root[segment["columns"][name]["path"]][:], values, strict=True)
 
-    checksums = np.fromfile(tmp_path / full.path / "checksums", "<u8").reshape(3, 3)
-    assert checksums[2, 1] == xxhash.xxh3_64_intdigest(sample.packed[1, 256:].tobytes())
+    by_block, checksums = np.split(np.fromfile(tmp_path / whole.path / "checksums", "<u8"), [2])
+    assert checksums[5 + 1] == xxhash.xxh3_64_intdigest(whole[8:16, 128:].tobytes())
+    assert by_block[1] == xxhash.xxh3_64_intdigest(checksums[5:])
+    assert segment["bins"][0][1]["index_checksum"] == xxhash.xxh3_64_hexdigest(by_block)
     features = pa.ipc.open_file(tmp_path / manifest["feature_segments"][0]["path"]).read_all().to_pylist()
-    assert (features[2]["name"], features[2]["bits"], features[2]["byte_offset"]) == ("f2", 2, 108)
+    assert (features[2]["name"], features[2]["bits"], features[2]["omitted_bin"]) == ("f2", 2, -1)
     assert features[2]["edges"] == [0.5, 1.5, 2.5, np.inf]
 
 
@@ -100,6 +101,8 @@ def test_unknown_keys_are_ignored(tmp_path):
         lambda manifest: manifest.pop("binning"),
         lambda manifest: manifest.update(row_segments=[]),
         lambda manifest: manifest["row_segments"][0].update(rows=301),
+        lambda manifest: manifest["row_segments"][0]["bins"][0][0].update(kind="other"),
+        lambda manifest: manifest["row_segments"][0]["bins"][0][0]["layout"].update(bits=3),
         lambda manifest: manifest["feature_segments"][0].update(path="my-features.arrow"),
     ],
 )

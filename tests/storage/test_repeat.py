@@ -34,13 +34,13 @@ def test_a_lost_source_file_leaves_nothing(tmp_path):
 def test_billions_of_rows_open_in_little_memory(tmp_path):
     rows, times = 2**23 + 1, 260
     sample = Sample.random(1, [256])
-    piece = np.zeros((1, 2**18, 32), np.uint8)
+    piece = np.zeros((1, 2**18), np.uint8)
     sample.labels = np.broadcast_to(0.0, rows)
     with sample.writer(tmp_path / "source", chunk_rows=2**22 + 1) as writer:
         for start in range(0, rows - 1, 2**18):
-            writer.write_bins(start, 0, piece)
-        piece[0, 0, 0] = 77
-        writer.write_bins(rows - 1, 0, piece[:, :1])
+            writer.write_bins(start, sample.numbers, piece)
+        piece[0, 0] = 77
+        writer.write_bins(rows - 1, sample.numbers, piece[:, :1])
         repeat_rows(writer.commit(), tmp_path / "large", times)
     tracemalloc.start()
     store = Store.open(tmp_path / "large")

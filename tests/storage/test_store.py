@@ -18,13 +18,13 @@ from store_samples import MIXED_BINS, Sample, files_in, make_features
 def test_attributes(tmp_path):
     Sample.random(300).write(tmp_path, chunk_rows=100, chunk_features=60)
     store = Store.open(tmp_path)
-    assert (store.path, store.rows, store.nbytes) == (tmp_path, 300, 300 * (32 + 32 + 8))
+    assert (store.path, store.rows, store.nbytes) == (tmp_path, 300, 13 * (300 * (2 + 1 + 1) + 150 + 2 * 75 + 2 * 38))
     assert (store.binning, store.columns) == ({"max_bin": 300}, ("label",))
-    assert (store.generation, store.format_version, store.tile_groups) == (1, 1, 2)
+    assert (store.generation, store.format_version) == (1, 2)
     np.testing.assert_array_equal(store.block_starts, np.array([0, 128, 256, 300], np.int64), strict=True)
 
 
-@pytest.mark.parametrize(("rows", "chunk_rows"), [(300, 128), (40_000, None)])  # The tall strips are read in pieces.
+@pytest.mark.parametrize(("rows", "chunk_rows"), [(300, 128), (40_000, None)])
 def test_feature_bins_of_every_width(tmp_path, rows, chunk_rows):
     sample = Sample.random(rows, [65536, *MIXED_BINS])
     store = sample.write(tmp_path, chunk_rows=chunk_rows)
@@ -35,11 +35,11 @@ def test_feature_bins_of_every_width(tmp_path, rows, chunk_rows):
     assert store.verify() == []
 
 
-def test_feature_bins_need_only_their_own_groups(tmp_path):
+def test_feature_bins_need_only_their_own_tiles(tmp_path):
     sample = Sample.random(10, [256] * 96)
     store = sample.write(tmp_path, chunk_features=32)
     for slab in (0, 2):
-        next(tmp_path.glob(f"bins-*/c/{slab}/0/0")).unlink()
+        next(tmp_path.glob(f"bins-*/c/{slab}/0")).unlink()
     np.testing.assert_array_equal(store.read_feature_bins(0, [32, 63]), sample.bins[[32, 63]])
 
 
@@ -74,20 +74,13 @@ def test_bad_requests_are_refused(tmp_path):
         store.read_column("weight", 0, 1)
     with pytest.raises(IndexError, match="rows 5 to 11"):
         store.read_column("label", 5, 11)
-    with pytest.raises(IndexError, match="block 1 "):
-        store.read_strips(1, 0, [])
-    with pytest.raises(IndexError, match="groups 3 to 4"):
-        store.read_strips(0, 3, [np.empty(320, np.uint8)])
-    for buffer in (np.empty(321, np.uint8), np.empty(320, np.uint16), np.empty(640, np.uint8)[::2]):
-        with pytest.raises(ValueError, match=r"contiguous uint8 \(320,\)"):
-            store.read_strips(0, 0, [buffer])
 
 
 def test_threads_share_a_store(tmp_path):
-    sample = Sample.random(5000)
+    sample = Sample.mixed(5000)
     store = sample.write(tmp_path, chunk_rows=1000)
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(lambda index: sample.assert_stored_in(store, direct=index % 2 == 1), range(12)))
+        list(pool.map(sample.assert_stored_in, [Store.open(store.path)] * 12))
 
 
 def test_a_store_outlives_a_change_of_working_folder(tmp_path, monkeypatch):
@@ -139,17 +132,13 @@ def test_a_grid_of_segments_reads_as_one_table(tmp_path):
     store = Store.open(tmp_path / "0-0")
     assert store.generation == 5
     assert store.block_starts.tolist() == [0, 128, 256, 300, 301, 813, 1001]
-    assert store.features.group_widths.tolist() == [32, 32, 8, 4, 32, 32, 32, 32]
     assert store.features.names == whole.features.names
     assert store.verify() == []
     whole.assert_stored_in(store)
     np.testing.assert_array_equal(store.read_column("label", 299, 303), whole.labels[299:303])
     np.testing.assert_array_equal(store.read_feature_bins(4, range(237)), whole.bins[:, 301:813])
-    strips = [np.empty(188 * width, np.uint8) for width in (8, 4, 32)]
-    store.read_strips(5, 2, strips)
-    np.testing.assert_array_equal(strips[2], whole.packed[4, 813:].ravel())
 
-    # A validation store for it is written in one go, with the same places.
+    # A validation store for it is written in one go.
     validation = Sample.random(200, features=store.features)
     validation.assert_stored_in(validation.write(tmp_path / "validation"))
 
@@ -157,9 +146,9 @@ def test_a_grid_of_segments_reads_as_one_table(tmp_path):
 def test_segments_that_do_not_fit_are_not_committed(tmp_path):
     sample = Sample.random()
     sample.write(tmp_path / "store")
-    Sample.random(300, [2]).write(tmp_path / "other")
-    with pytest.raises(ValueError, match="have other groups"):
-        append(tmp_path / "store", tmp_path / "other", more_rows)
+    Sample.random(301, [2]).write(tmp_path / "other")
+    with pytest.raises(ValueError, match="do not cover its rows"):
+        append(tmp_path / "store", tmp_path / "other", more_features)
     sample.assert_stored_in(Store.open(tmp_path / "store"))
 
 

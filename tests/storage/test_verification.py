@@ -2,12 +2,15 @@
 
 import os
 import re
+import shutil
+from pathlib import Path
 
-import numpy as np
 import pytest
 
 from oocgbm_storage import Store, StoreError, is_store
-from store_samples import Sample, files_in, read_packed
+from store_samples import Sample, files_in, read_chunks
+
+FORMAT_1 = Path(__file__).with_name("format_1.zarr")
 
 
 def flip(path, position):
@@ -35,7 +38,10 @@ DAMAGE = {
 
 def read_everything(path, direct=False):
     store = Store.open(path)
-    read_packed(store, direct=direct)
+    assert len(store.features)
+    read_chunks(store, direct=direct)
+    store.read_feature_bins(0, [0])
+    store.read_feature_bins(len(store.block_starts) - 2, [0])
     store.read_column("label")
 
 
@@ -48,12 +54,13 @@ def assert_found(store, path):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_to_each_file(tmp_path, damage):
-    # 3 full groups in tiles of 2, and 200 rows in blocks of 128: padding in both directions.
-    sample = Sample.random(200, [256] * 100)
-    store = sample.write(tmp_path, chunk_rows=128, chunk_features=64)
-    sample.assert_stored_in(store)
-    assert len(files_in(tmp_path)) == 15
+@pytest.mark.parametrize("version", [1, 2])
+def test_damage_to_each_file(tmp_path, version, damage):
+    if version == 1:
+        store = Store.open(shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True))
+    else:  # The last tile of each block has padding.
+        store = Sample.random(200, [256] * 100).write(tmp_path, chunk_rows=128, chunk_features=64)
+    assert len(files_in(tmp_path)) == {1: 18, 2: 13}[version]
     for path in files_in(tmp_path):
         original = path.read_bytes()
         DAMAGE[damage](path)
@@ -63,36 +70,23 @@ def test_damage_to_each_file(tmp_path, damage):
     assert store.verify() == []
 
 
-def test_damage_in_tall_strips_and_their_padding(tmp_path):
-    store = Sample.random(40_001, [256] * 64).write(tmp_path)
-    [chunk] = tmp_path.glob("bins-*/c/0/0/0")
-    for position in (0, 40_001 * 32 - 1, 40_001 * 32, size(chunk) // 2 + 5, size(chunk) - 1):
-        flip(chunk, position)
-        assert_found(store, chunk)
-        with pytest.raises(StoreError, match=re.escape(str(chunk))):
-            Store.open(tmp_path).read_feature_bins(0, [0, 63])
-        flip(chunk, position)
-
-
-def test_a_read_of_one_row_or_one_group_is_checked(tmp_path):
+def test_a_read_of_one_row_or_one_feature_is_checked(tmp_path):
     store = Sample.random(128, [256] * 64).write(tmp_path)
-    [labels], [bins] = tmp_path.glob("column-*/c/0"), tmp_path.glob("bins-*/c/0/0/0")
-    strip = np.empty(128 * 32, np.uint8)
-    store.read_strips(0, 0, [strip])
+    [labels], [bins] = tmp_path.glob("column-*/c/0"), tmp_path.glob("bins-*/c/0/0")
     flip(labels, 1000)
     flip(bins, 128 * 32)
     with pytest.raises(StoreError, match=re.escape(str(labels))):
         store.read_column("label", 0, 1)
     with pytest.raises(StoreError, match=re.escape(str(bins))):
-        store.read_strips(0, 1, [strip])
+        store.read_feature_bins(0, [32])
     os.truncate(bins, size(bins) - 1)
     with pytest.raises(StoreError, match="8,191 bytes instead of 8,192"):
-        store.read_strips(0, 0, [strip])
+        store.read_feature_bins(0, [0])
 
 
 def test_swapped_chunks_are_found(tmp_path):
     store = Sample.random(256, [256] * 32).write(tmp_path, chunk_rows=128)
-    first, second = sorted(tmp_path.glob("bins-*/c/0/*/0"))
+    first, second = sorted(tmp_path.glob("bins-*/c/0/*"))
     contents = first.read_bytes(), second.read_bytes()
     second.write_bytes(contents[0])
     first.write_bytes(contents[1])
@@ -100,11 +94,13 @@ def test_swapped_chunks_are_found(tmp_path):
 
 
 def test_verify_lists_every_problem_and_counts_every_byte(tmp_path):
-    store = Sample.random(1000).write(tmp_path, chunk_rows=128, chunk_features=1)
+    store = Sample.mixed(1000).write(tmp_path, chunk_rows=128, chunk_features=4)
     lost = [path for path in files_in(tmp_path) if path != tmp_path / "zarr.json"]
     for path in lost:
         path.unlink()
     counts = []
     problems = Store.open(tmp_path).verify(counts.append, threads=2)
-    assert sorted(map(str, problems)) == sorted(f"{path} is missing" for path in lost)
+    assert sorted(str(problem).partition(" (reading")[0] for problem in problems) == sorted(
+        f"{path} is missing" for path in lost
+    )
     assert sum(counts) == store.nbytes

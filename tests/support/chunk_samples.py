@@ -80,8 +80,3 @@ class MixedSample:
         return self.bins[plan.features, plan.layout.first_row + block * plan.layout.block_rows :][
             :, : plan.layout.block_rows
         ]
-
-
-def all_bins(store, features=None):
-    features = range(len(store.features)) if features is None else features
-    return np.hstack([store.read_feature_bins(block, features) for block in range(len(store.block_starts) - 1)])

@@ -89,10 +89,23 @@ def write_somehow(writer, sample, rows, features, random):
     return writer.write_entries(rows, features[lines], places, bins[lines, places], features=chosen, unlisted=unlisted)
 
 
-def read_bins(store):
-    """All bins, as [features, rows]."""
-    features = np.arange(len(store.features))
+def read_bins(store, features=None):
+    """The bins of some features, by default all, as [features, rows]."""
+    features = np.arange(len(store.features)) if features is None else features
     return np.hstack([store.read_feature_bins(block, features) for block in range(len(store.block_starts) - 1)])
+
+
+def read_chunks(store, *, direct=False, misalignment=0):
+    """All chunks of each block, read into buffers that start `misalignment` bytes into a page."""
+    blocks = []
+    for block in range(len(store.block_starts) - 1):
+        sizes = store.chunk_sizes(block)
+        memory = np.full(sizes.sum() + 8192, 0xAB, np.uint8)
+        out = memory[-memory.ctypes.data % 4096 + misalignment :][: sizes.sum()]
+        store.read_chunks(block, range(len(sizes)), out, direct=direct)
+        assert np.count_nonzero(memory != 0xAB) == np.count_nonzero(out != 0xAB), "wrote outside the buffer"
+        blocks.append(out.tobytes())
+    return blocks
 
 
 def files_in(folder):

@@ -1,13 +1,13 @@
 """Reads a store through local copies of its data files. Those never change, so a copy is never out of date.
 
-A file of which only some ranges are wanted gets a *partial copy*, so that reading few columns downloads few bytes. That
-is a sparse file with those ranges in their places. After its last byte, it lists each range once that is written.
+If only some ranges of a file are wanted, only they are copied, so that reading few columns fetches few bytes. The
+ranges of one read become an *excerpt*: a file with their bytes, and then each one's start and stop as int64. It lies in
+a folder named after the store's file, and its own name is the number of its ranges and their checksum.
 """
 
 import collections
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -15,18 +15,17 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
+from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError, suppress_damage
-from oocgbm_storage.files import OpenFile, join_ranges
+from oocgbm_storage.files import join_ranges
 from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.folders.local import LocalFolder
 from oocgbm_storage.folders.remote import RemoteFolder
 from oocgbm_storage.remote.path import RemotePath
 
-PARTIAL_SUFFIX = ".partial"
+EXCERPTS_SUFFIX = ".excerpts"
 
-# A range is listed as its start and stop, both int64.
 _RANGE_BYTES = 16
-_DISK_BLOCK_BYTES = 4 << 10
 
 
 class Copies(Protocol):
@@ -36,9 +35,6 @@ class Copies(Protocol):
 
     def admit(self, name: str, size: int, fill: Callable[[IO[bytes]], object]) -> bool:
         """Cache the file `name` if its `size` bytes fit, calling `fill(file)` to write it. Return whether it did."""
-
-    def extend(self, name: str, size: int, fill: Callable[[Path], object]) -> bool:
-        """If `size` more bytes fit, call `fill(path)` to add them to the file `name`. Return whether it did."""
 
 
 Cache = Callable[[str, Collection[str]], Copies | None]
@@ -61,11 +57,25 @@ class _CachedFolder(StoreFolder):
         super().__init__(source.path)  # type: ignore[call-arg]
         self.source, self.copies, self.local = source, copies, LocalFolder(copies.folder)
         self.copying: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+        self._ranges: dict[str, np.ndarray] = {}  # by an excerpt's own name
 
     def damaged(self, name: str, how: str = "its checksum does not match") -> StoreError:
         self.local.discard(name)
-        self.local.discard(name + PARTIAL_SUFFIX)
+        self.local.discard(name + EXCERPTS_SUFFIX)
         return super().damaged(name, how)
+
+    def excerpts_of(self, name: str) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the name of each excerpt of the file `name`, and its ranges as int64 [ranges, 2]."""
+        with contextlib.suppress(OSError):
+            for key in os.listdir(self.local.locate(name + EXCERPTS_SUFFIX)):
+                excerpt = f"{name}{EXCERPTS_SUFFIX}/{key}"
+                if key not in self._ranges:
+                    with contextlib.suppress(OSError, ValueError), open(self.local.locate(excerpt), "rb") as file:
+                        file.seek(-_RANGE_BYTES * int(key.partition("-")[0]), os.SEEK_END)
+                        if _key_of(ranges := np.frombuffer(file.read(), "<i8").reshape(-1, 2)) == key:
+                            self._ranges[key] = ranges
+                if key in self._ranges:
+                    yield excerpt, self._ranges[key]
 
     @contextlib.contextmanager
     def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator[Any]:
@@ -81,83 +91,68 @@ class _CachedLocalFolder(_CachedFolder, LocalFolder):
 
 
 class _CachedFile:
-    """A file of a store. Each read copies what the cache lacks, if that fits, and is then served from the copy."""
+    """A file of a store. A read takes what it can from the cache, and adds the rest to the cache if that fits."""
 
     def __init__(self, folder: _CachedFolder, name: str, size: int, direct: bool) -> None:
         self._folder, self._name, self._size, self._direct = folder, name, size, direct
 
     def read_into(self, offset: int, buffers: Sequence[np.ndarray]) -> None:
-        with self._open(np.array([offset]), np.array([sum(map(len, buffers))])) as file:
-            file.read_into(offset, buffers)
+        sizes = np.array(list(map(len, buffers)))
+        content = buffers[0] if len(buffers) == 1 else np.empty(sizes.sum(), np.uint8)
+        self.read_ranges(np.array([offset]), sizes.sum(keepdims=True), content)
+        for buffer, part in zip(buffers, np.split(content, np.cumsum(sizes[:-1])), strict=True):
+            buffer[:] = part
 
     def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> int:
-        with self._open(offsets, sizes) as file:
-            return file.read_ranges(offsets, sizes, out)
+        folder, (offsets, sizes) = self._folder, (offsets[sizes > 0], sizes[sizes > 0])
+        excerpts = list(folder.excerpts_of(self._name))
+        if len(out) == self._size and not excerpts:
+            self._copy_whole()
+        if folder.local.size(self._name) == self._size:
+            # Another process may drop a copy at any time.
+            with suppress_damage(), folder.local.reading(self._name, self._size, direct=self._direct) as file:
+                return file.read_ranges(offsets, sizes, out)
+        is_missing = np.ones(len(sizes), bool)
+        for excerpt, ranges in excerpts:
+            (starts, stops), lengths = ranges.T, np.diff(ranges)[:, 0]
+            found = starts.searchsorted(offsets, "right") - 1
+            if (is_here := is_missing & (found >= 0) & (offsets + sizes <= stops[found])).any():
+                positions = offsets + (np.cumsum(lengths) - lengths - starts)[found]
+                size = lengths.sum() + ranges.nbytes
+                with suppress_damage(), folder.local.reading(excerpt, size, direct=self._direct) as file:
+                    _read_some(file, positions, sizes, is_here, out)
+                    is_missing &= ~is_here
+        if is_missing.any():
+            with folder.source.reading(self._name, self._size) as source:
+                content = _read_some(source, offsets, sizes, is_missing, out)
+            starts, lengths = join_ranges(offsets[is_missing], sizes[is_missing])
+            ranges = np.column_stack([starts, starts + lengths]).astype("<i8")
+            name, buffers = f"{self._name}{EXCERPTS_SUFFIX}/{_key_of(ranges)}", [content.data, ranges.data]
+            folder.copies.admit(name, len(content) + ranges.nbytes, lambda file: file.writelines(buffers))
+        return len(out)
 
-    @contextlib.contextmanager
-    def _open(self, offsets: np.ndarray, sizes: np.ndarray) -> Iterator[Readable]:
-        """Open a copy that has these ranges, or else the store's own file."""
-        with contextlib.ExitStack() as stack:
-            copy = None
-            # Another process may drop a copy at any time. A fault of the store's own file shows again below.
-            with suppress_damage(), contextlib.suppress(OSError):
-                copy = self._open_copy(stack, offsets[sizes > 0], sizes[sizes > 0])
-            yield copy or stack.enter_context(self._open_source())
+    def _copy_whole(self) -> None:
+        def fill(file: IO[bytes]) -> None:
+            with self._folder.source.reading(self._name, self._size) as source:
+                source.copy_into(file, [(0, self._size)])
 
-    def _open_source(self) -> contextlib.AbstractContextManager[Readable]:
-        return self._folder.source.reading(self._name, self._size, direct=False)
+        # If the store's own file is at fault, and not the cache, the uncached read that follows will report it.
+        with self._folder.copying[self._name], suppress_damage():
+            if self._folder.local.size(self._name) != self._size:
+                self._folder.copies.admit(self._name, self._size, fill)
 
-    def _open_copy(self, stack: contextlib.ExitStack, offsets: np.ndarray, sizes: np.ndarray) -> Readable | None:
-        folder, name, size = self._folder, self._name, self._size
-        if folder.local.size(name) != size:
-            is_missing = ~self._is_listed(offsets, sizes)
-            # Windows would fill a partial copy's gaps with zeros, which take as much room as the whole file.
-            if sizes[is_missing].sum() == size or sys.platform == "win32":
-                with folder.copying[name]:  # Several threads may want the same file.
-                    if folder.local.size(name) != size and not folder.copies.admit(name, size, self._copy_whole):
-                        return None
-            elif is_missing.any() and not self._copy_ranges(*join_ranges(offsets[is_missing], sizes[is_missing])):
-                return None
-            else:
-                direct = self._direct and not is_missing.any()
-                return stack.enter_context(folder.local.reading(name + PARTIAL_SUFFIX, None, direct=direct))
-        return stack.enter_context(folder.local.reading(name, size, direct=self._direct))
 
-    def _copy_whole(self, file: IO[bytes]) -> None:
-        with self._open_source() as source:
-            source.copy_into(file, [(0, self._size)])
+def _key_of(ranges: np.ndarray) -> str:
+    return f"{len(ranges)}-{text_checksum([ranges])}"
 
-    def _is_listed(self, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Return whether the partial copy has each of these ranges."""
-        listing = b""
-        with contextlib.suppress(OSError), open(self._folder.local.locate(self._name + PARTIAL_SUFFIX), "rb") as file:
-            file.seek(self._size)
-            listing = file.read()
-        ranges = np.frombuffer(listing, "<i8", len(listing) // _RANGE_BYTES * 2).reshape(-1, 2)
-        if len(ranges) == 0:
-            return np.zeros(len(offsets), bool)
-        ranges = ranges[np.argsort(ranges[:, 0])]
-        reach = np.maximum.accumulate(ranges[:, 1])
-        is_first = np.r_[True, ranges[1:, 0] > reach[:-1]]
-        starts, stops = ranges[is_first, 0], reach[np.r_[is_first[1:], True]]
-        runs = starts.searchsorted(offsets, "right") - 1
-        return (runs >= 0) & (offsets + sizes <= stops[runs])
 
-    def _copy_ranges(self, offsets: np.ndarray, sizes: np.ndarray) -> bool:
-        def fill(path: Path) -> None:
-            content = np.empty(sizes.sum(), np.uint8)
-            with self._open_source() as source:
-                source.read_ranges(offsets, sizes, content)
-            with contextlib.closing(OpenFile(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))) as file:
-                if file.size() < self._size:  # At worst this cuts off the list that another process has just begun.
-                    os.ftruncate(file.descriptor, self._size)
-                for offset, part in zip(offsets.tolist(), np.split(content, np.cumsum(sizes[:-1])), strict=True):
-                    file.write(offset, part)
-            with (
-                contextlib.suppress(FileNotFoundError),
-                open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as listing,
-            ):
-                listing.write(np.column_stack([offsets, offsets + sizes]).astype("<i8").tobytes())
-
-        room = min(int(sizes.sum()) + _DISK_BLOCK_BYTES * len(sizes), self._size) + _RANGE_BYTES * len(sizes)
-        return self._folder.copies.extend(self._name + PARTIAL_SUFFIX, room, fill)
+def _read_some(
+    file: Readable, offsets: np.ndarray, sizes: np.ndarray, is_chosen: np.ndarray, out: np.ndarray
+) -> np.ndarray:
+    """Read the chosen ranges into their places in `out`, which has all ranges back to back. Return their bytes."""
+    places, lengths = join_ranges((np.cumsum(sizes) - sizes)[is_chosen], sizes[is_chosen])
+    content = out[places[0] :][: lengths[0]] if len(places) == 1 else np.empty(lengths.sum(), np.uint8)
+    file.read_ranges(offsets[is_chosen], sizes[is_chosen], content)
+    for place, part in zip(places.tolist(), np.split(content, np.cumsum(lengths[:-1])), strict=True):
+        out[place : place + len(part)] = part
+    return content

@@ -70,9 +70,9 @@ class LocalFolder(StoreFolder):
             return file.read(most_bytes)
 
     @contextlib.contextmanager
-    def reading(self, name: str, size: int | None, *, direct: bool = False) -> Iterator[OpenFile]:
+    def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator[OpenFile]:
         with self.explain("read", name), contextlib.closing(open_to_read(self.locate(name), direct)) as file:
-            if size is not None and file.size() != size:
+            if file.size() != size:
                 raise self.wrong_size(name, file.size(), size)
             yield file
 
