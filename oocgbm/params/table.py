@@ -266,7 +266,7 @@ class Table:
     chunk_rows: int | None = Role.STORE(None, or_auto(integer(1)))
     """The number of rows in a tile, which is one file of the store. It is rounded up as the format needs."""
     chunk_features: int | None = Role.STORE(None, or_auto(integer(1)))
-    """The number of features in a tile, which is one file of the store. It is rounded up as the format needs."""
+    """The number of dense features of one width in a tile, which is one file of the store."""
     overwrite: bool = Role.STORE(False, BOOLEAN)
     """Replace the store if it exists already."""
     append: Literal["rows", "columns"] | None = Role.STORE(None, kinds.APPEND)
