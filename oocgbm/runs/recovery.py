@@ -9,7 +9,6 @@ from oocgbm.errors import ParameterError
 from oocgbm.runs.session import Session
 from oocgbm.runtime.faults import DamagedCache, Mismatch, UncheckedRounds
 from oocgbm.runtime.progress import log
-from oocgbm.streaming.bins import Places
 from oocgbm_kernels import DeviceError, DeviceMemoryError
 
 Result = TypeVar("Result")
@@ -118,10 +117,7 @@ class Recovery:
         if fault.feature is None:
             return finding
         store = self._session.spec.data.store
-        group = int(Places.of_store(store.features).groups_of([fault.feature])[0])
-        tiles = "tile" if len(store.block_starts) == 2 else "tiles from"
-        name = store.features.names[fault.feature]
-        return f"{finding}, at feature {name!r} (group {group} of the {tiles} {store.tile_path(0, group)})"
+        return f"{finding}, at feature {store.features.names[fault.feature]!r} of {store.path}"
 
     def _describe_saved(self) -> str:
         checkpoints = self._session.checkpoints

@@ -63,11 +63,12 @@ class BinPage:
     def pack_columns(self, contents: PageContents, columns: np.ndarray, row_ranges: np.ndarray, adds: bool) -> None:
         """Writes `contents` in `row_ranges`, [ranges, 2]. `columns`, COLUMN [ranges, features], says from where."""
         columns["target_bit"] = contents.first_bits & 255
-        word_starts, strips = contents.word_starts(), len(self.groups)
-        tables = self._device.put(np.concatenate([word_starts, contents.widths, row_ranges.ravel()], dtype=np.int32))
-        widths, ranges = tables[len(word_starts) :][:strips], tables[len(word_starts) + strips :].reshape(-1, 2)
+        # One upload takes three tables. The ranges come first, since a GPU loads them in aligned pairs.
+        parts, split = [row_ranges.ravel(), contents.widths, contents.word_starts()], row_ranges.size + len(self.groups)
+        tables = self._device.put(np.concatenate(parts, dtype=np.int32))
+        ranges, widths = tables[: row_ranges.size].reshape(-1, 2), tables[row_ranges.size : split]
         most_rows = int((row_ranges[:, 1] - row_ranges[:, 0]).max())
-        packing = Packing(self._device.put(columns), tables, widths, ranges, most_rows, adds)
+        packing = Packing(self._device.put(columns), tables[split:], widths, ranges, most_rows, adds)
         self._device.kernels.pack_columns(packing, self.for_kernels)
 
     def route_rows(self, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:

@@ -66,7 +66,7 @@ class ChunkShelves:
             self.replace(shelf for shelf in self._shelves if shelf not in damage)
         return list(damage.values())
 
-    def diagnose(self, numbers: np.ndarray) -> str:
+    def diagnose(self, numbers: Sequence[int]) -> str:
         """Says why chunks from the shelves of these `numbers` reached the GPU damaged. Drops the damaged shelves."""
         shelves = [self._shelves[number] for number in numbers]
         sound = f"{shelves[0].chunks.describe(0)}, or a chunk after it, is sound in RAM, but reached the GPU damaged"

@@ -76,8 +76,8 @@ class Pager:
         self.load_bytes, self.load_chunks = plan.read_ring.slot_bytes, chunks_in_load(plan.read_ring.slot_bytes)
         self._copies = device.new_copy_queue()
         self._free = deque(_Slot(device.empty(plan.gpu_ring.slot_bytes, np.uint8)) for _ in range(plan.gpu_ring.slots))
-        self._sums = device.zeros(_CHECKS_AT_ONCE, np.int64) if not device.is_host else None
-        self._unchecked: list[tuple[ChunkShelves, np.ndarray, int]] = []
+        self._sums = device.zeros(_CHECKS_AT_ONCE, np.int64)
+        self._unchecked: list[tuple[ChunkShelves, list[int], int]] = []
         """For each recent load from RAM: its shelves, their numbers, and the right word sum of its checksums."""
 
     @contextlib.contextmanager
@@ -163,24 +163,29 @@ class Pager:
         """Waits until the chunks of `fetch` are on the GPU, and checks them."""
         if not fetch.copied:
             return
-        load, kernels, from_disk, from_ram = fetch.load, self.device.kernels, fetch.from_disk, fetch.from_ram
-        # Waiting for the checksums of every load would slow a scan from RAM by a quarter. So they are only added up.
-        expected = int(from_ram.checksums().view(np.uint32).sum()) if len(load.in_ram) else 0
         fetch.copied.synchronize()
-        if len(load.in_ram):
-            found = kernels.checksum_ranges(load.buffer, from_disk.nbytes + from_ram.offsets, from_ram.sizes)
-            assert self._sums is not None
-            kernels.add_word_sums(found.view(np.uint32)[None], 1, None, self._sums[len(self._unchecked) :][:1])
-            self._unchecked.append((load.shelves, np.unique(load.shelf_numbers[load.in_ram]), expected))
-            if len(self._unchecked) == _CHECKS_AT_ONCE:
-                self._check_copies_from_ram()
-        if len(load.on_disk):
-            found = kernels.checksum_ranges(load.buffer, from_disk.offsets, from_disk.sizes)
-            for index in np.flatnonzero(from_disk.checksums() != self.device.get(found))[:1].tolist():
-                # If the file itself is damaged, reading it again with a check raises an error that names it.
-                ((block, numbers, _),) = from_disk.take(slice(index, index + 1)).by_block()
-                from_disk.store.read_chunks(block, numbers, np.empty(from_disk.sizes[index], np.uint8))
-                raise Mismatch(f"{from_disk.describe(index)} is sound on disk, but reached the GPU damaged")
+        if len(fetch.load.in_ram):
+            self._note_copy_from_ram(fetch)
+        if len(fetch.load.on_disk):
+            self._check_copy_from_disk(fetch.from_disk, fetch.load.buffer)
+
+    def _check_copy_from_disk(self, chunks: Chunks, buffer: Buffer) -> None:
+        found = self.device.kernels.checksum_ranges(buffer, chunks.offsets, chunks.sizes)
+        for index in np.flatnonzero(chunks.checksums() != self.device.get(found))[:1].tolist():
+            # If the file itself is damaged, reading it again with a check raises an error that names it.
+            ((block, numbers, _),) = chunks.take(slice(index, index + 1)).by_block()
+            chunks.store.read_chunks(block, numbers, np.empty(chunks.sizes[index], np.uint8))
+            raise Mismatch(f"{chunks.describe(index)} is sound on disk, but reached the GPU damaged")
+
+    def _note_copy_from_ram(self, fetch: _Fetch) -> None:
+        """Adds up the checksums of the chunks that came from RAM. Waiting for them would slow a scan by a quarter."""
+        load, chunks, kernels = fetch.load, fetch.from_ram, self.device.kernels
+        found = kernels.checksum_ranges(load.buffer, fetch.from_disk.nbytes + chunks.offsets, chunks.sizes)
+        kernels.add_word_sums(found.view(np.uint32).reshape(1, -1), 1, None, self._sums[len(self._unchecked) :][:1])
+        numbers, expected = set(load.shelf_numbers[load.in_ram].tolist()), chunks.checksums().view(np.uint32).sum()
+        self._unchecked.append((load.shelves, sorted(numbers), int(expected)))
+        if len(self._unchecked) == _CHECKS_AT_ONCE:
+            self._check_copies_from_ram()
 
     def _check_copies_from_ram(self) -> None:
         if not self._unchecked:

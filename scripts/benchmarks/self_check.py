@@ -13,7 +13,7 @@ import oocgbm
 from oocgbm.params import Params
 from oocgbm.runtime.devices import choose_device
 from oocgbm.scan import row_tables as rows
-from oocgbm.streaming.arrivals import Arrivals
+from oocgbm.streaming.pager import Pager
 from oocgbm.streaming.row_state import RowArray
 from oocgbm.trees import export as tree_export
 from oocgbm_kernels.cuda.compiler import load_kernel
@@ -62,7 +62,7 @@ def _round_seconds(data: oocgbm.Dataset, params: dict[str, Any], rounds: int, ke
     def without_sums(file_name: str, name: str, defines: tuple[str, ...] = ()) -> Callable[..., None]:
         return load_kernel(file_name, name, (*defines, "WITHOUT_WORD_SUMS"))
 
-    steps = [(RowArray, "_runs"), (Arrivals, "note"), (tree_export, "_check_totals")]
+    steps = [(RowArray, "_runs"), (Pager, "_note_copy_from_ram"), (tree_export, "_check_totals")]
     with contextlib.ExitStack() as switched_off:
 
         def switch(env: Any) -> None:
