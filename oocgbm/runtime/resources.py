@@ -25,8 +25,8 @@ _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _NUMA_NODES = Path("/sys/devices/system/node")
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia")
 _SHARE_OF_FREE_MEMORY = 0.75
-# What one feature takes in a store's feature table, in a run's layouts and look-up tables, and in a model.
-_BYTES_PER_STORED_FEATURE, _BYTES_PER_USED_FEATURE, _BYTES_PER_MODEL_FEATURE = 220, 200, 100
+# What one feature takes in a run's lists, look-up tables and temporary arrays, and more for each model's scores.
+_BYTES_PER_USED_FEATURE, _BYTES_PER_MODEL_FEATURE = 64, 16
 # Up to this much memory for features counts as the interpreter's own, and not against `host_memory`.
 _UNCOUNTED_BYTES = 64 << 20
 
@@ -97,7 +97,8 @@ def memory_of_features(tables: Sequence[FeatureTable], models: int) -> int:
 
     `tables` are those of the run's stores, with the training store's first, and `models` is the number of models.
     """
-    stored = sum(len(table) * _BYTES_PER_STORED_FEATURE + table.edges.nbytes for table in tables)
+    # Stores with equal feature tables share one.
+    stored = sum(table.nbytes for table in set(tables))
     used = len(tables[0]) * (_BYTES_PER_USED_FEATURE + models * _BYTES_PER_MODEL_FEATURE)
     return max(stored + used - _UNCOUNTED_BYTES, 0)
 

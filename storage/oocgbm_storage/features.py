@@ -148,6 +148,12 @@ class FeatureTable:
     def __repr__(self) -> str:
         return f"FeatureTable({len(self)} features, {len(self.sparse_features)} sparse)"
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the names and arrays. The categories and the cached properties are not counted."""
+        arrays = (getattr(self, field) for field in ("names", "edges", "edge_offsets", *NUMBER_FIELDS))
+        return sum(array.nbytes for array in arrays)
+
     def edges_of(self, feature: int) -> np.ndarray:
         return self.edges[self.edge_offsets[feature] : self.edge_offsets[feature + 1]]
 

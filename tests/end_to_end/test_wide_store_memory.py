@@ -16,7 +16,8 @@ def least_of(refusal):
     return int(re.search(r"the least that would do is host_memory=(\d+)MB", str(refusal.value))[1])
 
 
-def test_prediction_asks_for_the_memory_of_the_features(tmp_path):
+def test_prediction_asks_for_the_memory_of_the_features(tmp_path, monkeypatch):
+    monkeypatch.setattr("oocgbm.runtime.resources._UNCOUNTED_BYTES", 0)
     table = np.zeros((2, FEATURES), np.float32)
     table[1, -1] = 1
     path = tmp_path / "store"
