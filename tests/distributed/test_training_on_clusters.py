@@ -149,11 +149,11 @@ def test_a_dask_array_is_binned_and_trained_on_the_workers(client):
 
 def test_a_workers_error_is_the_message_of_one_machine(client, tmp_path):
     oocgbm.build_store(mixed_table(900, 6, seed=3), tmp_path / "store", QUIET | {"chunk_rows": 128})
-    chunk = sorted(tmp_path.glob("store/bins-*/c/0/5/0"))[0]
+    chunk = sorted(tmp_path.glob("store/bins-*/c/0/5"))[0]
     chunk.write_bytes(chunk.read_bytes()[::-1])
     messages = []
     for used in (None, client):
-        with pytest.raises(oocgbm.StoreError, match="c/0/5/0") as error:
+        with pytest.raises(oocgbm.StoreError, match="c/0/5") as error:
             oocgbm.train(ON_CPU, oocgbm.Dataset(tmp_path / "store"), 3, client=used)
         messages.append(str(error.value))
     assert messages[0] == messages[1]

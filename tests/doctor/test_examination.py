@@ -19,7 +19,7 @@ if devices := sys.modules.get("oocgbm.runtime.devices"):
     from simulated_gpu import SimulatedGpu
     gpus = [SimulatedGpu(), SimulatedGpu()]
     gpus[0].get = lambda buffer: buffer | 4
-    gpus[0].kernels.checksum_strips = lambda *_: os.kill(os.getpid(), 9)
+    gpus[0].kernels.checksum_ranges = lambda *_: os.kill(os.getpid(), 9)
     devices._open_gpu = lambda gpu_id, *_: gpus[gpu_id]
 """
 
@@ -70,7 +70,7 @@ def test_a_path_that_is_no_folder_is_refused(tmp_path):
 
 def test_a_damaged_store_is_a_fault(tmp_path):
     Sample.random(rows=20_000).write(tmp_path / "store")
-    for chunk in (tmp_path / "store").glob("bins-*/c/0/0/0"):
+    for chunk in (tmp_path / "store").glob("bins-*/c/0/0"):
         chunk.unlink()
     _, findings = examine_disk(tmp_path / "store", Params())
     assert (findings[0].level, findings[0].text[-10:]) == ("fault", "is missing")
@@ -79,7 +79,7 @@ def test_a_damaged_store_is_a_fault(tmp_path):
 def test_aliased_memory_and_wrong_checksums_are_caught(monkeypatch):
     device = SimulatedGpu()
     one_buffer = device.empty(512, np.uint64)
-    monkeypatch.setattr(device.kernels, "checksum_strips", lambda buffer, starts, sizes: sizes)
+    monkeypatch.setattr(device.kernels, "checksum_ranges", lambda buffer, starts, sizes: sizes)
     assert not checksums_agree(device)
     monkeypatch.setattr("oocgbm.doctor.probes._PATTERN_BYTES", 4096)
     monkeypatch.setattr(device, "empty", lambda *_: one_buffer)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from oocgbm import ParameterError
 from oocgbm.planning.planner import make_plan
+from oocgbm.streaming.places import Places
 from oocgbm.streaming.plan import COPIED_BINS, Budgets, Job, TableShape, Tier
 
 MB, GB = 10**6, 10**9
@@ -35,18 +36,25 @@ def cell_starts(groups, bins):
     return np.arange(groups + 1) * bins * 32
 
 
-def table_of(rows, widths, block_rows, state, *, segments=1, live_share=1.0, tile_groups=8, grows_trees=True):
-    """Each segment of rows ends in a short block."""
+def table_of(rows, widths, block_rows, state, *, segments=1, live_share=1.0, entries=0, grows_trees=True):
+    """Each segment of rows ends in a short block. A group stands for 8-bit features, and a row has `entries`."""
     ends = [rows * segment // segments for segment in range(segments + 1)]
     starts = np.unique(np.concatenate([*map(np.arange, ends, ends[1:], [block_rows] * segments), [rows]]))
     live = np.random.default_rng(rows).random(len(starts) - 1) < live_share
     live[len(live) // 2] = True
-    return TableShape(starts, live, widths, tile_groups, state, grows_trees)
+    places = Places(
+        np.arange(len(widths)), 256 * np.arange(len(widths)), widths, len(widths) + np.arange(99 * (entries > 0))
+    )
+    live_rows, longest = int(np.diff(starts)[live].sum()), int(np.diff(starts)[live].max())
+    sizes = {"dense_bytes": live_rows * int(widths.sum()), "entry_bytes": 4 * int(entries * live_rows)}
+    chunks = int(live.sum()) * (int(widths.sum()) * min(longest, 1024) // 1024 + len(places.sparse))
+    largest = longest * (4 * min(entries, 16) if entries >= 1 else 1)
+    return TableShape(starts, live, places, state, grows_trees, **sizes, chunks=chunks, largest_chunk=largest)
 
 
 def job_of(tables, trees=1, leaves=31, bins=256):
-    groups = len(tables[0].group_widths)
-    layout = (cell_starts(groups, bins), None, groups, 600 * groups, 8 * 32 * groups * bins)
+    groups = len(tables[0].group_widths) + 3 * bool(len(tables[0].places.sparse))
+    layout = (cell_starts(groups, bins), None, 32 * bins, groups, 600 * groups, 8 * 32 * groups * bins)
     return Job(tuple(tables), *layout, bins > 256, trees, leaves, survey_slots=0, scans_rarely=False)
 
 
@@ -64,25 +72,32 @@ def jobs(draw):
     # A segment of features ends in a narrow group.
     widths = np.full(groups, 32, np.int32)
     widths[[one_of(-1, groups // 2), -1]] = one_of(4, 20, 32)
-    options = {"segments": one_of(1, 3), "live_share": one_of(1, 0.5, 0), "tile_groups": one_of(1, 8, 100)}
+    entries = one_of(0, 0, 0.01, 60)
+    widths = widths[: one_of(0, groups)] if entries else widths
+    options = {"segments": one_of(1, 3), "live_share": one_of(1, 0.5, 0), "entries": entries}
     tables = [table_of(rows, widths, block_rows, training_state(trees), **options)]
     for _ in range(one_of(0, 1, 3)):
         size, state = max(rows // one_of(4, 100), 1), {"scores": 8 * trees}
-        tables.append(table_of(size, widths, block_rows * one_of(1, 4), state, grows_trees=False))
+        tables.append(table_of(size, widths, block_rows * one_of(1, 4), state, entries=entries, grows_trees=False))
     job = job_of(tables, trees, leaves, bins)
 
-    growth = one_of("plain", "look-ahead", "working features", "working rows")
+    growth = one_of("plain", "narrowed", "look-ahead", "working features", "working rows")
     if growth == "working rows":
-        sample = table_of(rows // 20 + 1, widths[:0], block_rows, training_state(trees), tile_groups=1)
-        tables = (replace(tables[0], grows_trees=False), *tables[1:], replace(sample, copied_widths=widths))
+        sample = table_of(rows // 20 + 1, widths[:0], block_rows, training_state(trees))
+        sample = replace(sample, copied_widths=widths, copied_entry_bytes=tables[0].entry_bytes // 16)
+        tables = (replace(tables[0], grows_trees=False), *tables[1:], sample)
         return replace(job, tables=tables, scans_rarely=True)
     if growth == "plain":
         return job
     copied = widths[-(groups // 50 + 1) :]
+    copying = replace(tables[0], copied_widths=copied, copied_entry_bytes=tables[0].entry_bytes // 50)
+    if growth == "narrowed":
+        first = replace(one_of(copying, tables[0]), keeps_pages=one_of(False, True), is_cached=one_of(True, False))
+        return replace(job, tables=(first, *tables[1:]), tree_share=one_of(0.02, 0.9), most_trees=one_of(None, 1))
     return replace(
         job,
-        tables=(replace(tables[0], copied_widths=copied), *tables[1:]),
-        copied_cell_starts=cell_starts(len(copied), bins),
+        tables=(copying, *tables[1:]),
+        copied_cell_starts=cell_starts(max(len(copied), 1), bins),
         survey_slots=2 * min(leaves, 128),
         scans_rarely=growth == "working features",
     )
@@ -102,10 +117,14 @@ def check_coverage(table):
     shape = table.shape
     assert [block for span in table.span_blocks for block in span] == np.flatnonzero(shape.live_blocks).tolist()
     assert min(table.span_rows) > 0
-    shelves = table.shelf_tiers.shape[1]
+    shelves = table.has_pages.shape[1]
     assert (shelves - 1) * table.shelf_groups < len(shape.group_widths) <= shelves * table.shelf_groups
     rows = int(np.diff(shape.block_starts)[shape.live_blocks].sum())
-    assert sum(table.bin_bytes(tier) for tier in Tier) == rows * int(shape.group_widths.sum())
+    assert sum(table.bin_bytes(tier) for tier in Tier) == rows * int(shape.group_widths.sum()) + shape.entry_bytes
+    assert min(table.chunk_bytes.values()) >= 0
+    assert all(table.chunk_bytes[tier] <= room for tier, room in table.chunk_room.items())
+    assert shape.is_cached or table.bin_bytes(Tier.DISK) == shape.stored_bytes
+    assert 0 <= table.copied_entry_room <= shape.copied_entry_bytes
     for name, size in shape.arrays.items():
         assert sum(table.array_bytes(tier, [name]) for tier in Tier) == rows * size
 
@@ -113,12 +132,14 @@ def check_coverage(table):
 def check_pages(plan, table, on_gpu):
     """Any `page_groups` groups can be asked for together, so the widest must fit."""
     page = room_of(max(table.span_rows), np.sort(table.shape.group_widths)[::-1][: table.page_groups])
-    if table.bin_bytes(Tier.HOST) or table.bin_bytes(Tier.DISK):
-        for ring in [plan.read_ring] + [plan.gpu_ring] * on_gpu:
-            assert ring.slots >= 2
-            assert page <= ring.slot_bytes
-    elif on_gpu:
-        assert room_of(table.shape.block_rows, table.shape.group_widths[:1]) <= plan.read_ring.slot_bytes
+    assert table.has_pages.all() or page <= plan.pack_bytes
+    # Splitting rows packs strips of one word.
+    assert room_of(max(table.span_rows), np.array([4])) <= plan.pack_bytes
+    if plan.job.narrows and table is plan.tables[0]:
+        assert room_of(max(table.span_rows), np.sort(table.shape.group_widths)[-1:]) <= plan.pack_bytes
+    for ring in [plan.read_ring] + [plan.gpu_ring] * on_gpu:
+        assert ring.slots >= 1
+        assert table.shape.largest_chunk <= ring.slot_bytes
     if table.shape.grows_trees:
         assert plan.trees_at_once * max(table.span_rows) < 2**31
 
@@ -137,14 +158,16 @@ def allocated_bytes(plan, on_gpu):
     for table in plan.tables:
         shape, rows = table.shape, max(table.span_rows)
         for tier in Tier:
-            held[tier] += table.bin_bytes(tier) + table.array_bytes(tier, shape.arrays)
+            held[tier] += table.chunk_room.get(tier, 0) + table.array_bytes(tier, shape.arrays)
+        held[Tier.DEVICE] += table.packed_bytes + table.copied_entry_room
+        held[Tier.DEVICE] += plan.read_ring.slot_bytes * (table.copied_entry_room < shape.copied_entry_bytes)
         for name, size in shape.arrays.items():
             if (table.array_tiers[name] != Tier.DEVICE).any():
                 page = table.copied_page_groups * int(shape.copied_widths.max(initial=0))
                 held[Tier.DEVICE] += rows * (page if name == COPIED_BINS else size)
     listed = plan.trees_at_once * max(max(table.span_rows) for table in plan.tables if table.shape.grows_trees)
     held[Tier.DEVICE] += 12 * listed + plan.histogram_bytes + plan.job.layout_bytes
-    held[Tier.DEVICE] += plan.gpu_ring.slots * plan.gpu_ring.slot_bytes
+    held[Tier.DEVICE] += plan.gpu_ring.slots * plan.gpu_ring.slot_bytes + plan.pack_bytes
     held[Tier.HOST] += plan.read_ring.slots * plan.read_ring.slot_bytes + plan.metric_bytes + plan.transfer_bytes
     return (held[Tier.DEVICE], held[Tier.HOST]) if on_gpu else (0, held[Tier.DEVICE] + held[Tier.HOST])
 
@@ -187,10 +210,11 @@ def plan_of(rows, groups, block_rows, gpu_bytes, host_bytes):
     return make_plan(job_of([table]), Budgets(gpu_bytes, host_bytes, 16, 12))
 
 
-def test_what_fits_is_resident_and_needs_no_ring():
+def test_what_fits_is_resident_as_pages_and_needs_only_a_small_ring():
     plan = plan_of(400_000, 1_600, 16_384, 24 * GB, 8 * GB)
     assert plan.tables[0].bin_bytes(Tier.DEVICE) == 400_000 * 1_600 * 32
-    assert plan.gpu_ring.slots == 0
+    assert plan.tables[0].has_pages.all()
+    assert plan.gpu_ring.slots * plan.gpu_ring.slot_bytes + plan.pack_bytes < 24 * GB / 200
 
 
 def test_800_gb_of_wide_bins_fill_both_memories():

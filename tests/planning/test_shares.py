@@ -17,11 +17,14 @@ GB = 10**9
 
 
 def shares(offers, *, rows=1000, blocks=100, groups=100, **settings):
-    """Each worker's groups or blocks, of a store that is only a shape."""
+    """Each worker's groups of 32 features, or its blocks, of a store that is only a shape."""
     store = Mock(Store, rows=rows * blocks, features=make_features([256] * 32 * groups))
     store.block_starts = np.arange(blocks + 1) * rows
-    division = divide(Workload.from_params(Params.parse(settings), [Table(store, [RowRange(0, store.rows)])]), offers)
-    return [len(share.groups or share.rows[0][::rows]) for share in division.shares.values()], division.by_features
+    store.feature_bytes = np.full(32 * groups, float(store.rows))
+    tables = [Table(store, [RowRange(0, store.rows)])]
+    division = divide(Workload.from_params(Params.parse(settings), tables, np.arange(32 * groups)), offers)
+    owned = [share.features[::32] if share.features else share.rows[0][::rows] for share in division.shares.values()]
+    return list(map(len, owned)), division.by_features
 
 
 def cpu(memory=1000 * GB, speed=1e9):

@@ -10,9 +10,9 @@ import oocgbm
 from long_runs import PARAMS, ROUNDS, Job, before_round, flip_bit, once
 from oocgbm.params import Params
 from oocgbm.runtime.devices import check_device
+from oocgbm.streaming.chunk_shelves import ChunkShelves
 from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.streaming.plan import Tier
-from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels import DeviceError
 from oocgbm_kernels.records import NODE_SEARCH
 from oocgbm_storage import Store, StoreError
@@ -42,6 +42,10 @@ def device(paging_device):
 
 def tight(job, settings):
     return least_budgets(PARAMS | {"device_type": settings["device_type"]}, oocgbm.Dataset(job.store))
+
+
+def first_tile(store, block, feature):
+    return store.describe_chunk(block, store.find_chunks(block, [feature]).chunks[0]).rpartition(" in ")[2]
 
 
 def healed_fault(booster, expected):
@@ -82,16 +86,20 @@ def test_histograms_that_stay_wrong_end_the_run_with_a_checkpoint(job, settings,
     with monkeypatch.context() as patches, pytest.raises(DeviceError, match="has 3 rounds") as failure:
         job.train(settings, spoil_histograms(patches, device))
     assert f"the self-check failed on {device.name}" in str(failure.value)
-    assert str(Store.open(job.store).tile_path(0, 0)) in str(failure.value)
+    assert first_tile(Store.open(job.store), 0, 0) in str(failure.value)
     job.assert_resumes(settings["checkpoint_dir"], 3)
 
 
 def damage_tile(data, tier):
-    """Flips a bit in the first strip of a shelf, and returns its tile."""
+    """Flips a bit at the start of a shelf, of pages on the device or of chunks in RAM. Returns how errors name it."""
     cache = data._cache
-    shelf = [shelf for shelf in cache._buffers if shelf.tier == tier][-1]
-    flip_bit(cache.device, cache._buffers[shelf], 77)
-    return str(cache.store.tile_path(shelf.blocks.start, shelf.groups.start))
+    if tier == Tier.HOST:
+        shelf = list(cache.chunks)[-1]
+        flip_bit(cache.device, shelf.buffer, 77)
+        return shelf.chunks.describe(0)
+    shelf, buffer = list(cache.pages.buffers.items())[-1]
+    flip_bit(cache.device, buffer, 77)
+    return f"{first_tile(cache.store, shelf.blocks.start, 32 * shelf.groups.start)}, or a chunk packed with it,"
 
 
 @pytest.mark.parametrize(("interval", "redone_from"), [(0, 5), (3600, 1)], ids=["checkpoint", "final model"])
@@ -153,15 +161,15 @@ def test_flipped_bits_in_copied_bins_are_healed(job, settings, device, monkeypat
 def test_a_page_that_is_damaged_between_the_ram_cache_and_the_gpu(
     job, settings, device, monkeypatch, first_round, is_lasting
 ):
-    settings, host_shelf = settings | {"gpu_memory": tight(job, settings)["gpu_memory"]}, TileCache.host_shelf
+    settings, in_ram = settings | {"gpu_memory": tight(job, settings)["gpu_memory"]}, ChunkShelves.in_ram
     flip, in_flight = flip_bit if is_lasting else once(flip_bit), []
 
-    def damaging(cache, span, group):
-        in_flight.append(copy := host_shelf(cache, span, group).copy())
-        flip(device, copy, int(cache.strip_starts[span, group]) + 77)
+    def damaging(*arguments):
+        in_flight.append(copy := in_ram(*arguments).copy())
+        flip(device, copy, 77)
         return copy
 
-    start = before_round(first_round, lambda: monkeypatch.setattr(TileCache, "host_shelf", damaging))
+    start = before_round(first_round, lambda: monkeypatch.setattr(ChunkShelves, "in_ram", damaging))
     finding = rf"by round {first_round}: .*{re.escape(str(job.store))}.* is sound in RAM, but reached the GPU damaged"
     if not is_lasting:
         assert re.search(finding, healed_fault(job.train(settings, start), job.expected()))
@@ -174,15 +182,16 @@ def test_a_page_that_is_damaged_between_the_ram_cache_and_the_gpu(
 @only_gpus
 @pytest.mark.parametrize("is_lasting", [False, True])
 def test_a_page_that_reaches_the_gpu_damaged(job, settings, device, monkeypatch, is_lasting):
-    settings, read_strips = settings | tight(job, settings), Store.read_strips
+    settings, read_chunks = settings | tight(job, settings), Store.read_chunks
     flip = flip_bit if is_lasting else once(flip_bit)
 
-    def damaging(store, block, group, outs, check=True, **options):
-        read_strips(store, block, group, outs, check=check, **options)
+    def damaging(store, block, chunks, out, check=True, **options):
+        size = read_chunks(store, block, chunks, out, check=check, **options)
         if not check:
-            flip(device, outs[0])
+            flip(device, out)
+        return size
 
-    start = before_round(4, lambda: monkeypatch.setattr(Store, "read_strips", damaging))
+    start = before_round(4, lambda: monkeypatch.setattr(Store, "read_chunks", damaging))
     if not is_lasting:
         assert "reached the GPU damaged" in healed_fault(job.train(settings, start), job.expected())
         return

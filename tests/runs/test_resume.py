@@ -85,13 +85,13 @@ def test_a_resume_reads_the_store_at_most_once(tmp_path, paging_device, mode, mo
     stop_at_once.before_iteration = True
     params["device_type"] = paging_device
     tight = least_budgets(params, data)
-    reads, read_strips = [], Store.read_strips
+    reads, read_chunks = [], Store.read_chunks
 
-    def note_read(store, block, first_group, outs, **options):
-        reads.extend((block, first_group + index) for index in range(len(outs)))
-        read_strips(store, block, first_group, outs, **options)
+    def note_read(store, block, chunks, out, **options):
+        reads.extend((block, chunk) for chunk in chunks)
+        return read_chunks(store, block, chunks, out, **options)
 
-    monkeypatch.setattr(Store, "read_strips", note_read)
+    monkeypatch.setattr(Store, "read_chunks", note_read)
     with pytest.raises(Crash) as crash:
         oocgbm.train(params | saving | tight, oocgbm.Dataset(tmp_path / "store"), 13, callbacks=[stop_at_once])
     (report,) = crash.value.args

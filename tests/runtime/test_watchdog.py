@@ -97,7 +97,7 @@ def test_python_calls_are_watched(entry, next_message, tmp_path):
 @posix_only
 def test_a_read_that_never_returns_ends_the_command(tmp_path):
     Sample.random().write(tmp_path)
-    chunk = next(tmp_path.glob("bins-*/c/0/0/0"))
+    chunk = next(tmp_path.glob("bins-*/c/0/0"))
     chunk.unlink()
     os.mkfifo(chunk)
     result = launch("verify", tmp_path, "watchdog_timeout=3", "watchdog_action=exit")

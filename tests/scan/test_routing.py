@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oocgbm.scan.routing import Router
-from oocgbm.streaming.bins import PageRequest, Places
+from oocgbm.streaming.places import Places
 from oocgbm.trees.nodes import UNSEARCHED, Node
 from oocgbm_kernels.records import ONE_CATEGORY
 from oocgbm_storage import MISSING_NONE
@@ -26,7 +26,7 @@ def route(columns, parents, device_type, **settings):
         rows, router = scanner.rows, Router(scanner.rows.device, scanner.rows.features, scanner.bins)
         rows.start_trees(batch)
         steps = router.steps(parents(rows.features), batch.trees, 7)
-        with scanner.bins.pages([PageRequest(0, step.groups) for step in steps]) as pages:
+        with scanner.bins.pages([step.request(0) for step in steps]) as pages:
             router.apply(steps, pages, rows.state["nodes"].load(0), rows.state["nodes"].sums(0))
         rows.verify()
         return nodes_of_rows(scanner)
@@ -61,8 +61,9 @@ def test_rows_pass_through_nested_splits_and_stay_in_a_node_without_one(device_t
 def router_with_a_feature_in_each_group(page_groups):
     """Feature f has 4 bits, from bit 8 f of group f on."""
     features = SimpleNamespace(bits=np.full(4, 4), nan_bins=np.zeros(4, int), missing=np.full(4, MISSING_NONE))
-    places = Places(np.array([0, 256 + 8, 512 + 16, 768 + 24]), np.array([32, 32, 32, 4]))
-    return Router(None, features, SimpleNamespace(places=places, page_groups=page_groups))
+    places = Places(np.arange(4), np.array([0, 256 + 8, 512 + 16, 768 + 24]), np.array([32, 32, 32, 4]))
+    pages = SimpleNamespace(places=places, page_groups=page_groups)
+    return Router(None, features, SimpleNamespace(narrowed=lambda _: pages))
 
 
 def test_the_splits_of_one_level_share_pages_in_the_order_of_their_groups():

@@ -1,68 +1,140 @@
-"""A cache that is given another plan makes the new shelves from those in memory."""
+"""A cache holds what its plan says, notices damage, and under another plan reuses the bins that it has."""
 
-import contextlib
-from dataclasses import replace
+import re
 
 import numpy as np
 import pytest
 
-from oocgbm.params import Params
-from oocgbm.planning.design import design_run
-from oocgbm.planning.workload import Table, Workload
-from oocgbm.runtime.devices import choose_device
-from oocgbm.selection import RowRange
-from oocgbm.streaming.plan import Budgets, Ring, Tier
-from oocgbm.streaming.reader import StripReader
+from long_runs import flip_bit
+from oocgbm.runtime.faults import DamagedCache
+from oocgbm.streaming.plan import Tier
 from oocgbm.streaming.tile_cache import TileCache
-from oocgbm.streaming.traffic import Traffic
-from store_samples import MIXED_BINS, Sample
+from paging import BLOCK_ROWS, PLACES, Paging, write_sample
 
-BLOCK_ROWS, BLOCKS, GROUPS = 256, 12, 7
-ROWS = BLOCKS * BLOCK_ROWS - 5
+ROOMY = {"spare_bytes": 10**8}
+
+
+@pytest.fixture(scope="module")
+def twelve_blocks(tmp_path_factory):
+    return write_sample(tmp_path_factory.mktemp("tall") / "store", rows=12 * BLOCK_ROWS)
 
 
 @pytest.fixture
-def change_plan(tmp_path, paging_device):
-    """Takes blocks to a span, groups to a shelf and tiers to deal in turn. Gives the share of the store it read."""
-    store = Sample.random(ROWS, MIXED_BINS * 3).write(tmp_path / "store", chunk_rows=BLOCK_ROWS, chunk_features=100)
-    device = choose_device(Params.parse({"device_type": paging_device}))
-    budgets = Budgets(None if device.is_host else 10**8, 10**8, 2, device.kernels.row_list_bytes)
-    plan = design_run(Workload.from_params(Params.parse(), [Table(store, [RowRange(0, ROWS)])]), budgets).plan
-    plan, cache = replace(plan, read_ring=Ring(2, GROUPS * BLOCK_ROWS * 32)), TileCache(store, device)
-
-    def change(span_blocks, shelf_groups, tiers):
-        spans = [range(first, first + span_blocks) for first in range(0, BLOCKS, span_blocks)]
-        shelf_tiers = np.resize(np.array(tiers, np.uint8), (len(spans), -(-GROUPS // shelf_groups)))
-        cuts = {"span_blocks": spans, "shelf_groups": shelf_groups, "shelf_tiers": shelf_tiers}
-        on_disk = {name: np.full(len(spans), Tier.DISK, np.uint8) for name in plan.tables[0].array_tiers}
-        held, traffic = cache.held_bytes(Tier.DEVICE), Traffic()
-        device.reset_peak()
-        cache.adopt(replace(plan.tables[0], **cuts, array_tiers=on_disk))
-        with contextlib.closing(StripReader(device, plan, False, traffic)) as reader:
-            if paging_device == "cuda" and not hasattr(device, "gpu_id"):
-                pages = 2 * span_blocks * BLOCK_ROWS * shelf_groups * 32 * (not cache.is_on_device)
-                assert device.peak_bytes <= max(held, cache.plan.bin_bytes(Tier.DEVICE)) + pages
-            cache.load(reader, traffic)
-            device.synchronize()
-        cache.verify(1)  # against the store's checksums
-        return traffic.bytes_from_disk / store.nbytes
-
-    with device.activate():
-        yield change
+def tall(device, twelve_blocks):
+    return Paging(device, *twelve_blocks)
 
 
-def test_shelves_change_tier_and_shape_without_a_read(change_plan, paging_device):
-    if paging_device == "cpu":
+def share_read(paging, **plan):
+    """Changes the plan, and returns the share of the store that loading read.
+
+    Packing reads a little more than the pages hold, since narrow features share their chunks with those of other pages.
+    """
+    device, held = paging.device, paging.cache.held_bytes(Tier.DEVICE)
+    device.reset_peak()
+    with paging.under(**plan) as bins:
+        read = paging.traffic.bytes_from_disk
+        if not device.is_host and not hasattr(device, "gpu_id"):
+            assert paging.peak_of_adoption <= max(held, paging.plan.bin_bytes(Tier.DEVICE)) + paging.plan.spare_bytes
+        paging.assert_pages(bins)
+    paging.cache.verify()
+    return read / paging.store.nbytes
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_the_same_plan_again_reads_nothing(mixed, place):
+    share_read(mixed, **PLACES[place])
+    held = list(map(mixed.cache.held_bytes, Tier))
+    assert share_read(mixed, **PLACES[place]) == 0
+    assert list(map(mixed.cache.held_bytes, Tier)) == held
+
+
+@pytest.mark.parametrize(("on_device", "in_ram"), [(0.2, 0.5), (0.7, 0.1), (0.5, 0.5), (0.05, 0)])
+def test_each_tier_is_filled_closely_within_its_room_and_from_all_over_the_store(tall, on_device, in_ram):
+    with tall.under(on_device=on_device, in_ram=in_ram):
+        for tier, room in tall.plan.chunk_room.items():
+            assert 0.85 * room <= tall.cache.held_bytes(tier) <= room
+            blocks = [block for shelf in tall.cache.chunks if shelf.tier == tier for block in shelf.chunks.blocks]
+            assert set(np.array(blocks) // 3) == ({0, 1, 2, 3} if room else set())
+        ids = np.concatenate([shelf.chunks.ids for shelf in tall.cache.chunks])
+        assert len(set(ids)) == len(ids)
+
+
+def test_pages_change_shape_without_a_read(tall):
+    assert share_read(tall, pages=[True], span_blocks=2, shelf_groups=4) == pytest.approx(1, 0.05)
+    assert share_read(tall, pages=[True], span_blocks=3, shelf_groups=7, **ROOMY) == 0
+    assert share_read(tall, pages=[True], span_blocks=2, shelf_groups=5, **ROOMY) == 0
+
+
+def test_shelves_change_tier_and_shape_without_a_read(tall):
+    if tall.device.is_host:
         pytest.skip("the CPU has one tier of memory")
-    gpu, ram = Tier.DEVICE, Tier.HOST
-    assert change_plan(2, 4, [gpu, ram, ram]) == pytest.approx(1, 0.01)
-    assert change_plan(2, 4, [ram, gpu, ram]) == 0
-    assert change_plan(3, 7, [ram, gpu]) == 0
-    assert change_plan(2, 5, [ram, ram, gpu]) == 0
+    plan = {"in_ram": 1, **ROOMY}
+    assert share_read(tall, pages=[True, False, False], span_blocks=2, shelf_groups=4, **plan) == pytest.approx(1, 0.05)
+    assert share_read(tall, pages=[False, True, False], span_blocks=2, shelf_groups=4, **plan) == 0
+    assert share_read(tall, pages=[False, True], span_blocks=3, shelf_groups=7, **plan) == 0
+    assert share_read(tall, pages=[False, False, True], span_blocks=2, shelf_groups=5, **plan) == 0
 
 
-def test_what_is_not_in_memory_or_has_no_room_to_move_is_read(change_plan):
-    assert change_plan(1, 7, [Tier.DEVICE, Tier.DEVICE, Tier.DEVICE, Tier.DISK]) == pytest.approx(3 / 4, 0.01)
-    assert change_plan(2, 7, [Tier.DEVICE]) == pytest.approx(1 / 2, 0.01)
-    # A plan that is all on the device has no pages whose room could be borrowed.
-    assert 0 < change_plan(3, 7, [Tier.DEVICE]) <= 0.51
+@pytest.mark.parametrize("place", ["device", "host"])
+def test_pages_are_packed_from_the_chunks_in_memory_which_then_go(tall, place):
+    first = share_read(tall, **PLACES[place])
+    assert first + share_read(tall, pages=[True], **ROOMY) == pytest.approx(1, abs=0.05 * (first == 0))
+    assert not list(tall.cache.chunks)
+
+
+def test_what_is_not_in_memory_or_has_no_room_to_move_is_read(tall):
+    assert share_read(tall, pages=[True, True, True, False], span_blocks=1, shelf_groups=7) == pytest.approx(
+        3 / 4, 0.02
+    )
+    assert share_read(tall, pages=[True], span_blocks=2, shelf_groups=7) == pytest.approx(1 / 2, 0.02)
+    assert 0 < share_read(tall, pages=[True], span_blocks=3, shelf_groups=7) <= 0.51
+
+
+@pytest.mark.parametrize("place", ["pages", "device", "mixed"])
+def test_a_run_on_other_features_is_not_served_those_of_the_last(mixed, place):
+    for usable in (np.arange(0, 312, 2), np.arange(1, 312, 2), np.arange(100), None):
+        share_read(mixed, **PLACES[place], usable=usable, **ROOMY)
+        assert mixed.cache.held_bytes(Tier.HOST) <= mixed.plan.chunk_room[Tier.HOST]
+        if place != "mixed":
+            share_read(mixed, **PLACES[place], usable=usable)
+            assert mixed.traffic.bytes_scanned == 0
+
+
+def test_a_smaller_plan_gives_memory_back(mixed):
+    share_read(mixed, **PLACES["device"])
+    assert share_read(mixed, on_device=0.3) < 0.05
+    assert 0 < mixed.cache.held_bytes(Tier.DEVICE) <= 0.3 * mixed.store.nbytes
+
+
+def test_only_idle_caches_are_emptied(dense, mixed):
+    for paging in (dense, mixed):
+        share_read(paging, **PLACES["mixed"])
+    mixed.cache.in_use = True
+    TileCache.empty_idle()
+    assert share_read(mixed, **PLACES["mixed"]) == 0
+    assert not any(map(dense.cache.held_bytes, Tier))
+    assert share_read(dense, **PLACES["mixed"]) > 0.3
+
+
+@pytest.mark.parametrize("kind", ["page", "sparse chunk", "dense chunk"])
+def test_a_shelf_that_changes_on_the_device_is_named_and_it_alone_is_read_again(mixed, kind):
+    cache, plan = mixed.cache, PLACES["pages" if kind == "page" else "device"]
+    share_read(mixed, **plan)
+    if kind == "page":
+        buffer, name = next(iter(cache.pages.buffers.values())), str(mixed.store.path)
+    else:
+        shelf = list(cache.chunks)[0 if kind == "sparse chunk" else -1]
+        buffer, name = shelf.buffer, shelf.chunks.describe(0)
+    flip_bit(mixed.device, buffer)
+    memory = "RAM" if mixed.device.is_host else "GPU memory"
+    with pytest.raises(DamagedCache, match=f"{re.escape(name)}.* has changed in {memory}$"):
+        cache.verify()
+    share_read(mixed, **plan)
+    assert mixed.traffic.bytes_from_disk == pytest.approx(len(buffer), rel=0.15 if kind == "page" else 0)
+
+
+def test_damage_is_still_found_after_the_pages_have_changed_shape(tall):
+    share_read(tall, pages=[True])
+    flip_bit(tall.device, next(iter(tall.cache.pages.buffers.values())))
+    with tall.under(pages=[True], span_blocks=3, shelf_groups=2, **ROOMY), pytest.raises(DamagedCache):
+        tall.cache.verify()
