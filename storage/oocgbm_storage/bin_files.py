@@ -9,7 +9,7 @@ import numpy as np
 
 from oocgbm_storage.dense_layout import DensePlan
 from oocgbm_storage.journal import Journal
-from oocgbm_storage.layout import TILE_BYTES
+from oocgbm_storage.layout import TILE_BYTES, split_range
 from oocgbm_storage.sparse_layout import ENTRY_BYTES, SparsePlan
 
 
@@ -24,6 +24,10 @@ class BinArray:
 
     def has_row(self, row: int) -> bool:
         return 0 <= row - self.plan.layout.first_row < self.plan.layout.rows
+
+    def own(self, features: np.ndarray) -> slice:
+        """Return the slice of the ascending `features` that lie in the array's feature segment."""
+        return slice(*features.searchsorted([self.segment.start, self.segment.stop]).tolist())
 
     def tile(self, row: int, slab: int) -> "Tile":
         """Return the tile of `slab` in the block that has this row of the row segment."""
@@ -85,6 +89,11 @@ class BinFiles:
     def block_of(self, row: int) -> range:
         start = row - row % self.block_rows
         return range(start, min(start + self.block_rows, self.rows))
+
+    def cut(self, rows: range) -> Iterator[tuple[range, range]]:
+        """Yield each block that `rows` touch, with those of `rows` that lie in it."""
+        for _, start, stop in split_range(rows.start, rows.stop, self.block_rows):
+            yield self.block_of(start), range(start, stop)
 
     def shared_blocks(self, rows: range) -> list[range]:
         """Return the blocks that have some of `rows`, and other rows too."""

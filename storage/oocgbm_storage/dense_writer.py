@@ -1,95 +1,105 @@
-"""Writes one tile of dense features, from rectangles of its features and rows."""
+"""Hands the packed columns of dense features to their tiles, and decides where the parts of columns wait."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 import numpy as np
 
-from oocgbm_storage.bin_files import Tile
-from oocgbm_storage.checksums import checksum
+from oocgbm_storage.bin_files import BinArray, Tile
 from oocgbm_storage.dense_layout import DenseLayout
-from oocgbm_storage.fragments import Fragment, PatchReader
-from oocgbm_storage.packing import flat_steps, paste_columns
+from oocgbm_storage.dense_tile import DenseTileWriter, add_patch
+from oocgbm_storage.feature_runs import run_heads
+from oocgbm_storage.fragments import Fragment
+from oocgbm_storage.layout import TILE_BYTES, split_range
+from oocgbm_storage.packing import bytes_of_rows
 from oocgbm_storage.tile_output import TileOutput
 
-# A tile is put together in steps that read about this much of each patch, if memory allows.
-_USUAL_READ_BYTES = 2 << 20
+# For less than this of each tile, threads spend longer passing the GIL around than they save.
+_LEAST_THREADED_BYTES = 128 << 10
+
+# The first of a tile's features, some rows of its block, and their packed columns.
+_Rectangle = tuple[int, range, np.ndarray]
 
 
-def add_patch(fragment: Fragment, tile: Tile, first: int, rows: range, packed: np.ndarray) -> None:
-    """Save the packed columns of the tile's features from its `first` on, in these `rows` of its block."""
-    fragment.add(tile, packed.size, flat_steps(packed), first, len(packed), rows.start, len(rows))
+class DenseWriter:
+    """Writes the dense features of a `BinWriter`, in about `memory` bytes.
 
-
-class DenseTileWriter:
-    """Writes one dense tile, and publishes it when all its cells have come. Each feature's rows must come in order.
-
-    Whole columns go straight into the file. Parts of columns wait in `buffer`, if the caller has set that, or else in a
-    fragment, from which the columns are put together in `memory` bytes.
+    `fragments` take the rows of the blocks that other writers share, by each block's first row.
     """
 
-    def __init__(self, output: TileOutput, tile: Tile, memory: int) -> None:
-        self.tile, self.layout = tile, cast(DenseLayout, tile.array.plan.layout)
-        self.shape = len(self.layout.features_in(tile.slab)), self.layout.column_bytes
-        self.cells_left = self.shape[0] * self.layout.block_rows
-        self.buffer: np.ndarray | None = None
-        self.fragment = Fragment(output.files.journal)
-        self._output, self._memory = output, memory
-        self._checksums = np.zeros(len(tile.chunks), np.uint64)
-        self._is_in_file = np.zeros(self.shape[0], bool)
+    def __init__(self, output: TileOutput, fragments: Mapping[int, Fragment], threads: int, memory: int) -> None:
+        self._output, self._files, self._fragments = output, output.files, fragments
+        layouts = ((array, array.plan.layout) for array in self._files.arrays)
+        self._arrays = {array: layout for array, layout in layouts if isinstance(layout, DenseLayout)}
+        self._open_tiles: dict[Tile, DenseTileWriter] = {}
+        # If a block does not fit, then the memory serves better for putting its tiles together in few, large reads.
+        first_block = (layout for layout in self._arrays.values() if layout.first_row == 0)
+        block_bytes = sum(layout.features * layout.column_bytes for layout in first_block)
+        self._free_bytes = memory * 3 // 4 if block_bytes <= memory * 3 // 4 else 0
+        threads = max(min(threads, (memory - self._free_bytes) // (TILE_BYTES // 2)), 1)
+        self._thread_bytes = (memory - self._free_bytes) // threads
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-write") if threads > 1 else None
 
-    def goes_straight(self, features: int, rows: range) -> bool:
-        """Return whether this many features in `rows` are whole chunks, which need not wait for other cells."""
-        is_uncut = self.layout.features_per_checksum == 1 or features == self.shape[0]
-        return is_uncut and len(rows) == self.layout.block_rows
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        while self._open_tiles:
+            self._open_tiles.popitem()[1].fragment.discard()
 
-    def add(self, first: int, rows: range, packed: np.ndarray) -> None:
-        """Take the packed columns of the tile's features from its `first` on, in these `rows` of its block."""
-        if self.goes_straight(len(packed), rows):
-            self._write(first, packed)
-        elif self.buffer is not None:
-            paste_columns(self.buffer[first : first + len(packed)], packed, rows, self.layout.bits)
-        else:
-            add_patch(self.fragment, self.tile, first, rows, packed)
-        self.cells_left -= len(packed) * len(rows)
-        if self.cells_left == 0:
-            self.finish(self.fragment.readers(self.tile))
-            self.fragment.discard()
+    def add(self, rows: range, features: np.ndarray, packed: np.ndarray, bits: int) -> None:
+        """Take the packed columns of ascending `features`, which all have `bits` bits, in `rows`."""
+        shares: dict[Tile, tuple[range, list[_Rectangle]]] = {}
+        for array in (array for array, layout in self._arrays.items() if layout.bits == bits):
+            parts = [(block, part) for block, part in self._files.cut(rows) if array.has_row(block.start)]
+            for slab, first, chosen in _slab_runs(array, features) if parts else ():
+                for block, part in parts:
+                    inner = range(part.start - block.start, part.stop - block.start)
+                    rectangle = first, inner, packed[chosen, bytes_of_rows(part, bits, rows.start)]
+                    shares.setdefault(array.tile(block.start, slab), (block, []))[1].append(rectangle)
+        jobs = [functools.partial(_add_each, self._open(tile, *share), share[1]) for tile, share in shares.items()]
+        is_large = len(jobs) > 1 and packed.size >= len(jobs) * _LEAST_THREADED_BYTES
+        for _ in (self._pool.map if self._pool and is_large else map)(operator.call, jobs):
+            pass
+        for tile in shares:
+            if tile in self._open_tiles and self._open_tiles[tile].cells_left == 0:
+                buffer = self._open_tiles.pop(tile).buffer
+                self._free_bytes += 0 if buffer is None else buffer.size
 
-    def finish(self, patches: Sequence[PatchReader]) -> None:
-        """Write the columns that are not yet in the file, from the buffer or else from `patches`, and publish it."""
-        patches = sorted(patches, key=lambda reader: reader.patch.first_row)
-        sharing = self.layout.features_per_checksum
-        step = min(self._memory // 2, len(patches) * _USUAL_READ_BYTES) // (sharing * self.shape[1])
-        step = max(step, 1) * sharing if self.buffer is None else self.shape[0]
-        bounds = np.flatnonzero(np.diff(self._is_in_file, prepend=True, append=True))
-        for start, stop in bounds.reshape(-1, 2).tolist():
-            for first in range(start, stop, step):
-                last = min(first + step, stop)
-                self._write(
-                    first, self._gather(patches, first, last) if self.buffer is None else self.buffer[first:last]
-                )
-        self._output.publish(self.tile, self._checksums)
+    def _open(self, tile: Tile, block: range, rectangles: Sequence[_Rectangle]) -> Callable[..., None]:
+        """Return the function that takes these `rectangles` of a tile. They wait in memory if the tile fits there."""
+        if block.start in self._fragments:
+            return functools.partial(add_patch, self._fragments[block.start], tile)
+        if tile not in self._open_tiles:
+            self._open_tiles[tile] = DenseTileWriter(self._output, tile, self._thread_bytes)
+        writer = self._open_tiles[tile]
+        size = writer.shape[0] * writer.shape[1]
+        must_wait = not all(writer.goes_straight(len(packed), rows) for _, rows, packed in rectangles)
+        if must_wait and writer.buffer is None and writer.fragment.size == 0 and size <= self._free_bytes:
+            writer.buffer = np.zeros(writer.shape, np.uint8)
+            self._free_bytes -= size
+        return writer.add
 
-    def _gather(self, patches: Sequence[PatchReader], first: int, stop: int) -> np.ndarray:
-        columns = np.zeros((stop - first, self.shape[1]), np.uint8)
-        for reader in patches:
-            patch = reader.patch
-            low, high = max(first, patch.first_feature), min(stop, patch.first_feature + patch.features)
-            if low < high:
-                packed = reader.read((high - low) * (patch.size // patch.features)).reshape(high - low, -1)
-                rows = range(patch.first_row, patch.first_row + patch.rows)
-                paste_columns(columns[low - first : high - first], packed, rows, self.layout.bits)
-        return columns
 
-    def _write(self, first: int, columns: np.ndarray) -> None:
-        layout = self.layout
-        is_shared = layout.features_per_checksum > 1
-        checksums = layout.checksums_of(columns) if is_shared else list(map(checksum, columns))
-        self._checksums[first // layout.features_per_checksum :][: len(checksums)] = checksums
-        with self._output.open(self.tile, layout.tile_bytes) as file:
-            offset = first * layout.column_bytes
-            for content in flat_steps(columns):
-                file.write(offset, content)
-                offset += len(content)
-        self._is_in_file[first : first + len(columns)] = True
+def _slab_runs(array: BinArray, features: np.ndarray) -> Iterator[tuple[int, int, slice]]:
+    """Yield the runs of `features` that are neighbours in a slab of a dense array.
+
+    Each is given as the slab, the place of the run's first feature in it, and the run as a slice of `features`.
+    """
+    own = array.own(features)
+    positions = array.plan.features.searchsorted(features[own] - array.segment.start)
+    tile_features = cast(DenseLayout, array.plan.layout).tile_features
+    heads = run_heads(positions - np.arange(len(positions))).tolist()
+    for head, end in itertools.pairwise([*heads, len(positions)]):
+        position = int(positions[head])
+        shift = own.start + head - position
+        for slab, start, stop in split_range(position, position + end - head, tile_features):
+            yield slab, start % tile_features, slice(start + shift, stop + shift)
+
+
+def _add_each(add: Callable[..., None], rectangles: Sequence[_Rectangle]) -> None:
+    for rectangle in rectangles:
+        add(*rectangle)

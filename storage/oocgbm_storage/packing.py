@@ -11,7 +11,9 @@ import numpy as np
 from oocgbm_storage.layout import ceil_divide
 
 # NumPy is fastest on arrays that fit the processor's cache.
-STEP_BYTES = 256 << 10
+_STEP_BYTES = 256 << 10
+# Copying this much costs more than a system call.
+_LONG_COLUMN_BYTES = 64 << 10
 
 
 def bytes_of_rows(rows: range, bits: int, origin: int = 0) -> slice:
@@ -27,7 +29,7 @@ def pack_columns(bins: np.ndarray, bits: int, first_row: int) -> np.ndarray:
     rows_per_byte = 8 // bits
     lead, rows = first_row % rows_per_byte, bins.shape[1]
     packed = np.empty((len(bins), ceil_divide(lead + rows, rows_per_byte)), np.uint8)
-    step = max(STEP_BYTES // (lead + rows), 1)
+    step = max(_STEP_BYTES // (lead + rows), 1)
     for first in range(0, len(bins), step):
         some = bins[first : first + step]
         cells, width = np.zeros((len(some), packed.shape[1] * rows_per_byte), np.uint8), bits
@@ -58,7 +60,7 @@ def find_entries(
     units = packed.view("<u2") if bits == 16 else packed
     rows_per_unit, top = max(8 // bits, 1), (1 << bits) - 1
     blanks = (omitted_bins * (np.iinfo(units.dtype).max // top)).astype(units.dtype)
-    step = max(STEP_BYTES // rows_per_unit // units.shape[1], 1)
+    step = max(_STEP_BYTES // rows_per_unit // units.shape[1], 1)
     for first in range(0, len(units), step):
         some = units[first : first + step]
         columns, places = np.divmod(np.flatnonzero(some != blanks[first : first + step, None]), units.shape[1])
@@ -75,7 +77,7 @@ def find_entries(
 
 def flat_steps(packed: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the bytes of `packed` in order, as a few contiguous arrays. Only short columns are copied."""
-    step = len(packed) if packed.flags.c_contiguous else max(STEP_BYTES // packed.shape[1], 1)
-    step = step if packed.flags.c_contiguous or step > 4 else 1
+    step = 1 if packed.shape[1] >= _LONG_COLUMN_BYTES else _STEP_BYTES // packed.shape[1]
+    step = len(packed) if packed.flags.c_contiguous else step
     for first in range(0, len(packed), step):
         yield np.ascontiguousarray(packed[first : first + step]).reshape(-1)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from oocgbm_storage.array_index import finish_dense, finish_sparse
-from oocgbm_storage.bin_files import BinArray, BinFiles, Tile, WrittenTile
+from oocgbm_storage.array_index import IndexWriter
+from oocgbm_storage.bin_files import BinArray, BinFiles, WrittenTile
 from oocgbm_storage.bin_writer import USUAL_MEMORY, BinWriter
 from oocgbm_storage.dense_layout import DensePlan, plan_dense
 from oocgbm_storage.errors import StoreError
@@ -46,16 +46,16 @@ class SegmentWriter(BinWriter):
         arrays = [BinArray(number, path, *plans[number]) for number, path in enumerate(paths)]
         known = table.bits, table.num_bins, table.omitted_bin
         files = BinFiles(transaction.journal, arrays, rows, block_rows, features, *known)
-        self._indexes = list(map(_Index, arrays))
+        self._indexes = [IndexWriter(transaction, array) for array in arrays]
         super().__init__(files, range(rows), self.accept, threads=threads, memory=memory, drafts=False)
 
     def accept(self, written: WrittenTile) -> None:
-        self._indexes[written.array].add(written)
+        self._indexes[written.array].add(*written[1:])
 
     def finish(self) -> list[list[BinEntry]]:
         """Complete the arrays, and return the manifest's entries for those of each feature segment."""
         self.finish_files()
-        entries = [(index.array.segment, index.finish(self._transaction)) for index in self._indexes]
+        entries = [(index.array.segment, index.finish()) for index in self._indexes]
         return [[entry for owner, entry in entries if owner == segment] for segment in self._segments]
 
     def _plan(
@@ -80,31 +80,3 @@ class SegmentWriter(BinWriter):
             raise StoreError(
                 f"no space for a store at {folder.path}: its bins take {needed:,} bytes, and {free:,} are free"
             )
-
-
-class _Index:
-    """Collects the checksums, and for sparse features the counts, of one array's tiles."""
-
-    def __init__(self, array: BinArray) -> None:
-        layout = array.plan.layout
-        self.array = array
-        self._is_written = np.zeros((layout.blocks, layout.slabs), bool)
-        self._checksums = np.zeros((layout.blocks, layout.chunks), "<u8")
-        self._counts = np.zeros(self._checksums.shape if isinstance(array.plan, SparsePlan) else 0, "<u4")
-
-    def add(self, written: WrittenTile) -> None:
-        chunks = Tile(self.array, written.block, written.slab).chunks
-        self._checksums[written.block, chunks.start : chunks.stop] = written.checksums
-        if written.counts is not None:
-            self._counts[written.block, chunks.start : chunks.stop] = written.counts
-        self._is_written[written.block, written.slab] = True
-
-    def finish(self, transaction: Transaction) -> BinEntry:
-        path, plan = self.array.path, self.array.plan
-        for block, _ in np.argwhere(~self._is_written)[:1].tolist():
-            start = plan.layout.first_row + block * plan.layout.block_rows
-            rows = f"{start:,} to {start + plan.layout.block_rows - 1:,}"
-            raise StoreError(f"cannot finish {transaction.folder.path}: some bins of rows {rows} were not written")
-        if isinstance(plan, DensePlan):
-            return finish_dense(transaction, path, plan, self._checksums)
-        return finish_sparse(transaction, path, plan, self._counts, self._checksums)

@@ -1,37 +1,76 @@
-"""Sorts the entries of one block of sparse features, through the disk if need be, and writes their tiles.
+"""Sorts the entries of sparse features block by block, through the disk if need be, and has their tiles written."""
 
-On the way an entry is a *key*: the uint64 `feature << 32 | row in the block << 16 | bin`, which sorts as entries do.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import numpy as np
 
 from oocgbm_storage.bin_files import BinArray, Tile
-from oocgbm_storage.checksums import RunningChecksum, run_checksums
-from oocgbm_storage.fragments import Fragment, PatchReader
-from oocgbm_storage.sparse_layout import ENTRY_BYTES, SparsePlan
+from oocgbm_storage.fragments import Fragment
+from oocgbm_storage.sparse_layout import SparsePlan
+from oocgbm_storage.sparse_tile import least_keys, make_keys, merge_tile, write_tile
 from oocgbm_storage.tile_output import TileOutput
 
-KEY_BYTES = 8
-_FEATURE_SHIFT, _ROW_SHIFT, _FIELD_MASK = 32, 16, 0xFFFF
-# Keys are encoded this many at a time, which fits the processor's cache.
-_STEP_KEYS = 1 << 15
-# A merge holds up to two reads of each patch, their joined copy, and the reads that replace them.
-_COPIES_IN_A_MERGE = 6
-_LEAST_READ_KEYS = 256
+
+class SparseWriter:
+    """Writes the sparse features of a `BinWriter` of these `rows`, in about `memory` bytes.
+
+    `fragments` take the entries of the blocks that other writers share, by each block's first row.
+    """
+
+    def __init__(self, output: TileOutput, rows: range, fragments: Mapping[int, Fragment], memory: int) -> None:
+        self._output, self._rows, self._fragments = output, rows, fragments
+        self._arrays = [array for array in output.files.arrays if isinstance(array.plan, SparsePlan)]
+        self._open_blocks: dict[tuple[BinArray, int], _Block] = {}  # by array and the block's first row
+        # Entries take twice their size while they are sorted.
+        self._merging_bytes, self._free_bytes = memory // 4, memory * 3 // 8
+
+    def close(self) -> None:
+        while self._open_blocks:
+            self._open_blocks.popitem()[1].fragment.discard()
+
+    def add(self, block: range, features: np.ndarray, rows: np.ndarray, bins: np.ndarray) -> None:
+        """Take some entries of `block`, in any order. Their `rows` count from its first."""
+        keys, arrays = make_keys(features, rows, bins), self._arrays_of(block)
+        for array in arrays:
+            segment = array.segment
+            own = keys if len(arrays) == 1 else keys[(features >= segment.start) & (features < segment.stop)]
+            self._open(array, block).add(own)
+        self._free_bytes -= keys.nbytes
+        if self._free_bytes < 0:
+            for waiting in self._open_blocks.values():
+                self._free_bytes += waiting.held_bytes
+                waiting.spill()
+
+    def count(self, block: range, features: np.ndarray, rows: int) -> None:
+        """Note that ascending `features` have all their entries in so many more rows, and write what that completes."""
+        for array in self._arrays_of(block):
+            if (cells := len(features[array.own(features)]) * rows) == 0:
+                continue
+            waiting = self._open(array, block)
+            waiting.cells_left -= cells
+            if waiting.cells_left == 0:
+                self._free_bytes += waiting.held_bytes
+                if block.start in self._fragments:
+                    waiting.spill()
+                else:
+                    waiting.finish(self._output, self._merging_bytes)
+                del self._open_blocks[array, block.start]
+
+    def _arrays_of(self, block: range) -> list[BinArray]:
+        return [array for array in self._arrays if array.has_row(block.start)]
+
+    def _open(self, array: BinArray, block: range) -> "_Block":
+        if (array, block.start) not in self._open_blocks:
+            rows = min(block.stop, self._rows.stop) - max(block.start, self._rows.start)
+            fragment = self._fragments.get(block.start) or Fragment(self._output.files.journal)
+            self._open_blocks[array, block.start] = _Block(
+                array, block.start, len(array.plan.features) * rows, fragment
+            )
+        return self._open_blocks[array, block.start]
 
 
-def make_keys(features: np.ndarray, rows: np.ndarray, bins: np.ndarray) -> np.ndarray:
-    keys = features.astype(np.uint64)
-    for field in (rows, bins):
-        keys <<= _ROW_SHIFT
-        np.bitwise_or(keys, field, out=keys, dtype=np.uint64, casting="unsafe")
-    return keys
-
-
-class SparseBlockWriter:
+class _Block:
     """Collects the entries of one array in the block that starts at `first_row`, in any order.
 
     They wait in memory until the caller has them spilled into `fragment`. The caller also counts down `cells_left`.
@@ -57,7 +96,7 @@ class SparseBlockWriter:
         """Write and publish the block's tiles. A merge of spilled entries takes `memory` bytes."""
         if self.fragment.size == 0:
             for tile, keys in self._take_held():
-                _write_tile(output, tile, len(keys), [keys])
+                write_tile(output, tile, len(keys), [keys])
             return
         self.spill()
         for tile in self._tiles:
@@ -71,92 +110,4 @@ class SparseBlockWriter:
         keys.sort()
         bundles = self._plan.bundles
         firsts = bundles.first_features[bundles.slab_starts[1:-1]] + self._array.segment.start
-        return zip(self._tiles, np.split(keys, keys.searchsorted(_least_keys(firsts))), strict=True)
-
-
-def merge_tile(output: TileOutput, tile: Tile, patches: Sequence[PatchReader], memory: int) -> None:
-    """Write and publish a sparse tile whose entries lie in `patches`, in about `memory` bytes."""
-    step = max(memory // (KEY_BYTES * _COPIES_IN_A_MERGE * max(len(patches), 1)), _LEAST_READ_KEYS)
-    try:
-        _write_tile(output, tile, sum(reader.bytes_left for reader in patches) // KEY_BYTES, _merge(patches, step))
-    except (ValueError, IndexError):
-        # Impossible entries may be damage, which the end of their patch reveals.
-        for reader in patches:
-            while reader.bytes_left:
-                reader.read(step * KEY_BYTES)
-        raise
-
-
-def _merge(patches: Sequence[PatchReader], step: int) -> Iterator[np.ndarray]:
-    """Yield the keys of all `patches` in order, reading `step` keys of a patch at a time."""
-    heads = [np.empty(0, np.uint64)] * len(patches)
-    while any(reader.bytes_left for reader in patches):
-        for index, reader in enumerate(patches):
-            if reader.bytes_left and len(heads[index]) < step:
-                heads[index] = np.concatenate([heads[index], reader.read(step * KEY_BYTES).view(np.uint64)])
-        # No key that is still unread lies below this bound.
-        unfinished = (head[-1] for head, reader in zip(heads, patches, strict=True) if reader.bytes_left)
-        bound = min(unfinished, default=~np.uint64(0))
-        cuts = [head.searchsorted(bound, "right") for head in heads]
-        keys = np.concatenate([head[:cut] for head, cut in zip(heads, cuts, strict=True)])
-        heads = [head[cut:] for head, cut in zip(heads, cuts, strict=True)]
-        keys.sort()
-        yield keys
-
-
-def _write_tile(output: TileOutput, tile: Tile, entries: int, sorted_keys: Iterable[np.ndarray]) -> None:
-    """Write and publish a tile whose `entries` keys come in order, in any number of arrays."""
-    encoder = _Encoder(tile, output.files.num_bins)
-    if entries:
-        steps = (keys[at : at + _STEP_KEYS] for keys in sorted_keys for at in range(0, len(keys), _STEP_KEYS))
-        with output.open(tile, ENTRY_BYTES * entries) as file:
-            offset = 0
-            for content in map(encoder.encode, steps):
-                file.write(offset, content)
-                offset += len(content)
-    output.publish(tile, encoder.checksums, encoder.counts)
-
-
-class _Encoder:
-    """Turns a tile's keys into entries, in order, and keeps each bundle's count and checksum."""
-
-    def __init__(self, tile: Tile, num_bins: np.ndarray) -> None:
-        bundles, chunks = cast(SparsePlan, tile.array.plan).bundles, slice(tile.chunks.start, tile.chunks.stop)
-        self.counts, self.checksums = (np.zeros(len(tile.chunks), dtype) for dtype in (np.uint32, np.uint64))
-        self._least_keys = _least_keys(bundles.first_features[chunks] + tile.array.segment.start)
-        self._bin_bits, self._num_bins = bundles.bin_bits[chunks], num_bins
-        self._last_cell = np.empty(0, np.uint64)
-        self._running = RunningChecksum()  # of the latest bundle, which the next keys may continue
-
-    def encode(self, keys: np.ndarray) -> np.ndarray:
-        """Return the bytes of the entries for the next `keys`."""
-        bins = keys.astype(np.uint16)
-        self._check(keys, bins)
-        first, last = (self._least_keys.searchsorted(keys[[0, -1]], "right") - 1).tolist()
-        some = slice(first, last + 1)
-        counts = np.diff(keys.searchsorted(self._least_keys[some]), append=len(keys))
-        entries = ((keys - np.repeat(self._least_keys[some], counts)) >> _ROW_SHIFT).astype("<u4")
-        entries <<= np.repeat(self._bin_bits[some], counts)
-        entries |= bins
-
-        self.checksums[some] = run_checksums(entries.view(np.uint8), counts * ENTRY_BYTES)
-        if is_continued := self.counts[first] > 0:
-            self._running.update(entries[: counts[0]].data)
-            self.checksums[first] = self._running.intdigest()
-        if last > first or not is_continued:
-            self._running = RunningChecksum(entries[-counts[-1] :].data)
-        self.counts[some] += counts.astype(np.uint32)
-        return entries.view(np.uint8)
-
-    def _check(self, keys: np.ndarray, bins: np.ndarray) -> None:
-        cells = np.concatenate([self._last_cell, keys >> _ROW_SHIFT])
-        for cell in cells[1:][cells[1:] <= cells[:-1]][:1].tolist():
-            raise ValueError(f"feature {cell >> _ROW_SHIFT} has two entries in row {cell & _FIELD_MASK} of a block")
-        self._last_cell = cells[-1:]
-        features = (keys >> _FEATURE_SHIFT).view(np.int64)
-        for at in np.flatnonzero(bins >= self._num_bins[features])[:1]:
-            raise ValueError(f"feature {features[at]} has no bin {bins[at]}")
-
-
-def _least_keys(features: np.ndarray) -> np.ndarray:
-    return features.astype(np.uint64) << _FEATURE_SHIFT
+        return zip(self._tiles, np.split(keys, keys.searchsorted(least_keys(firsts))), strict=True)

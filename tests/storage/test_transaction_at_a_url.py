@@ -94,7 +94,7 @@ def test_a_manifest_never_lists_a_file_that_did_not_arrive(bucket, remote):
                 bucket.delete(name)
 
     bucket.proxy.fault = lose_tiles
-    with pytest.raises(StoreError, match="c/0/0/0 was lost"):
+    with pytest.raises(StoreError, match="c/0/0 was lost"):
         begin(remote("store"), 1).commit()
     assert bucket.names() == []
 

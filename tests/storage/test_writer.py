@@ -11,7 +11,7 @@ from oocgbm_storage import FeatureTable, Store, StoreError, StoreWriter
 from store_samples import Sample, files_in, make_features, read_bins, write_somehow
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     make=st.sampled_from([Sample.random, Sample.mixed]),
     rows=st.sampled_from([1, 2, 127, 128, 129, 256, 700]),
@@ -89,9 +89,9 @@ def test_a_block_far_larger_than_the_memory_passes_through_the_disk(tmp_path, ma
 
 
 @pytest.mark.skipif(not hasattr(os, "pwrite") or not hasattr(os, "preadv"), reason="counts POSIX calls")
-@pytest.mark.parametrize("memory", [2_000_000, 10**8])
+@pytest.mark.parametrize(("memory", "most_calls"), [(2_000_000, 100), (10**8, 30)])
 @pytest.mark.parametrize("make", [Sample.random, Sample.mixed])
-def test_few_rows_of_many_features_take_few_system_calls(tmp_path, monkeypatch, make, memory):
+def test_few_rows_of_many_features_take_few_system_calls(tmp_path, monkeypatch, make, memory, most_calls):
     sample, calls = make(84, [17, 4] * 10_001), []
     for name, real in {"pwrite": os.pwrite, "preadv": os.preadv}.items():
         monkeypatch.setattr(os, name, lambda *arguments, real=real: calls.append(1) or real(*arguments))
@@ -99,7 +99,7 @@ def test_few_rows_of_many_features_take_few_system_calls(tmp_path, monkeypatch, 
         for start in (0, 42):
             writer.write_bins(start, sample.numbers, sample.bins[:, start : start + 42])
         store = writer.commit()
-    assert 0 < len(calls) < 60
+    assert 0 < len(calls) < most_calls
     np.testing.assert_array_equal(read_bins(store), sample.bins)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import xxhash
 
 from oocgbm_storage import FeatureTable, Store
-from oocgbm_storage.array_index import finish_dense, finish_sparse
+from oocgbm_storage.array_index import IndexWriter
+from oocgbm_storage.bin_files import BinArray
 from oocgbm_storage.dense_layout import plan_dense
 from oocgbm_storage.manifest import Manifest, RowSegment
 from oocgbm_storage.sparse_layout import plan_sparse
@@ -47,19 +48,19 @@ class MixedSample:
 
     def write_dense(self, transaction, plan):
         layout, path = plan.layout, transaction.new_part("bins")
-        checksums = [[] for _ in range(layout.blocks)]
+        index = self._index(transaction, path, plan)
         for block, slab in itertools.product(range(layout.blocks), range(layout.slabs)):
             bins = self._block(plan, block)[slab * layout.tile_features :][: layout.tile_features]
             bits = (bins[:, :, None] >> np.arange(layout.bits) & 1).astype(bool).reshape(len(bins), -1)
             columns = np.packbits(bits, axis=1, bitorder="little")
             transaction.write(f"{path}/c/{slab}/{block}", [columns.tobytes().ljust(layout.tile_bytes, b"\0")])
-            for first in range(0, len(columns), layout.features_per_checksum):
-                checksums[block].append(xxhash.xxh3_64_intdigest(columns[first : first + layout.features_per_checksum]))
-        return finish_dense(transaction, path, plan, np.array(checksums, np.uint64))
+            chunks = np.split(columns, range(0, len(columns), layout.features_per_checksum)[1:])
+            index.add(block, slab, np.array(list(map(xxhash.xxh3_64_intdigest, chunks)), np.uint64))
+        return index.finish()
 
     def _write_sparse(self, transaction, plan, spoil):
         layout, bundles, path = plan.layout, plan.bundles, transaction.new_part("entries")
-        counts, checksums = np.zeros((2, layout.blocks, layout.chunks), np.uint64)
+        index = self._index(transaction, path, plan)
         for block in range(layout.blocks):
             bins, chunks = self._block(plan, block), [[] for _ in range(layout.chunks)]
             for line, row in np.argwhere(bins != self.features.omitted_bin[plan.features, None]).tolist():
@@ -69,12 +70,16 @@ class MixedSample:
             for entries, bits in zip(chunks, bundles.bin_bits.tolist(), strict=True) if spoil else ():
                 spoil(entries, bits)
             chunks = [np.array(entries, "<u4").tobytes() for entries in chunks]
-            counts[block] = [len(chunk) // 4 for chunk in chunks]
-            checksums[block] = list(map(xxhash.xxh3_64_intdigest, chunks))
+            counts = np.array([len(chunk) // 4 for chunk in chunks])
+            checksums = np.array(list(map(xxhash.xxh3_64_intdigest, chunks)), np.uint64)
             for slab, (start, stop) in enumerate(itertools.pairwise(bundles.slab_starts)):
                 if any(chunks[start:stop]):
                     transaction.write(f"{path}/tile-{slab}-{block}/c.0", chunks[start:stop])
-        return finish_sparse(transaction, path, plan, counts, checksums)
+                index.add(block, slab, checksums[start:stop], counts[start:stop])
+        return index.finish()
+
+    def _index(self, transaction, path, plan):
+        return IndexWriter(transaction, BinArray(0, path, plan, range(len(self.features))))
 
     def _block(self, plan, block):
         return self.bins[plan.features, plan.layout.first_row + block * plan.layout.block_rows :][
