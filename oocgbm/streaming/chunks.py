@@ -10,6 +10,7 @@ from oocgbm_storage import Store
 from oocgbm_storage.chunks import ChunkPlaces
 
 _NUMBER_BITS = 32
+_MOST_LOCATED = 1 << 16
 
 
 class Located(NamedTuple):
@@ -28,6 +29,20 @@ class Located(NamedTuple):
         if steps.min(initial=0) < 0:
             return cls(*np.unique(places.chunks, return_inverse=True), places)
         return cls(places.chunks[steps > 0], np.cumsum(steps > 0) - 1, places)
+
+
+def distinct_chunks(store: Store, block: int, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the ascending chunks that hold `features`, and for a bundle its first feature and its `bin_bits`."""
+    parts = []
+    # Locating a feature takes 64 bytes for a moment, so millions are not located at once.
+    for some in np.array_split(features, len(features) // _MOST_LOCATED + 1):
+        numbers, chunk_of, places = Located.of(store, block, some)
+        part = np.empty((3, len(numbers)), np.int64)
+        part[0], part[1, chunk_of], part[2, chunk_of] = numbers, some - places.first, places.bits
+        parts.append(part)
+    found = np.concatenate(parts, axis=1)
+    numbers, first_features, bin_bits = found[:, np.unique(found[0], return_index=True)[1]]
+    return numbers, first_features, bin_bits
 
 
 class Chunks(NamedTuple):
@@ -107,7 +122,7 @@ def chunks_by_block(store: Store, blocks: Iterable[int], features: np.ndarray) -
     """Yields, for each of `blocks`, the chunks that hold `features` and are not empty."""
     for _, alike in itertools.groupby(blocks, store.block_kinds.__getitem__):
         first, *others = alike
-        numbers = Located.of(store, first, features).numbers
+        numbers = distinct_chunks(store, first, features)[0]
         for block in (first, *others):
             chunks = Chunks.of(store, [(range(block, block + 1), numbers)])
             yield chunks.take(chunks.sizes > 0)

@@ -11,7 +11,7 @@ import numpy as np
 
 from oocgbm.runtime import progress
 from oocgbm.streaming.bins import BinPage, Entries, PageRequest, Pages
-from oocgbm.streaming.chunks import Chunks, Located, cut_by_size, runs_of_kind
+from oocgbm.streaming.chunks import Chunks, Located, cut_by_size, distinct_chunks, runs_of_kind
 from oocgbm.streaming.pager import Load, Pager
 from oocgbm.streaming.places import GROUP_BITS, WORD_BYTES, PageContents, Places
 from oocgbm.streaming.repacking import PackBuffer, Repacked, columns_in_strips
@@ -217,10 +217,9 @@ class StoredBins:
         """Returns the numbers of the chunks of `block` with these sparse features, and the start of their table."""
         known, key = self._bundles.setdefault(places, {}), (features, int(self._store.block_kinds[block]))
         if key not in known:
-            wanted = places.sparse_within(features)
-            numbers, chunk_of, found = Located.of(self._store, block, wanted)
+            numbers, *facts = distinct_chunks(self._store, block, places.sparse_within(features))
             table = np.zeros(len(numbers), SPARSE_CHUNK)
-            table["first_feature"][chunk_of], table["bin_bits"][chunk_of] = wanted - found.first, found.bits
+            table["first_feature"], table["bin_bits"] = facts
             known[key] = numbers, table
         return known[key]
 
