@@ -16,6 +16,7 @@ from oocgbm_storage.bin_writer import BinWriter
 _LEAST_ZERO = -ZERO_THRESHOLD
 _JUST_ABOVE_LEAST_ZERO = float(np.nextafter(_LEAST_ZERO, 0))
 _STEPS_PER_ENTRY = 8
+_PATCH = 128
 
 
 class SparseBinner:
@@ -65,16 +66,24 @@ class SparseBinner:
 def _find_bins(features: np.ndarray, values: np.ndarray, table: tuple, bins: np.ndarray) -> None:
     """Writes each value's bin: the number of its feature's edges below it, as in `BinLayout`."""
     edges, offsets, nan_bins = table
-    for entry in range(len(bins)):
-        feature, value = np.uint32(features[entry]), np.float64(values[entry])
-        if value != value:
-            bins[entry] = nan_bins[feature]
-            continue
-        value = _JUST_ABOVE_LEAST_ZERO if value == _LEAST_ZERO else value
-        first = place = offsets[feature]
-        candidates = offsets[feature + 1] - first
-        while candidates > 1:
-            half = candidates >> 1
-            place += half * (edges[np.uint64(place + half - 1)] < value)
-            candidates -= half
-        bins[entry] = place - first
+    targets, probes = np.empty(_PATCH), np.empty(_PATCH)
+    places, candidates = np.empty(_PATCH, np.int64), np.empty(_PATCH, np.int64)
+    for start in range(0, len(bins), _PATCH):
+        count, most = min(_PATCH, len(bins) - start), 0
+        for index in range(count):
+            feature, value = np.uint32(features[start + index]), np.float64(values[start + index])
+            targets[index] = _JUST_ABOVE_LEAST_ZERO if value == _LEAST_ZERO else value
+            places[index], candidates[index] = offsets[feature], offsets[feature + 1] - offsets[feature]
+            most = max(most, candidates[index])
+        # All entries take each step of the search together, so that no load waits for another, and nothing branches.
+        while most > 1:
+            for index in range(count):
+                probes[index] = edges[np.uint64(max(places[index] + (candidates[index] >> 1) - 1, 0))]
+            for index in range(count):
+                half = candidates[index] >> 1
+                places[index] += half * (probes[index] < targets[index])
+                candidates[index] -= half
+            most -= most >> 1
+        for index in range(count):
+            feature, is_nan = np.uint32(features[start + index]), targets[index] != targets[index]
+            bins[start + index] = nan_bins[feature] if is_nan else places[index] - offsets[feature]
