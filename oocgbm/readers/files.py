@@ -14,6 +14,7 @@ from oocgbm.files.locations import locate
 from oocgbm.params import Params
 from oocgbm.readers.folders.paths import find_files, find_side_files, key_kinds
 from oocgbm.readers.formats import find_opener
+from oocgbm.readers.pieces import join_parts
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.shard import ColumnMap, Shard
 from oocgbm.readers.source import LOOKING_LIMITS, Batch, ColumnKind, Part, Piece, ReadRules, Schema, Source, Spread
@@ -84,7 +85,7 @@ def open_files(
     recorded = next((shard for shard in text_shards if shard.options), None)
     return Source(
         schema,
-        parts,
+        lambda: join_parts(parts()),
         rows=sum(rows) if len(rows) == len(shards) else None,
         text_bytes=None if rows else sum(sizes),
         is_files=True,
@@ -145,6 +146,10 @@ def _map_columns(
             schema = shard.schema = dataclasses.replace(schema, width=len(names), names=names).with_kinds(kinds)
             _share_names(shard, shards)
         first = first or schema
+        if shards and first.names is None and schema.names is None and first.width == schema.width:
+            shard.columns = dataclasses.replace(shards[-1].columns, origin=str(shard.path))
+            shards.append(shard)
+            continue
         order = first.order_in(schema)
         if shards and np.array_equal(order, shards[-1].columns.order):
             order = shards[-1].columns.order  # one array serves thousands of wide shards
@@ -165,7 +170,7 @@ def _merge_kinds(shards: Sequence[Shard]) -> tuple[Schema, dict[int, str]]:
     found = np.zeros(schema.width, np.uint8)  # a bit for each kind
     for shard in shards:
         if shard.rows != 0:
-            found |= 1 << _kinds_in(shard)
+            found |= 1 << (0 if shard.schema and shard.schema.kinds is None else _kinds_in(shard))
     if not found.any():
         return schema, {}
     kinds = np.empty(schema.width, np.uint8)

@@ -1,5 +1,6 @@
 """Joins pieces of input that are too small for a task, and runs the steps that cut files into pieces on workers."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Generator, Sequence
@@ -31,8 +32,27 @@ def _join(pieces: list[Piece]) -> Piece:
 
 
 def _parts_of_all(pieces: list[Piece], computed: None) -> Generator[Part, None, None]:
-    for piece in pieces:
-        yield from piece.parts(None)
+    def parts() -> Generator[Part, None, None]:
+        for piece in pieces:
+            yield from piece.parts(None)
+
+    return join_parts(parts())
+
+
+def join_parts(parts: Generator[Part, None, None]) -> Generator[Part, None, None]:
+    """Yield `parts`, joining the neighbours that allow it, since every part costs some work for each column."""
+    held: list[Part] = []
+    with contextlib.closing(parts):
+        for part in parts:
+            if held and part.join_key != held[0].join_key:
+                yield held[0].followed_by(held[1:])
+                held = []
+            if part.join_key is None:
+                yield part
+            else:
+                held.append(part)
+    if held:
+        yield held[0].followed_by(held[1:])
 
 
 class Spreader:

@@ -126,6 +126,15 @@ class Part(abc.ABC):
         """
         return None
 
+    @property
+    def join_key(self) -> Any:
+        """None, or what neighbouring parts must share to be read as one. Such a part stays valid for good."""
+        return None
+
+    def followed_by(self, parts: Sequence["Part"]) -> "Part":
+        """Return one part with the rows of this one and then of `parts`, which have the same `join_key`."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
         """Yield all the part's rows in order, in batches that fit `limits` and hold the columns numbered `columns`."""

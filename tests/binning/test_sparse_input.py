@@ -10,11 +10,12 @@ import pytest
 import scipy.sparse
 
 from binning_reference import expected_bins, in_batches, lightgbm_bins, stored_bins, stored_column
-from oocgbm import Dataset
+from oocgbm import Dataset, LGBMClassifier
 from oocgbm.binning.build import bin_source
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.readers import table_memory
+from oocgbm.readers.inputs import open_source
 from piece_samples import small_pieces
 from sparse_samples import assert_twins, sparse_frame, untidy, word_table, write_libsvm
 
@@ -182,6 +183,35 @@ def test_libsvm_in_pieces(binned, tmp_path, shuffle):
     assert_twins(binned(path, bin_construct_sample_cnt=500), dense)
     with small_pieces():
         assert_twins(binned(path, bin_construct_sample_cnt=500, num_threads=2), dense)
+
+
+def test_many_small_libsvm_files_are_read_as_one_part(binned, tmp_path):
+    cuts = np.array_split(np.arange(len(X)), 30)
+    paths = [write_libsvm(tmp_path / f"{number}.svm", X[rows], Y[rows]) for number, rows in enumerate(cuts)]
+    assert len(list(open_source(paths, Params(), header=None).parts())) == 1
+    dense = binned((X, Y))
+    assert_twins(binned(paths), dense)
+    with small_pieces(20_000):
+        assert_twins(binned(paths, num_threads=2), dense)
+    paths[17].write_text("1 3:4\n0 8:1 2:1 8:2\n")
+    with pytest.raises(InputError, match=r"17\.svm, line 2: '8:2' is not a LibSVM entry"):
+        binned(paths)
+
+
+def test_a_frame_that_is_mostly_missing_stays_sparse(binned):
+    values = np.where(X == 0, np.nan, X - 1)
+    store = binned((sparse_frame(values, np.nan), Y))
+    assert_twins(store, binned((values, Y)))
+    np.testing.assert_array_equal(store.features.omitted_bin[41::2], store.features.nan_bins[41::2])
+    np.testing.assert_array_equal(stored_bins(store), expected_bins(store.features, values))
+
+
+def test_estimators_grow_the_trees_of_the_dense_table():
+    labels = (X[:, 0] + np.nan_to_num(X[:, 10:]).sum(axis=1) > 3).astype(int)
+    forms = X, untidy(X, "coo"), sparse_frame(X)
+    models = [LGBMClassifier(n_estimators=3, min_child_samples=3).fit(form, labels) for form in forms]
+    assert len({model.booster_.model_to_string() for model in models}) == 1
+    assert models[0].feature_importances_[10:].any()
 
 
 def test_libsvm_on_a_cluster(binned, tmp_path, client):

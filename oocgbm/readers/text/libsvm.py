@@ -240,7 +240,8 @@ class _Parser:
     def __init__(self, form: LibSvm, request: Request) -> None:
         self._form, self._request = form, request
         asked = np.concatenate([request.numbers, request.texts])
-        self._columns = np.concatenate([asked, np.setdiff1d(np.array(request.rules.verbatim, np.int64), asked)])
+        verbatim = np.unique(np.array(request.rules.verbatim, np.int64))
+        self._columns = np.concatenate([asked, verbatim[~np.isin(verbatim, asked)]])
         self._targets = np.full(int(self._columns.max(initial=0)) + 1, -1, np.int32)
         self._targets[self._columns] = np.arange(len(self._columns))
         self._nan_fill = np.ones(len(self._columns), bool) if 0 in form.spelling.missing_numbers else None

@@ -6,7 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, cast
 
 import numpy as np
 import pyarrow as pa
@@ -190,32 +190,50 @@ class Form(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class TextPart(Part):
-    """The rows in a byte range of a text file."""
+    """The rows in a byte range of a text file, and then those in any `later` ranges of other files."""
 
     byte_range: ByteRange
     form: Form
+    later: tuple[ByteRange, ...] = ()
+
+    @property
+    def join_key(self) -> Any:
+        # A sparse file may have far fewer entries than columns.
+        return self.form if self.form.is_sparse else None
+
+    def followed_by(self, parts: Sequence[Part]) -> Part:
+        ranges = (each for part in cast(Sequence[TextPart], parts) for each in (part.byte_range, *part.later))
+        return dataclasses.replace(self, later=(*self.later, *ranges))
 
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
         request = Request.of(columns, rules, rules.allows_sparse and self.form.is_sparse)
-        wanted_rows = 1 if rules.is_a_look else max(_LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS // max(request.width, 1))
+        parse = self.form.parser(request)
+        for byte_range in self.byte_range, *self.later:
+            yield from self._batches(byte_range, parse, request, limits)
+
+    def _batches(self, byte_range: ByteRange, parse: Parse, request: Request, limits: ReadLimits) -> Iterator[Batch]:
+        wanted_rows = max(_LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS // max(request.width, 1))
+        wanted_rows = 1 if request.rules.is_a_look else wanted_rows
         parsed: list[TextBatch] = []
         rows = size = 0
-        with contextlib.closing(self._parse(request, limits)) as parsing:
+        with contextlib.closing(self._parse(byte_range, parse, request, limits)) as parsing:
             for more in parsing:
                 parsed.append(more)
                 rows, size = rows + len(more.lines), size + more.size + len(more.bad_rows) * _MEMORY_PER_BAD_ROW
                 if rows >= wanted_rows or size >= limits.memory // 8 or not more.lines.size:
                     del more
                     rows = size = 0
-                    yield join_batches(parsed, request, self.byte_range)
+                    yield join_batches(parsed, request, byte_range)
         if parsed:
-            yield join_batches(parsed, request, self.byte_range)
+            yield join_batches(parsed, request, byte_range)
 
     def alone(self, computed: None) -> Generator[Part, None, None]:
         """Yield just this part. The method serves as a `Piece.parts`, which is why it takes the unused `computed`."""
         yield self
 
-    def _parse(self, request: Request, limits: ReadLimits) -> Generator[TextBatch, None, None]:
+    def _parse(
+        self, byte_range: ByteRange, parse: Parse, request: Request, limits: ReadLimits
+    ) -> Generator[TextBatch, None, None]:
         memory = limits.memory // 2
         threads = max(1, min(limits.threads, memory // _LEAST_THREAD_MEMORY))
         row_memory = memory_to_parse(request, 0, rows=1)
@@ -223,9 +241,8 @@ class TextPart(Part):
         half_share = memory // (threads + 1) // 2
         chunk_bytes = max(1, min(_USUAL_CHUNK_BYTES, half_share // request.memory_per_text_byte))
         most_rows = max(1, min(half_share // row_memory, _MOST_CHUNK_CELLS // max(request.dense_cells, 1)))
-        byte_range = self.byte_range._replace(longest=most_record_bytes(limits.memory))
+        byte_range = byte_range._replace(longest=most_record_bytes(limits.memory))
         chunks = read_chunks(byte_range, self.form.syntax, chunk_bytes, most_rows)
-        parse = self.form.parser(request)
         with contextlib.closing(chunks):
             checked = self.form.checked(chunks, request)
             for chunk in checked:

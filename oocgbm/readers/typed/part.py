@@ -113,7 +113,7 @@ class _Request:
             field: np.flatnonzero(is_listed & (fields == field)) for field in set(fields[is_listed].tolist())
         }
         self._others = np.flatnonzero(~is_plain & ~is_listed).tolist()
-        self.fields = np.union1d(fields, layout.fields[self._verbatim])
+        self.fields = np.flatnonzero(np.bincount(np.append(fields, layout.fields[self._verbatim])))
         self.is_copied = len(self._plain) < len(self._columns) or len(self._verbatim) > 0 or rules.will_be_copied
 
     def batch(self, rows: TypedBatch, place: Callable[[int], str], label: Any, weight: Any) -> Batch:
