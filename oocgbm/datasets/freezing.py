@@ -40,6 +40,10 @@ def freeze(
     labels = [Labels(own.targets, own.rows, data._label_classes()) for data, own in zip(datasets, sets, strict=True)]
     classes, renumberings = settle_classes(params, labels, classes_of_model)
     choice = training._column_choice()
+    # The trees of `input_model` may need the edges of any feature.
+    if len(choice.ignored) and not params.input_model:
+        used = np.delete(np.arange(len(store.outline())), choice.ignored)
+        sets = [own._replace(store=own.store.narrowed(used)) for own in sets]
     return TrainingData(list(map(_renumbered, sets, renumberings)), folds, choice.ignored, choice.label_index, classes)
 
 

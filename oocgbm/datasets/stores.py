@@ -137,9 +137,15 @@ def bin_on_the_way(
     return store, lease
 
 
+def _table_checksums(store: Store) -> list[str]:
+    return [file.checksum for file in store.manifest.feature_segments]
+
+
 def _same_features(store: Store, reference: Store) -> bool:
     if (lists := recorded_lists(store)) and recorded_lists(reference) not in ({}, lists):
         return False
+    if _table_checksums(store) == _table_checksums(reference):
+        return True
     # Columns of one kind, such as genotypes, share their edges: only the names show that they were reordered.
     return store.features.same_bins(reference.features) and store.features.names == reference.features.names
 
@@ -201,8 +207,10 @@ def with_bins_of(reference: Store, store: Store, params: Params) -> Store | None
 
     Appending rows to either store may have added bins. Return None if the bins match, or differ for another reason.
     """
+    if input_starts(store) == input_starts(reference) == [0] or _table_checksums(store) == _table_checksums(reference):
+        return None
     old, new = store.features, reference.features
-    if input_starts(store) == input_starts(reference) == [0] or old.same_bins(new) or old.names != new.names:
+    if old.same_bins(new) or old.names != new.names:
         return None
     if recorded_binning(store) != recorded_binning(reference) or recorded_lists(store) != recorded_lists(reference):
         return None

@@ -38,9 +38,14 @@ class StoreFeatures:
             vars(self).pop("_outline", None)
         return self._table
 
+    @property
+    def comes_whole(self) -> bool:
+        """Whether all the edges have been read, or can only be read all at once."""
+        return self._table is not None or not any(isinstance(entry, FeatureFileEntry) for entry in self._entries)
+
     def read_outline(self, with_edges: np.ndarray | None = None) -> FeatureTable:
         """Return the features, with at least the edges of the features `with_edges`."""
-        if self._table is not None or not any(isinstance(f, FeatureFileEntry) for f in self._entries):
+        if self.comes_whole:
             return self.read_table()
         return self._outline.table if with_edges is None else self._outline.with_edges(np.unique(with_edges))
 

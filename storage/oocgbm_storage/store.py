@@ -90,6 +90,8 @@ class Store:
         self.format_version: int = manifest.format_version
 
         self._cache: Cache | None = None
+        self._with_edges: np.ndarray | None = None  # in a view from `narrowed`
+        self._narrowed: Any = None  # the latest such view
         self._uncached_folder = folder
         self._columns = {
             name: [ArrayReader(folder, segment.columns[name]) for segment in segments] for name in self.columns
@@ -111,15 +113,30 @@ class Store:
 
     def __reduce__(self) -> tuple[Callable[..., "Store"], tuple[Any, ...]]:
         """Pickle as the path, so that another process reopens the store, with the same credentials and cache."""
-        return _reopen, (self.folder.path_to_read(""), self.fingerprint, self._cache)
+        return _reopen, (self.folder.path_to_read(""), self.fingerprint, self._cache, self._with_edges)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r}, rows={self.rows}, nbytes={self.nbytes})"
 
     @functools.cached_property
     def features(self) -> FeatureTable:
+        if self._with_edges is not None:
+            return self.outline(self._with_edges)
         with self._reporting_replacement():
             return self._bins.features.read_table()
+
+    def narrowed(self, features: np.ndarray) -> "Store":
+        """Return a view whose `features` have only these features' edges, or this store if that would save little.
+
+        The same features give the same view again.
+        """
+        if (view := self._narrowed) is None or not np.array_equal(view._with_edges, features):
+            if self._bins.features.comes_whole or 2 * len(features) > len(self.outline()):
+                return self
+            view = object.__new__(Store)
+            vars(view).update(vars(self), _with_edges=features, _narrowed=None)
+            self._narrowed = view
+        return view
 
     def outline(self, with_edges: ArrayLike | None = None) -> FeatureTable:
         """Return `features`, but perhaps with only the edges of the features `with_edges`, which saves reading."""
@@ -269,11 +286,11 @@ class Store:
         return False
 
 
-def _reopen(path: Location, fingerprint: str, cache: Cache | None) -> Store:
+def _reopen(path: Location, fingerprint: str, cache: Cache | None, with_edges: np.ndarray | None = None) -> Store:
     store = Store.open(path, cache)
     if store.fingerprint != fingerprint:
         raise StoreError(f"{path} holds another store than the one that this run opened")
-    return store
+    return store if with_edges is None else store.narrowed(with_edges)
 
 
 def _running_totals(sizes: Sequence[int]) -> list[int]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -65,6 +66,24 @@ def test_the_other_columns_are_not_read(frame):
     assert [
         name for name, bins in zip(NAMES, Store.open("part.zarr").features.num_bins, strict=True) if bins > 1
     ] == USED
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs Linux's count of the bytes that a process reads")
+def test_the_bins_and_edges_of_other_columns_are_not_read(client):
+    table = np.random.default_rng(0).random((2048, 1000), np.float32) - 0.3
+    table[table > 0.6] = np.nan
+    oocgbm.build_store((table, ~(table[:, 7] + table[:, 907] < 0.4)), "wide.zarr", {"bin_construct_sample_cnt": 1000})
+    settings = {"use_columns": "Column_7,Column_?07", "valid_rows": "0:1000"}
+    whole = oocgbm.Dataset("wide.zarr")
+    assert whole.feature_num_bin(7) > 200  # This reads all the edges.
+    expected, before = train(whole, **settings).model_to_string(), psutil.Process().io_counters().read_chars
+    data = oocgbm.Dataset("wide.zarr")
+    assert train(data, **settings).model_to_string() == expected
+    # The bins take 2 MB, and so do the edges.
+    assert 20_000 < psutil.Process().io_counters().read_chars - before < 500_000
+    assert train(data, use_columns=[1, 2]).model_to_string() == train(whole, use_columns=[1, 2]).model_to_string()
+    on_workers = oocgbm.train(PARAMS | settings, oocgbm.Dataset(Path("wide.zarr").absolute()), 4, client=client)
+    assert on_workers.model_to_string() == expected
 
 
 def test_cv_and_the_estimators_take_it(frame):
