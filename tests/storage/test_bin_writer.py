@@ -69,6 +69,16 @@ def test_a_damaged_fragment_is_named_and_removed(tmp_path, place, memory):
         assert not path.exists()
 
 
+def test_fragments_at_a_url_give_the_same_store(tmp_path, remote):
+    with SAMPLE.writer(remote("store"), chunk_rows=384) as writer:
+        files = writer.bins.files
+        for block, records in write_ranges(writer, [501], np.random.default_rng(0), memory=20_000).items():
+            writer.accept_tiles(join_fragments(files, files.tiles_of(block), records, 10**6))
+        writer.write_column("label", 0, SAMPLE.labels)
+        store = writer.commit()
+    assert (store.fingerprint, store.verify()) == (SAMPLE.write(tmp_path, chunk_rows=384).fingerprint, [])
+
+
 def test_a_record_comes_back_as_it_was_and_never_damaged(tmp_path):
     journal = Journal(LocalFolder(tmp_path), "journal")
     record = {"text": "a\nb", "deep": [{"odd": np.arange(3, dtype=np.uint8)}, np.eye(2)[:, ::-1], np.zeros((0, 4))]}

@@ -16,7 +16,7 @@ PARAMS = {"label": "y", "chunk_rows": 256, "chunk_features": 20, "bin_construct_
 
 
 def sample_frame(rows=ROWS):
-    """Its packed rows have two whole groups and a narrow one."""
+    """It has features of several widths, and text."""
     values, labels = mixed_table(rows, 8)
     rng = np.random.default_rng(1)
     values = np.column_stack([values, rng.integers(0, 40, (rows, 62))])
