@@ -12,7 +12,7 @@ from oocgbm.errors import ParameterError
 from oocgbm.planning.tiers import fill_tiers
 from oocgbm.runtime.resources import format_bytes
 from oocgbm.selection import runs_of_true
-from oocgbm.streaming.places import WORD_BYTES
+from oocgbm.streaming.places import GROUP_BYTES, WORD_BYTES
 from oocgbm.streaming.plan import (
     COPIED_BINS,
     STRIP_ALIGNMENT,
@@ -174,7 +174,9 @@ class _Planner:
         slot_bytes = min(slot_bytes, self.host_spare // 12) if self.on_gpu else slot_bytes
         if slot_bytes < self.least_slot_bytes:
             return buffers
-        return replace(buffers, ring=Ring(3, slot_bytes - slot_bytes % STRIP_ALIGNMENT))
+        # Coarse sizes let runs with slightly different buffers cut the store alike, and so share their cached pages.
+        step = max(1 << (slot_bytes // 8).bit_length(), STRIP_ALIGNMENT)
+        return replace(buffers, ring=Ring(3, max(slot_bytes - slot_bytes % step, self.least_slot_bytes)))
 
     def _whole_histogram_bytes(self) -> int:
         """Return the bytes of one tree's histograms: one for each leaf, over the features that it grows on."""
@@ -196,7 +198,7 @@ class _Planner:
     def _packed_row_bytes(self, table: TableShape) -> int:
         """Return the bytes that a row of a resident table needs in the buffer that pages are packed into."""
         if len(table.places.sparse) or table.copied_entry_bytes:
-            return max(table.widest_group, 4 * WORD_BYTES)
+            return GROUP_BYTES
         return table.widest_group if self.job.narrows or not table.is_cached else WORD_BYTES
 
     def _pack_bytes(self, buffers: _Buffers) -> int:

@@ -12,6 +12,7 @@ from oocgbm.streaming.plan import COPIED_BINS, GPU_GRANULE, TablePlan, Tier, all
 _HOT_ARRAYS = ("nodes", "gradients", COPIED_BINS)
 # A chunk in memory is listed in the cache's index, and a sparse one in the kernels' tables too.
 _BYTES_PER_CHUNK = 80
+_GOLDEN_RATIO = (5**0.5 + 1) / 2
 
 _Claim = Callable[[Tier, int], int]
 """A function that moves data from the disk to a tier, within the given bytes of room, and returns those it took."""
@@ -102,13 +103,13 @@ class _Placement:
 def _spread(tiers: np.ndarray, sizes: np.ndarray, tier: Tier, room: int) -> int:
     """Change entries of `tiers` from disk to `tier` while their `sizes` fit in `room`, and return the bytes moved.
 
-    The chosen entries are spread evenly, so that during a scan every tier has work all the time.
+    Entries are taken in an order that spreads any number of them evenly, so that during a scan every tier has work all
+    the time. A run with a little less room takes a subset, and so finds its bins in the cache.
     """
-    waiting = np.flatnonzero(tiers == Tier.DISK)
-    total, seen, taken = int(sizes[waiting].sum()), 0, 0
-    for index, size in zip(waiting.tolist(), sizes[waiting].tolist(), strict=True):
-        seen += size
-        if (taken + size) * total <= seen * room:
+    waiting, taken = np.flatnonzero(tiers == Tier.DISK), 0
+    order = waiting[np.argsort(waiting * _GOLDEN_RATIO % 1)]
+    for index, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        if taken + size <= room:
             tiers[index] = tier
             taken += size
     return taken

@@ -20,6 +20,8 @@ from oocgbm_kernels.records import COLUMN, ENTRY_BYTES, SPARSE_CHUNK
 
 # A scan asks for the same few pages of one span after another.
 _RECENT_LOOKUPS = 32
+# A resident store with sparse features lists where each feature lies in each block, if that takes at most this much.
+_MOST_DIRECTORY_BYTES = 16 << 20
 
 
 class _PackStep(NamedTuple):
@@ -68,6 +70,10 @@ class StoredBins:
         self._bundles: weakref.WeakKeyDictionary[Places, dict[tuple[range, int], tuple[np.ndarray, np.ndarray]]]
         self._resident_entries: weakref.WeakKeyDictionary[Places, dict[tuple[range, int], Entries]]
         self._bundles, self._resident_entries = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
+        directory_bytes = COLUMN.itemsize * len(self._store.features) * int(cache.plan.shape.live_blocks.sum())
+        is_small = directory_bytes <= min(_MOST_DIRECTORY_BYTES, cache.plan.shape.entry_bytes // 4)
+        self._has_directory = is_small and self._is_all_packed and cache.plan.is_resident
+        self._directories: dict[int, np.ndarray] = {}
 
     def narrowed(self, features: np.ndarray) -> Pages:
         if self._is_all_packed and (self.places.first_bits_of(features) >= 0).all():
@@ -101,7 +107,7 @@ class StoredBins:
         """Returns the bytes of a page, roughly, for the progress bar."""
         shape, widths = self._plan.shape, self._places_of(request).group_widths
         entries = shape.entry_bytes * len(request.sparse) / len(self._store.features) / shape.rows
-        return int(self._plan.span_rows[request.span] * (int(widths[request.groups].sum()) + entries))
+        return int(self._plan.span_rows[request.span] * (sum(widths[request.groups].tolist()) + entries))
 
     def _page(self, request: PageRequest, steps: _Steps, arrived: Iterator[Load]) -> BinPage:
         span, groups, places, rows = *request[:2], self._places_of(request), self._plan.span_rows[request.span]
@@ -131,6 +137,9 @@ class StoredBins:
 
     def _pack_steps(self, span: int, contents: PageContents) -> Iterator[_PackStep]:
         """Yields the steps that write `contents`: from pages on the device, from dense chunks, and from sparse ones."""
+        if self._has_directory and (columns := self._directory(span).take(contents.features, axis=1))["bits"].all():
+            yield _PackStep(contents, columns, self._row_ranges(span, self._plan.span_blocks[span]), False)
+            return
         is_sparse, is_packed = self._store.features.is_sparse[contents.features], np.zeros(len(contents.features), bool)
         if self._cache.pages.buffers and not is_sparse.all():
             groups, bits = np.divmod(self.places.first_bits_of(contents.features), GROUP_BITS)
@@ -187,9 +196,30 @@ class StoredBins:
         if store.features.is_sparse[features[0]]:
             columns["entries"] = load.chunks.sizes[indices] // ENTRY_BYTES
             columns["fill"] = columns["omitted_bin"] = store.features.omitted_bin[features]
-        starts = store.block_starts[blocks.start : blocks.stop + 1] - self._plan.spans[span].start
-        row_ranges = np.column_stack([starts[:-1], starts[1:]])
-        return _PackStep(contents, columns, row_ranges, adds, load, indices), load.absent_bytes
+        return _PackStep(contents, columns, self._row_ranges(span, blocks), adds, load, indices), load.absent_bytes
+
+    def _row_ranges(self, span: int, blocks: range) -> np.ndarray:
+        starts = self._store.block_starts[blocks.start : blocks.stop + 1] - self._plan.spans[span].start
+        return np.array([starts[:-1], starts[1:]]).T
+
+    def _directory(self, span: int) -> np.ndarray:
+        """Returns COLUMN [blocks of `span`, all features], with zeros for a feature that is not on the device.
+
+        On a small sparse table, looking up the chunks of each level's splits would take longer than its kernels.
+        """
+        if span in self._directories:
+            return self._directories[span]
+        blocks, dense, sparse = self._plan.span_blocks[span], self.places.features, self.places.sparse
+        directory = self._directories[span] = np.zeros((len(blocks), len(self._store.features)), COLUMN)
+        groups, bits = np.divmod(self.places.first_bits, GROUP_BITS)
+        widths, starts = self.places.group_widths[groups], self._cache.pages.starts[span, groups]
+        directory[:, dense] = columns_in_strips(starts, widths, bits, self._store.features.bits[dense])
+        directory["location"][:, dense] += self._row_ranges(span, blocks)[:, :1] * widths
+        step, absent_bytes = self._chunk_step(span, blocks, PageContents(sparse, sparse, widths), False)
+        if step.load and not absent_bytes:
+            step.columns["location"] = step.load.locations[step.indices]
+            directory[:, sparse] = step.columns
+        return directory
 
     def _entry_steps(self, span: int, places: Places, features: range) -> list[_EntryStep] | Entries:
         """Returns the loads for the sparse `features` of `places`, or their entries if all are resident."""

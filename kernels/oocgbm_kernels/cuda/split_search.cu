@@ -27,6 +27,8 @@ __device__ __forceinline__ void sweep_bins(const Cell* cells, const FeatureLane&
     Cell cell = next;
     next = cells[(DOWNWARD ? bin - 1 : bin + 1) * step_of(lane)];
     if (bin == zero_bin) continue;
+    // An empty bin only repeats the gain of the threshold before.
+    if (step && !(cell.gradient | cell.hessian) && only_threshold < 0) continue;
     gradient += cell.gradient;
     hessian += cell.hessian;
     rows += estimate_rows(cell.hessian, rows_per_hessian);
@@ -63,7 +65,7 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
     if (sibling) {
       Cell sibling_cell = sibling[bin * step_of(lane)];
       cell = {cell.gradient - sibling_cell.gradient, cell.hessian - sibling_cell.hessian};
-      cells[bin * step_of(lane)] = cell;
+      if (sibling_cell.gradient | sibling_cell.hessian) cells[bin * step_of(lane)] = cell;
     }
     best.gradient += cell.gradient;
     best.hessian += cell.hessian;
