@@ -107,7 +107,7 @@ def test_a_copy_of_a_store_that_recorded_no_files_still_knows_their_rows(tmp_pat
 
 def test_validation_stores_serve_a_copy_as_they_did_the_original(binned, frame, tmp_path):
     table = frame[frame["y"].notna()][["y", "x0", "x1", "x3"]]
-    store = binned(table[["y", "x0", "x1"]])
+    store = binned(table[["y", "x0", "x1"]], label="y")
     valid = binned(table[["y", "x0", "x1"]][:90].assign(x1=1), reference=store.path)
     store = append(table[["y", "x0", "x1"]][:50].assign(x1=-1), store)
     copy = rewritten(store, tmp_path / "copy")
