@@ -25,7 +25,7 @@ from oocgbm_storage.names import Names
 from oocgbm_storage.parts import ArrowEntry, BinEntry
 from oocgbm_storage.renumbering import BinNumbers, Renumberer, segments_with_starts
 from oocgbm_storage.segment_writer import SegmentWriter
-from oocgbm_storage.store import Store, overlaps
+from oocgbm_storage.store import Store, is_finished_store, overlaps
 from oocgbm_storage.transaction import Transaction
 
 _COPY_ROWS = 1 << 16
@@ -40,7 +40,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        Store.open(path)  # This reports a missing store before the transaction can make its folder.
+        if not is_finished_store(path):
+            Store.open(path)  # This reports a missing store before the transaction can make its folder.
         with contextlib.ExitStack() as stack:
             self._transaction = stack.enter_context(Transaction(path, overwrite=True))
             self.store = Store.open(path)

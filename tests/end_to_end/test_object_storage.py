@@ -232,6 +232,20 @@ def test_the_report_and_the_page_go_beside_a_remote_model(bucket, tmp_path):
     assert ("this model has none" in result.stdout, "Signature" in result.stdout + result.stderr) == (True, False)
 
 
+def test_a_store_is_rewritten_to_and_from_a_url_and_in_place_there(bucket, local, tmp_path):
+    expected, url = tmp_path / "expected", bucket.url("store")
+    succeeded(call("rewrite", local / "store", "-o", expected, "rows=100:"))
+    for source, destination, *more in [
+        (local / "store", url, "chunk_rows=256"),
+        (url, url, "rows=100:", "overwrite=true"),
+        (url, tmp_path / "fetched"),
+    ]:
+        succeeded(call("rewrite", source, "-o", destination, bucket.setting, *more))
+    fingerprints = [fingerprint_of(path, bucket) for path in (url, tmp_path / "fetched", expected)]
+    assert len(set(fingerprints)) == 1
+    assert len(bucket.names()) == sum(path.is_file() for path in expected.rglob("*"))
+
+
 def test_appends_with_new_bins_known_files_skipped_rows_and_new_columns_are_as_on_disk(bucket, tmp_path):
     table, reaching = tmp_path / "table", {"storage_options": bucket.options}
     table.mkdir()

@@ -67,6 +67,8 @@ def refuse(*arguments):
 def make_everything(data):
     run(f"bin {data} -o out/store label=y keep_columns=d")
     run(f"bin {table('more.csv', seed=1)} -o out/store append=true")
+    run("rewrite out/store -o out/copy")
+    run("rewrite out/copy -o out/copy overwrite=true")
     run(f"train {data} -o out/model label=y cache_dir=out/cache checkpoint_dir=out/run snapshot_freq=1")
     run(f"cv {data} label=y nfold=2 report=out/cv.json")
     run("train out/store -o out/from-store")

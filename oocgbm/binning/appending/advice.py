@@ -16,6 +16,7 @@ from oocgbm_storage.sparsity import choose_sparse
 
 _MOST_SLOWDOWN = 1.3
 # A round's time is counted in scanned bytes. These stand for its fixed cost, and that of each block and each array.
+# They suit a store that is sparse or paged from disk. Small blocks cost less once dense bins are all in memory.
 _ROUND_BYTES, _BLOCK_BYTES, _ARRAY_BYTES = 10e6, 200e3, 20e3
 _LEAST_SAVED_BYTES = 10e6
 
@@ -25,7 +26,7 @@ def advise_rewrite(store: Store) -> None:
     compact_bytes, segments = _bytes_when_compact(store), store.manifest.row_segments
     if _slowdown(store) > _MOST_SLOWDOWN:
         appends = len(segments) + len(store.manifest.feature_segments) - 2
-        problem = f"{appends:,} appends have cut {store.path} into small pieces, which slows training"
+        problem = f"{appends:,} appends have cut {store.path} into small pieces, which can slow training"
     elif store.nbytes - compact_bytes > max(compact_bytes, _LEAST_SAVED_BYTES):
         problem = f"{store.path} has {format_bytes(store.nbytes)} of bins, where {format_bytes(compact_bytes)} would do"
     else:

@@ -242,7 +242,7 @@ def grow_edges(
         # Only a small `support` proves that most old rows are in the bin `fullest`. Overstating it does no harm.
         is_concentrated = 2 * support < 1 - SHARE_OF_A_FREQUENT_BIN
         beside = max(shares[:fullest].sum(), shares[fullest + 1 :].sum()) if is_concentrated else 1 - old_share
-        split_support[feature] = min(0.5, support * old_share + beside)
+        split_support[feature] = min(0.5, support * old_share + beside, 1 - shares.max())
         if is_concentrated or fullest != zero_bin:
             shares[fullest] += (1 - support) * old_share
         most_frequent_bin[feature] = shares.argmax() if shares.max() >= SHARE_OF_A_FREQUENT_BIN else zero_bin

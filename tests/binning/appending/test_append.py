@@ -94,8 +94,7 @@ def test_columns_give_the_bins_and_trees_of_one_table(binned, frame, cuts):
     expected = trained(at_once, valid_path := binned(valid, reference=at_once.path).path)
     assert "\nx119=" in expected[0]
     assert trained(grown, binned(valid, reference=grown.path).path) == expected
-    with pytest.raises(InputError, match="reference="):
-        trained(grown, valid_path)
+    assert trained(grown, valid_path) == expected
     assert append(frame[:5].assign(later=1.0), grown).rows == 705
 
 
