@@ -176,6 +176,13 @@ def test_the_cap_on_the_sample_counts_non_zero_values(binned, tmp_path, small_ca
             assert_twins(binned(tmp_path / name, num_threads=threads, label_column="0", **small_cap), dense)
 
 
+@pytest.mark.gpu
+def test_batches_on_a_gpu_get_the_same_sample(binned, small_cap):
+    import cupy
+
+    assert_twins(binned(in_batches(700, X, Y, convert=cupy.asarray), **small_cap), binned((X, Y), **small_cap))
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_libsvm_in_pieces(binned, tmp_path, shuffle):
     path = write_libsvm(tmp_path / "a.svm", X, Y, shuffle)
