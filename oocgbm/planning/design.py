@@ -134,10 +134,17 @@ def _design(workload: Workload, job: Job, layout: HistogramLayout, budgets: Budg
         job = _with_sample(job, workload.label_lines, sizes.rows)
     if job.scans_rarely:
         return Design(workload, make_plan(job, budgets), layout, slots, sizes, samples_rows)
-    may_look_ahead = look_ahead is not False and 3 <= job.leaves <= MAX_BUCKETS
-    plan = plan_narrowing(job, workload, budgets, may_copy=not (may_look_ahead and look_ahead))
-    if may_look_ahead and not plan.job.tables[0].has_copies:
-        plan, slots = _plan_look_ahead(plan, workload.store, layout, budgets, bool(look_ahead))
+    may_look_ahead, store = look_ahead is not False and 3 <= job.leaves <= MAX_BUCKETS, workload.store
+    if may_look_ahead and look_ahead:
+        # This is planned first, so that a refusal names a budget that is enough for look-ahead.
+        plan, slots = _plan_guessing(job, store, layout, budgets)
+        if (narrowed := plan_narrowing(job, workload, budgets, may_copy=False).job).narrows:
+            with contextlib.suppress(ParameterError):
+                plan, slots = _plan_guessing(narrowed, store, layout, budgets)
+    else:
+        plan = plan_narrowing(job, workload, budgets, may_copy=True)
+        if may_look_ahead and not plan.job.tables[0].has_copies:
+            plan, slots = _look_ahead_if_it_pays(plan, store, layout, budgets)
     return Design(workload, plan, layout, slots, sizes, samples_rows)
 
 
@@ -218,29 +225,26 @@ def _with_sample(job: Job, labels: int, sizes: list[int]) -> Job:
     return replace(job, tables=(source, *job.tables[1:], sample), scans_rarely=True)
 
 
-def _plan_look_ahead(
-    plain: Plan, store: Store, layout: HistogramLayout, budgets: Budgets, forced: bool
-) -> tuple[Plan, FeatureSlots | None]:
-    """Return the plan for look-ahead, and the `FeatureSlots` that say where it keeps the features that it copies.
-
-    Unless `forced`, return the `plain` plan and None where look-ahead would not pay, as when the bins fit the device.
-    """
-    job, shape = plain.job, plain.job.tables[0]
-    if plain.tables[0].is_resident and not forced:
-        return plain, None
+def _plan_guessing(job: Job, store: Store, layout: HistogramLayout, budgets: Budgets) -> tuple[Plan, FeatureSlots]:
+    """Return the plan for look-ahead, and the `FeatureSlots` that say where it keeps the features that it copies."""
     # There are slots for the feature of every known split, and as many again for features that look promising. Sparse
     # features are unpacked into their slots, so they add none.
-    promising = int(_LOOK_AHEAD_SHARE * len(shape.places.features))
+    promising = int(_LOOK_AHEAD_SHARE * len(job.tables[0].places.features))
     count = max(4 * job.leaves * (job.most_trees or job.trees), promising)
     slots = FeatureSlots(store.features, layout, count, keeps_sparse=False)
-    guessing = replace(_with_copies(job, slots, store), survey_slots=2 * job.leaves)
-    if forced:
-        return make_plan(guessing, budgets), slots
-    if int(slots.group_widths.sum()) * shape.rows <= _MOST_LOOK_AHEAD_SHARE * shape.page_bytes:
+    return make_plan(replace(_with_copies(job, slots, store), survey_slots=2 * job.leaves), budgets), slots
+
+
+def _look_ahead_if_it_pays(
+    plain: Plan, store: Store, layout: HistogramLayout, budgets: Budgets
+) -> tuple[Plan, FeatureSlots | None]:
+    """Like `_plan_guessing`, but return `plain` and None where look-ahead would not pay, as when the bins fit."""
+    if not plain.tables[0].is_resident:
         with contextlib.suppress(ParameterError):
-            plan = make_plan(guessing, budgets)
+            (plan, slots), shape = _plan_guessing(plain.job, store, layout, budgets), plain.job.tables[0]
+            is_small = int(slots.group_widths.sum()) * shape.rows <= _MOST_LOOK_AHEAD_SHARE * shape.page_bytes
             # Sharing each scan among far fewer trees would undo the gain.
-            if 2 * plan.trees_at_once > plain.trees_at_once:
+            if is_small and 2 * plan.trees_at_once > plain.trees_at_once:
                 return plan, slots
     return plain, None
 
