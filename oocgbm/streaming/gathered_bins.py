@@ -39,7 +39,7 @@ class GatheredSpan:
         return len(self.groups)
 
     def pages(self, requests: Sequence[PageRequest]) -> AbstractContextManager[Iterator[BinPage]]:
-        return contextlib.nullcontext(self.page(*request) for request in requests)
+        return contextlib.nullcontext(self.page(request.span, request.groups) for request in requests)
 
 
 class GatheredBins:

@@ -28,7 +28,7 @@ MODES = {
 def path(tmp_path_factory):
     """About 3 MB of entries and 1 MB of dense bins. Features of both kinds decide the labels."""
     sample = Sample.mixed(15_000, [40, 2, 17, 4, 9] * 80, density=0.25)
-    sample.labels += 3 * (sample.bins[::23] / sample.features.num_bins[::23, None]).sum(axis=0)
+    sample.labels += 5 * (sample.bins[::23] != np.maximum(sample.features.omitted_bin[::23, None], 0)).sum(axis=0)
     return sample.write(tmp_path_factory.mktemp("sparse") / "store", chunk_rows=4096).path
 
 
