@@ -1,7 +1,5 @@
 """Narrows a scan to the features that `feature_fraction` draws for its trees, so that no others are read."""
 
-import functools
-
 import numpy as np
 
 from oocgbm.streaming.bins import Bins
@@ -24,8 +22,10 @@ class TreeFeatures:
     def of(self, batch: TreeBatch) -> tuple[Bins, HistogramLayout]:
         """Return the bins to scan for `batch`, and their histogram. They are valid until the next call."""
         layout, table = self._layout, self._features
-        drawn = functools.reduce(np.union1d, (spec.features for spec in batch.own_specs))
-        drawn = drawn[layout.feature_lanes[drawn] >= 0]
+        is_drawn = np.zeros(len(table), bool)
+        for spec in batch.own_specs:
+            is_drawn[spec.features] = True
+        drawn = np.flatnonzero(is_drawn & (layout.feature_lanes >= 0))
         if not len(drawn):
             return self._store, layout
         places = Places.of(table, drawn)
