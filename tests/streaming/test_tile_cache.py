@@ -65,14 +65,21 @@ def test_pages_change_shape_without_a_read(tall):
     assert share_read(tall, pages=[True], span_blocks=2, shelf_groups=5, **ROOMY) == 0
 
 
-def test_shelves_change_tier_and_shape_without_a_read(tall):
+def test_when_other_shelves_become_pages_only_what_has_left_memory_is_read(tall):
     if tall.device.is_host:
         pytest.skip("the CPU has one tier of memory")
-    plan = {"in_ram": 1, **ROOMY}
+    cache, plan = tall.cache, {"in_ram": 1, **ROOMY}
     assert share_read(tall, pages=[True, False, False], span_blocks=2, shelf_groups=4, **plan) == pytest.approx(1, 0.05)
-    assert share_read(tall, pages=[False, True, False], span_blocks=2, shelf_groups=4, **plan) == 0
-    assert share_read(tall, pages=[False, True], span_blocks=3, shelf_groups=7, **plan) == 0
-    assert share_read(tall, pages=[False, False, True], span_blocks=2, shelf_groups=5, **plan) == 0
+    for pages, span_blocks, groups in [
+        ([False, True, False], 2, 4),
+        ([False, True], 3, 7),
+        ([False, False, True], 2, 5),
+    ]:
+        on_device, in_ram = cache.held_bytes(Tier.DEVICE), set(cache.chunks)
+        share_read(tall, pages=pages, span_blocks=span_blocks, shelf_groups=groups, **plan)
+        given_up = sum(len(shelf.buffer) for shelf in in_ram - set(cache.chunks))
+        assert tall.traffic.bytes_from_disk <= on_device + given_up
+        assert tall.traffic.bytes_from_disk < 0.6 * tall.store.nbytes
 
 
 @pytest.mark.parametrize("place", ["device", "host"])
