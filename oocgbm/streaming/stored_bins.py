@@ -137,7 +137,9 @@ class StoredBins:
 
     def _pack_steps(self, span: int, contents: PageContents) -> Iterator[_PackStep]:
         """Yields the steps that write `contents`: from pages on the device, from dense chunks, and from sparse ones."""
-        if self._has_directory and (columns := self._directory(span).take(contents.features, axis=1))["bits"].all():
+        # While the cache is still loading, its pages have no locations.
+        is_listed = self._has_directory and self._cache.pages.starts[span].min(initial=0) >= 0
+        if is_listed and (columns := self._directory(span).take(contents.features, axis=1))["bits"].all():
             yield _PackStep(contents, columns, self._row_ranges(span, self._plan.span_blocks[span]), False)
             return
         is_sparse, is_packed = self._store.features.is_sparse[contents.features], np.zeros(len(contents.features), bool)
