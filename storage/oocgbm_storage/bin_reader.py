@@ -6,6 +6,7 @@ Features count within their feature segment here, and blocks and chunks within t
 import abc
 import itertools
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,11 +24,14 @@ from oocgbm_storage.retries import retried
 
 # Chunks are checked in batches of a size that is still in the processor's cache.
 _BATCH_BYTES = 1 << 20
+# This list may be long, and is mostly the same in every row segment, so it is parsed apart from the other metadata.
+_FEATURE_RUNS = re.compile(rb'(?<="feature_runs":)\s*(\[[^\]]*\])')
 
 
 class Spots(NamedTuple):
     """Where some chunks lie in their tiles."""
 
+    chunks: np.ndarray
     slabs: np.ndarray
     offsets: np.ndarray
     sizes: np.ndarray
@@ -88,30 +92,29 @@ class BinReader(abc.ABC):
         """Check that the bytes of a tile that no checksum covers are zeros, unless that was done before."""
 
     def read(
-        self, block: int, chunks: np.ndarray, out: np.ndarray, direct: bool, check: bool, name: Callable[..., str]
+        self, block: int, spots: Spots, out: np.ndarray, direct: bool, check: bool, name: Callable[..., str]
     ) -> int:
-        """Read ascending `chunks` into the start of `out`, and return the bytes that were read from files for them.
+        """Read the ascending chunks at `spots` into `out`, and return the bytes that were read from files for them.
         `name(features)` names features in errors."""
-        spots = self.locate(block, chunks)
         ends, read_bytes = np.r_[0, np.cumsum(spots.sizes)], 0
-        for start, stop in itertools.pairwise([*run_heads(spots.slabs).tolist(), len(chunks)]):
+        for start, stop in itertools.pairwise([*run_heads(spots.slabs).tolist(), len(spots.slabs)]):
             if len(target := out[ends[start] : ends[stop]]):
                 some = Spots(*(field[start:stop] for field in spots))
-                read_bytes += self._read_tile(block, chunks[start:stop], some, target, direct, check, name)
+                read_bytes += self._read_tile(block, some, target, direct, check, name)
         return read_bytes
 
     @retried
     def _read_tile(
         self,
         block: int,
-        chunks: np.ndarray,
         spots: Spots,
         out: np.ndarray,
         direct: bool,
         check: bool,
         name: Callable[..., str],
     ) -> int:
-        slab, suspects, filled, read_bytes = int(spots.slabs[0]), chunks, 0, 0
+        chunks = suspects = spots.chunks
+        slab, filled, read_bytes = int(spots.slabs[0]), 0, 0
         tile, size = self.tile(slab, block)
         is_batched = check and not direct and not self.folder.is_remote
         expected = self.checksums(block)[chunks] if check else chunks
@@ -151,8 +154,8 @@ class IndexedReader(BinReader):
             entry, name = self._entry, f"{self._entry.path}/{METADATA_NAME}"
             content = read_checked(self.folder, name, entry.metadata_size, entry.metadata_checksum)
             try:
-                attributes = json.loads(content.tobytes())["attributes"]
-                features = FeatureRuns.decode(attributes["feature_runs"])
+                before, runs, after = _FEATURE_RUNS.split(content.tobytes())
+                attributes, features = json.loads(before + b"[]" + after)["attributes"], FeatureRuns.parse(runs)
                 self._describe(attributes, features)
             except (ValueError, LookupError, TypeError, OverflowError) as error:
                 raise self.folder.damaged(name, f"it does not describe an array of bins ({error})") from error

@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from oocgbm_storage.bin_reader import BinReader, Shares
+from oocgbm_storage.bin_reader import BinReader, Shares, Spots
 from oocgbm_storage.chunks import ChunkPlaces, Entries, batches, select_entries, unpack_dense
 from oocgbm_storage.feature_runs import Holders, expand_ranges, run_heads
 from oocgbm_storage.features import FeatureTable
-from oocgbm_storage.layout import METADATA_NAME, ROW_BITS
+from oocgbm_storage.layout import METADATA_NAME
 from oocgbm_storage.sparse_layout import ENTRY_BYTES
-from oocgbm_storage.sparse_reader import SparseReader
+from oocgbm_storage.sparse_reader import BinLimits, SparseReader
 
 # For a store with no more features than this, each one's place is kept, which is the quickest way to find it.
 _MOST_LISTED_FEATURES = 1 << 11
 _READ_BYTES = 4 << 20
-_STEP_ENTRIES = 1 << 16
 _NAMED_FEATURES = 3
 
 
@@ -55,23 +54,26 @@ class BlockReader:
 
     def read(self, block: int, chunks: np.ndarray, out: np.ndarray, direct: bool, check: bool) -> int:
         shares = list(self._split(block, chunks))
-        ends = list(itertools.accumulate((int(sizes.sum()) for _, _, sizes in shares), initial=0))
+        ends = list(itertools.accumulate((int(spots.sizes.sum()) for _, spots in shares), initial=0))
         if out.dtype != np.uint8 or out.shape != (ends[-1],) or not out.flags.c_contiguous:
             raise ValueError(f"the buffer for these chunks must be contiguous uint8 {(ends[-1],)}")
         read_bytes = 0
-        for (index, local, sizes), (start, stop) in zip(shares, itertools.pairwise(ends), strict=True):
+        for (index, spots), (start, stop) in zip(shares, itertools.pairwise(ends), strict=True):
             reader, first, _ = self.arrays[index]
             name = functools.partial(self.name, index)
-            read_bytes += reader.read(first + block, local, out[start:stop], direct, check or reader.is_sparse, name)
+            read_bytes += reader.read(first + block, spots, out[start:stop], direct, check or reader.is_sparse, name)
             if isinstance(reader, SparseReader):
-                self._check_entries(index, reader, block, local, sizes // ENTRY_BYTES, out[start:stop].view("<u4"))
+                self.check_features()
+                table, offset = self._read_table(), self.arrays[index][2]
+                limits = BinLimits(table.num_bins[offset:], table.omitted_bin[offset:])
+                reader.check_entries(block, spots, out[start:stop].view("<u4"), limits, name)
         return read_bytes
 
     def describe(self, block: int, chunk: int) -> str:
-        [(index, local, _)] = self._split(block, np.array([chunk]))
+        [(index, spots)] = self._split(block, np.array([chunk]))
         reader, first, _ = self.arrays[index]
-        tile, _ = reader.tile(int(reader.locate(first + block, local).slabs[0]), first + block)
-        return f"{self.name(index, reader.features_in(local))} in {self._folder.describe(tile)}"
+        tile, _ = reader.tile(int(spots.slabs[0]), first + block)
+        return f"{self.name(index, reader.features_in(spots.chunks))} in {self._folder.describe(tile)}"
 
     def shares(self, blocks: int) -> Iterator[Shares]:
         """Yield the bytes that this many blocks take for ranges of features, which together are all the features."""
@@ -115,8 +117,16 @@ class BlockReader:
         if fits:
             is_sparse = np.array([reader.is_sparse for reader, _, _ in self.arrays])[holders.arrays]
             sparse_counts = np.diff(table.sparse_features.searchsorted(holders.bounds))
-            listed = sum(len(reader.features) for reader, _, _ in self.arrays if reader.is_sparse)
-            fits = (sparse_counts == is_sparse * np.diff(holders.bounds)).all() and listed == sparse_counts.sum()
+            fits = (sparse_counts == is_sparse * np.diff(holders.bounds)).all()
+        # Kernels use every entry of a bundle, so one array must list exactly the sparse features of its segment.
+        for reader, _, offset in (array for array in self.arrays if array[0].is_sparse):
+            stop = table.segment_starts[table.segment_starts.searchsorted(offset, "right")]
+            is_alone = sum(other.is_sparse and start == offset for other, _, start in self.arrays) == 1
+            fits = (
+                fits
+                and is_alone
+                and len(reader.features) == np.diff(table.sparse_features.searchsorted([offset, stop]))[0]
+            )
         if not fits:
             raise self._folder.damaged(METADATA_NAME, "its bins do not fit its feature table")
         return holders
@@ -135,8 +145,8 @@ class BlockReader:
         places.chunks[:] += self.first_chunks[arrays]
         return places
 
-    def _split(self, block: int, chunks: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """For each array with some of `chunks`, yield its index, and those chunks' numbers in it and their sizes."""
+    def _split(self, block: int, chunks: np.ndarray) -> Iterator[tuple[int, Spots]]:
+        """For each array with some of `chunks`, yield its index and where those chunks lie."""
         if len(chunks) and not (chunks[0] >= 0 and chunks[-1] < self.first_chunks[-1]):
             raise IndexError(f"chunks {chunks[0]} to {chunks[-1]} are not among {self.first_chunks[-1]}")
         if (chunks[1:] <= chunks[:-1]).any():
@@ -144,7 +154,7 @@ class BlockReader:
         for index, (start, stop) in enumerate(itertools.pairwise(chunks.searchsorted(self.first_chunks).tolist())):
             if start < stop:
                 (reader, first, _), local = self.arrays[index], chunks[start:stop] - self.first_chunks[index]
-                yield index, local, reader.locate(first + block, local).sizes
+                yield index, reader.locate(first + block, local)
 
     def _read_in_batches(
         self, block: int, chunks: np.ndarray
@@ -156,7 +166,7 @@ class BlockReader:
         order = np.argsort(chunks, kind="stable")
         heads = np.r_[run_heads(chunks[order]), len(order)]
         distinct = chunks[order[heads[:-1]]]
-        sizes = np.concatenate([sizes for _, _, sizes in self._split(block, distinct)])
+        sizes = np.concatenate([spots.sizes for _, spots in self._split(block, distinct)])
         buffer = np.empty(min(sizes.sum(), max(sizes.max(), _READ_BYTES)), np.uint8)
         for some in batches(sizes, _READ_BYTES):
             ends, repeats = np.cumsum(sizes[some]), np.diff(heads[some.start : some.stop + 1])
@@ -168,58 +178,6 @@ class BlockReader:
         for chosen, data, starts, stops in self._read_in_batches(block, places.chunks):
             ranges = starts // ENTRY_BYTES, stops // ENTRY_BYTES
             yield chosen, select_entries(data.view("<u4"), *ranges, places.take(chosen))
-
-    def _check_entries(
-        self, index: int, reader: SparseReader, block: int, bundles: np.ndarray, counts: np.ndarray, entries: np.ndarray
-    ) -> None:
-        """Raise StoreError unless the `entries` of these `bundles` are possible. A kernel trusts them, and no sum of a
-        histogram would show a fault."""
-        self.check_features()
-        is_valid, ends = reader.index.of(block).is_valid, np.r_[0, np.cumsum(counts)]
-        for some in () if is_valid[bundles].all() else batches(counts, _STEP_ENTRIES):
-            chosen = entries[ends[some.start] : ends[some.stop]]
-            is_new = len(chosen) and not is_valid[bundles[some]].all()
-            if fault := is_new and self._find_fault(index, reader, bundles[some], counts[some], chosen):
-                position, how = fault
-                bundle = bundles[ends.searchsorted([ends[some.start] + position], "right") - 1]
-                tile, _ = reader.tile(int(reader.locate(block, bundle).slabs[0]), block)
-                names = self.name(index, self._suspects(reader, bundle, int(chosen[position])))
-                raise self._folder.damaged(tile, f"{how} (reading {names})")
-            is_valid[bundles[some]] = True
-
-    def _find_fault(
-        self, index: int, reader: SparseReader, bundles: np.ndarray, counts: np.ndarray, entries: np.ndarray
-    ) -> tuple[int, str] | None:
-        """Return the index of an impossible entry, and what is wrong with it."""
-        table, first_features = self._read_table(), reader.bundles.first_features
-        ends, bits = np.cumsum(counts), np.repeat(reader.bundles.bin_bits[bundles], counts)
-        places, is_first = entries >> bits, np.zeros(len(entries), bool)
-        is_first[(ends - counts)[counts > 0]] = True
-        if (is_wrong := (places[1:] <= places[:-1]) & ~is_first[1:]).any():
-            return int(is_wrong.argmax()) + 1, "its entries are out of order"
-        if self.rows < 1 << ROW_BITS and (is_wrong := places.astype(np.uint16) >= self.rows).any():
-            return int(is_wrong.argmax()), f"an entry's row is beyond the {self.rows:,} rows of its block"
-        numbers = places >> ROW_BITS
-        is_first[1:] |= numbers[1:] != numbers[:-1]
-        heads = np.flatnonzero(is_first)
-        owners = bundles[ends.searchsorted(heads, "right")]
-        features = first_features[owners] + numbers[heads]
-        if (is_wrong := (reader.bundles.bundle_of(features) != owners) | ~reader.features.contains(features)).any():
-            return int(heads[is_wrong.argmax()]), "an entry's feature is not in its bundle"
-        features += self.arrays[index][2]
-        bins, omitted = entries - (places << bits), table.omitted_bin[features]
-        if (is_wrong := np.maximum.reduceat(bins, heads) >= table.num_bins[features]).any():
-            return int(heads[is_wrong.argmax()]), "an entry's bin is beyond its feature's bins"
-        if (is_wrong := bins == np.repeat(omitted.astype(np.uint32), np.diff(heads, append=len(bins)))).any():
-            return int(is_wrong.argmax()), "an entry has its feature's omitted bin"
-        return None
-
-    @staticmethod
-    def _suspects(reader: SparseReader, bundle: np.ndarray, entry: int) -> np.ndarray:
-        """Return the feature of an entry, or if it has none, all the features of its bundle."""
-        features = reader.features_in(bundle)
-        feature = reader.bundles.first_features[bundle] + (entry >> ROW_BITS + int(reader.bundles.bin_bits[bundle[0]]))
-        return feature if feature[0] in features else features
 
     def name(self, index: int, features: np.ndarray) -> str:
         """Return the first few names of these features of the array `index`, for an error message."""

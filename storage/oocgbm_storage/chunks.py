@@ -11,6 +11,7 @@ from oocgbm_storage.layout import ROW_BITS
 
 # So many bins are unpacked at a time, which keeps the temporary arrays in the processor's cache.
 _STEP_BINS = 1 << 18
+_LONG_COLUMN_ROWS = 1 << 14
 # For each width below a byte, the uint16 bins in each value of a byte.
 _BINS_OF_BYTE = {
     bits: (np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1).astype(np.uint16) for bits in (1, 2, 4)
@@ -62,9 +63,10 @@ def unpack_dense(
         is_column = stride == bits
         length = -(-rows * bits // 8) if is_column else (rows - 1) * stride // 8 + (bits + 7) // 8
         windows = sliding_window_view(data, length)
-        for some in np.split(alike, range(step, len(alike), step)):
+        # Indexing by a single number saves two copies, which for long columns is worth a call each.
+        for some in alike.tolist() if rows >= _LONG_COLUMN_ROWS else np.split(alike, range(step, len(alike), step)):
             if is_column:
-                out[lines[some]] = _unpack_columns(windows[starts[some]], bits)[:, :rows]
+                out[lines[some]] = _unpack_columns(windows[starts[some]], bits)[..., :rows]
             elif bits == 16:
                 out[lines[some]] = windows.view("<u2")[:, :: stride // 16][starts[some]]
             else:
@@ -74,9 +76,9 @@ def unpack_dense(
 
 def _unpack_columns(columns: np.ndarray, bits: int) -> np.ndarray:
     if bits == 1:
-        return np.unpackbits(columns, axis=1, bitorder="little")
+        return np.unpackbits(columns, axis=-1, bitorder="little")
     if bits < 8:
-        return _BINS_OF_BYTE[bits].take(columns, axis=0).reshape(len(columns), -1)
+        return _BINS_OF_BYTE[bits].take(columns, axis=0).reshape(*columns.shape[:-1], -1)
     return columns.view("<u2") if bits == 16 else columns
 
 

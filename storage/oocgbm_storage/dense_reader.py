@@ -42,7 +42,10 @@ class DenseReader(IndexedReader):
         first = layout.first_features(chunks)
         slabs, in_tile = np.divmod(first, layout.tile_features)
         return Spots(
-            slabs, in_tile * layout.column_bytes, (layout.first_features(chunks + 1) - first) * layout.column_bytes
+            chunks,
+            slabs,
+            in_tile * layout.column_bytes,
+            (layout.first_features(chunks + 1) - first) * layout.column_bytes,
         )
 
     def tile(self, slab: int, block: int) -> tuple[str, int]:

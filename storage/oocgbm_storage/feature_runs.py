@@ -1,11 +1,13 @@
 """Sets of features, held as runs of consecutive numbers, and the lookup of the array that holds each feature."""
 
 import dataclasses
+import json
 import weakref
 from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
+import xxhash
 
 # Most of a store's row segments list the same features, and one copy of each list and lookup is enough.
 _sets: "weakref.WeakValueDictionary[bytes, FeatureRuns]" = weakref.WeakValueDictionary()
@@ -40,6 +42,12 @@ class FeatureRuns:
         return np.diff(bounds.reshape(-1), prepend=0).tolist()
 
     @classmethod
+    def parse(cls, text: bytes) -> "FeatureRuns":
+        """Return the set for the JSON `text` of a list from `encode`."""
+        key = xxhash.xxh3_128_digest(text)
+        return _sets.get(key) or _sets.setdefault(key, cls.decode(json.loads(text)))
+
+    @classmethod
     def decode(cls, lengths: Sequence[int]) -> "FeatureRuns":
         pairs = np.array(lengths, np.int64).reshape(-1, 2)
         if len(pairs) == 0 or pairs[:, 0].min() < 0 or pairs[:, 1].min() < 1:
@@ -61,9 +69,6 @@ class FeatureRuns:
     def count_below(self, features: np.ndarray) -> np.ndarray:
         runs = np.maximum(self.starts.searchsorted(features, "right") - 1, 0)
         return np.minimum(self.positions[runs] + np.maximum(features - self.starts[runs], 0), self.positions[runs + 1])
-
-    def contains(self, features: np.ndarray) -> np.ndarray:
-        return self.count_below(features + 1) > self.count_below(features)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

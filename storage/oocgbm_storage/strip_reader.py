@@ -47,7 +47,9 @@ class StripReader(BinReader):
     def locate(self, block: int, chunks: np.ndarray) -> Spots:
         layout = self.layout
         slabs, in_tile = np.divmod(chunks, layout.tile_groups)
-        return Spots(slabs, in_tile * layout.strip_stride, np.full(len(chunks), layout.rows_in(block) * layout.width))
+        return Spots(
+            chunks, slabs, in_tile * layout.strip_stride, np.full(len(chunks), layout.rows_in(block) * layout.width)
+        )
 
     def tile(self, slab: int, block: int) -> tuple[str, int]:
         return self._array.chunk_name(slab, block), self.layout.chunk_bytes

@@ -92,7 +92,8 @@ def _check_tile(span: BlockReader, index: int, slab: int, block: int, is_indexed
             if is_described:
                 span.read(block, span.first_chunks[index] + chunks[some], out, direct=False, check=True)
             else:
-                reader.read(first + block, chunks[some], out, False, True, functools.partial(span.name, index))
+                spots, name = reader.locate(first + block, chunks[some]), functools.partial(span.name, index)
+                reader.read(first + block, spots, out, False, True, name)
     if not is_indexed or reader.used_bytes(slab, first + block) < reader.tile(slab, first + block)[1]:
         _check_padding(reader, slab, first + block)
 

@@ -26,8 +26,9 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr("oocgbm_storage.sparse_layout.TILE_BYTES", 2000)
     monkeypatch.setattr("oocgbm_storage.chunk_index._PAGE_CHUNKS", 16)
     monkeypatch.setattr("oocgbm_storage.chunk_index._MOST_KEPT_BYTES", 1000)
+    monkeypatch.setattr("oocgbm_storage.chunks._LONG_COLUMN_ROWS", 128)
     monkeypatch.setattr("oocgbm_storage.block_reader._READ_BYTES", 3000)
-    monkeypatch.setattr("oocgbm_storage.block_reader._STEP_ENTRIES", 500)
+    monkeypatch.setattr("oocgbm_storage.sparse_reader._STEP_ENTRIES", 500)
     monkeypatch.setattr("oocgbm_storage.bin_reader._BATCH_BYTES", 2000)
 
 
