@@ -4,6 +4,7 @@ Features count within their feature segment here, and blocks and chunks within t
 """
 
 import abc
+import functools
 import itertools
 import json
 import re
@@ -13,13 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm_storage.checksums import read_checked, run_checksums
-from oocgbm_storage.chunk_index import ChunkIndex, RecentPages
+from oocgbm_storage.chunk_index import ChunkIndex
 from oocgbm_storage.chunks import batches
 from oocgbm_storage.errors import StoreError, suppress_damage
 from oocgbm_storage.feature_runs import FeatureRuns, run_heads
 from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.layout import METADATA_NAME
 from oocgbm_storage.parts import DenseEntry, SparseEntry
+from oocgbm_storage.recent import Recent
 from oocgbm_storage.retries import retried
 
 # Chunks are checked in batches of a size that is still in the processor's cache.
@@ -73,6 +75,11 @@ class BinReader(abc.ABC):
     def tile(self, slab: int, block: int) -> tuple[str, int]:
         """Return the name and size of a tile's file."""
 
+    @functools.cached_property
+    def slab_starts(self) -> np.ndarray:
+        """The first chunk of each slab, and then the number of chunks."""
+        return np.array([*(self.chunks_in(slab).start for slab in range(self.slabs)), self.chunks])
+
     @abc.abstractmethod
     def chunks_in(self, slab: int) -> range: ...
 
@@ -90,6 +97,12 @@ class BinReader(abc.ABC):
     @abc.abstractmethod
     def check_padding(self, file: Readable, slab: int, block: int) -> None:
         """Check that the bytes of a tile that no checksum covers are zeros, unless that was done before."""
+
+    @retried
+    def check_tile(self, slab: int, block: int) -> None:
+        """Check a tile's size and padding."""
+        with self.folder.reading(*self.tile(slab, block)) as file:
+            self.check_padding(file, slab, block)
 
     def read(
         self, block: int, spots: Spots, out: np.ndarray, direct: bool, check: bool, name: Callable[..., str]
@@ -141,7 +154,7 @@ class BinReader(abc.ABC):
 class IndexedReader(BinReader):
     """A reader of an array in format 2, whose zarr.json lists its features."""
 
-    def __init__(self, folder: StoreFolder, entry: DenseEntry | SparseEntry, pages: RecentPages) -> None:
+    def __init__(self, folder: StoreFolder, entry: DenseEntry | SparseEntry, pages: Recent) -> None:
         super().__init__(folder)
         self.chunks, self.index, self._entry = entry.layout.chunks, ChunkIndex(folder, entry, pages), entry
         self.slabs = entry.layout.slabs

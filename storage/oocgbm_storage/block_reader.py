@@ -1,38 +1,35 @@
-"""`BlockReader`, which presents all the arrays that hold some blocks as one list of chunks for each block."""
+"""`BlockReader`, which finds features among the chunks of a block, and reads their bins."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from oocgbm_storage.bin_reader import BinReader, Shares, Spots
+from oocgbm_storage.bin_reader import BinReader, Shares
+from oocgbm_storage.block_chunks import BlockChunks, Shared
 from oocgbm_storage.chunks import ChunkPlaces, Entries, batches, select_entries, unpack_dense
 from oocgbm_storage.feature_runs import Holders, expand_ranges, run_heads
-from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.layout import METADATA_NAME
 from oocgbm_storage.sparse_layout import ENTRY_BYTES
 from oocgbm_storage.sparse_reader import BinLimits, SparseReader
 
-# For a store with no more features than this, each one's place is kept, which is the quickest way to find it.
-_MOST_LISTED_FEATURES = 1 << 11
 _READ_BYTES = 4 << 20
-_NAMED_FEATURES = 3
 
 
-class BlockReader:
-    """Reads blocks that have the same rows and arrays: a row segment's whole blocks, or its shorter last one.
+class BlockReader(BlockChunks):
+    """Finds features among the chunks of blocks of this many `rows`. A later dense array supersedes earlier ones.
 
-    Each of `arrays` is a reader, the number of the first of these blocks in its array, and the number of the first
-    feature of its feature segment. A later dense array supersedes earlier ones. `read_table` returns the features.
+    With `lists_places` it keeps each feature's place, which is the quickest way to find it.
     """
 
     def __init__(
-        self, arrays: Sequence[tuple[BinReader, int, int]], rows: int, read_table: Callable[[], FeatureTable]
+        self, arrays: Sequence[tuple[BinReader, int, int]], shared: Shared, rows: int, lists_places: bool
     ) -> None:
-        self.arrays, self.rows, self._read_table = arrays, rows, read_table
-        self.first_chunks = np.cumsum([0, *(reader.chunks for reader, _, _ in arrays)])
-        self._folder = arrays[0][0].folder
+        super().__init__(arrays, shared)
+        self.rows, self._lists_places = rows, lists_places
+        self._sparse = [
+            (index, reader) for index, (reader, _, _) in enumerate(arrays) if isinstance(reader, SparseReader)
+        ]
 
     def check_features(self) -> None:
         """Raise StoreError unless the arrays hold every feature, as the feature table says, and no sparse one twice."""
@@ -42,38 +39,20 @@ class BlockReader:
         count = int(self._holders.bounds[-1])
         if len(features) and features.view(np.uint64).max() >= count:
             raise IndexError(f"features {features.min()} to {features.max()} are not among {count}")
-        return self._all_places.take(features) if count <= _MOST_LISTED_FEATURES else self._search(features)
-
-    def sizes(self, block: int) -> np.ndarray:
-        return np.concatenate(
-            [reader.locate(first + block, np.arange(reader.chunks)).sizes for reader, first, _ in self.arrays]
-        )
-
-    def checksums(self, block: int) -> np.ndarray:
-        return np.concatenate([reader.checksums(first + block) for reader, first, _ in self.arrays])
+        return self._all_places.take(features) if self._lists_places else self._search(features)
 
     def read(self, block: int, chunks: np.ndarray, out: np.ndarray, direct: bool, check: bool) -> int:
-        shares = list(self._split(block, chunks))
-        ends = list(itertools.accumulate((int(spots.sizes.sum()) for _, spots in shares), initial=0))
-        if out.dtype != np.uint8 or out.shape != (ends[-1],) or not out.flags.c_contiguous:
-            raise ValueError(f"the buffer for these chunks must be contiguous uint8 {(ends[-1],)}")
-        read_bytes = 0
-        for (index, spots), (start, stop) in zip(shares, itertools.pairwise(ends), strict=True):
-            reader, first, _ = self.arrays[index]
-            name = functools.partial(self.name, index)
-            read_bytes += reader.read(first + block, spots, out[start:stop], direct, check or reader.is_sparse, name)
-            if isinstance(reader, SparseReader):
+        read_bytes = self.read_checked(block, chunks, out, direct, check)
+        for index, reader in self._sparse:
+            start, stop = chunks.searchsorted(self.first_chunks[index : index + 2]).tolist()
+            if start < stop and not reader.are_checked(block, chunks[start:stop] - self.first_chunks[index]):
                 self.check_features()
-                table, offset = self._read_table(), self.arrays[index][2]
+                [(_, spots)], table = self.split(block, chunks[start:stop]), self.shared.read_table()
+                entries = out[self.sizes(block)[chunks[:start]].sum() :][: spots.sizes.sum()].view("<u4")
+                offset, name = self.arrays[index][2], functools.partial(self.name, index)
                 limits = BinLimits(table.num_bins[offset:], table.omitted_bin[offset:])
-                reader.check_entries(block, spots, out[start:stop].view("<u4"), limits, name)
+                reader.check_entries(block, spots, entries, limits, name)
         return read_bytes
-
-    def describe(self, block: int, chunk: int) -> str:
-        [(index, spots)] = self._split(block, np.array([chunk]))
-        reader, first, _ = self.arrays[index]
-        tile, _ = reader.tile(int(spots.slabs[0]), first + block)
-        return f"{self.name(index, reader.features_in(spots.chunks))} in {self._folder.describe(tile)}"
 
     def shares(self, blocks: int) -> Iterator[Shares]:
         """Yield the bytes that this many blocks take for ranges of features, which together are all the features."""
@@ -90,7 +69,7 @@ class BlockReader:
         for chosen, data, starts, _ in self._read_in_batches(block, places.chunks[lines]):
             unpack_dense(data, starts, places.take(lines[chosen]), bins, lines[chosen])
         if len(lines := np.flatnonzero(places.stride == 0)):
-            bins[lines] = self._read_table().omitted_bin[features[lines], None].astype(np.uint16)
+            bins[lines] = self.shared.read_table().omitted_bin[features[lines], None].astype(np.uint16)
             for chosen, entries in self._select_in_batches(block, places.take(lines)):
                 bins[np.repeat(lines[chosen], np.diff(entries.offsets)), entries.rows] = entries.bins
         return bins
@@ -111,7 +90,7 @@ class BlockReader:
 
     @functools.cached_property
     def _holders(self) -> Holders:
-        table = self._read_table()
+        table = self.shared.read_table()
         holders = Holders.of([(reader.features, offset) for reader, _, offset in self.arrays])
         fits = holders.bounds[-1] == len(table) and holders.arrays.min() >= 0
         if fits:
@@ -128,7 +107,7 @@ class BlockReader:
                 and len(reader.features) == np.diff(table.sparse_features.searchsorted([offset, stop]))[0]
             )
         if not fits:
-            raise self._folder.damaged(METADATA_NAME, "its bins do not fit its feature table")
+            raise self.shared.folder.damaged(METADATA_NAME, "its bins do not fit its feature table")
         return holders
 
     @functools.cached_property
@@ -145,17 +124,6 @@ class BlockReader:
         places.chunks[:] += self.first_chunks[arrays]
         return places
 
-    def _split(self, block: int, chunks: np.ndarray) -> Iterator[tuple[int, Spots]]:
-        """For each array with some of `chunks`, yield its index and where those chunks lie."""
-        if len(chunks) and not (chunks[0] >= 0 and chunks[-1] < self.first_chunks[-1]):
-            raise IndexError(f"chunks {chunks[0]} to {chunks[-1]} are not among {self.first_chunks[-1]}")
-        if (chunks[1:] <= chunks[:-1]).any():
-            raise ValueError("chunks must be ascending and distinct")
-        for index, (start, stop) in enumerate(itertools.pairwise(chunks.searchsorted(self.first_chunks).tolist())):
-            if start < stop:
-                (reader, first, _), local = self.arrays[index], chunks[start:stop] - self.first_chunks[index]
-                yield index, reader.locate(first + block, local)
-
     def _read_in_batches(
         self, block: int, chunks: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
@@ -166,7 +134,7 @@ class BlockReader:
         order = np.argsort(chunks, kind="stable")
         heads = np.r_[run_heads(chunks[order]), len(order)]
         distinct = chunks[order[heads[:-1]]]
-        sizes = np.concatenate([spots.sizes for _, spots in self._split(block, distinct)])
+        sizes = self.sizes(block)[distinct]
         buffer = np.empty(min(sizes.sum(), max(sizes.max(), _READ_BYTES)), np.uint8)
         for some in batches(sizes, _READ_BYTES):
             ends, repeats = np.cumsum(sizes[some]), np.diff(heads[some.start : some.stop + 1])
@@ -178,12 +146,3 @@ class BlockReader:
         for chosen, data, starts, stops in self._read_in_batches(block, places.chunks):
             ranges = starts // ENTRY_BYTES, stops // ENTRY_BYTES
             yield chosen, select_entries(data.view("<u4"), *ranges, places.take(chosen))
-
-    def name(self, index: int, features: np.ndarray) -> str:
-        """Return the first few names of these features of the array `index`, for an error message."""
-        names = self._read_table().names
-        listed = ", ".join(
-            repr(names[self.arrays[index][2] + feature]) for feature in features[:_NAMED_FEATURES].tolist()
-        )
-        others = f" and {len(features) - _NAMED_FEATURES:,} more" if len(features) > _NAMED_FEATURES else ""
-        return f"feature{'s' * (len(features) != 1)} {listed}{others}"

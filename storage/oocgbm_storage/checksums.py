@@ -14,7 +14,7 @@ from oocgbm_storage.retries import retried
 READ_STEP_BYTES = 4 << 20
 
 # Hashing fewer bytes takes less time than passing the GIL to another thread.
-_LEAST_PARALLEL_BYTES = 16 << 10
+_LEAST_PARALLEL_BYTES = 64 << 10
 
 RunningChecksum = xxhash.xxh3_64
 

@@ -3,7 +3,6 @@
 The index of a large store does not fit in memory, so it is read and checked a *page* of a few blocks at a time.
 """
 
-import collections
 import threading
 from typing import NamedTuple
 
@@ -13,11 +12,11 @@ from oocgbm_storage.checksums import checksum, text_checksum
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME
 from oocgbm_storage.parts import DenseEntry, SparseEntry
+from oocgbm_storage.recent import Recent
 from oocgbm_storage.retries import retried
 from oocgbm_storage.sparse_layout import COUNTS_KEY
 
 _PAGE_CHUNKS = 1 << 15
-_MOST_KEPT_BYTES = 32 << 20
 
 
 class IndexPage(NamedTuple):
@@ -27,37 +26,11 @@ class IndexPage(NamedTuple):
     counts: np.ndarray
     is_valid: np.ndarray  # set once a bundle's entries have been checked, after which its checksum is proof enough
 
-    @property
-    def nbytes(self) -> int:
-        return sum(table.nbytes for table in self)
-
-
-class RecentPages:
-    """The index pages of one store that were used last. It is thread-safe."""
-
-    def __init__(self) -> None:
-        self._pages = collections.OrderedDict[tuple[str, int], IndexPage]()
-        self._nbytes, self._lock = 0, threading.Lock()
-
-    def get(self, key: tuple[str, int]) -> IndexPage | None:
-        with self._lock:
-            if key in self._pages:
-                self._pages.move_to_end(key)
-            return self._pages.get(key)
-
-    def add(self, key: tuple[str, int], page: IndexPage) -> IndexPage:
-        with self._lock:
-            if key not in self._pages:
-                self._pages[key], self._nbytes = page, self._nbytes + page.nbytes
-            while self._nbytes > _MOST_KEPT_BYTES and len(self._pages) > 1:
-                self._nbytes -= self._pages.popitem(last=False)[1].nbytes
-        return page
-
 
 class ChunkIndex:
     """The index of one array. It is thread-safe."""
 
-    def __init__(self, folder: StoreFolder, entry: DenseEntry | SparseEntry, pages: RecentPages) -> None:
+    def __init__(self, folder: StoreFolder, entry: DenseEntry | SparseEntry, pages: Recent) -> None:
         self._folder, self._entry, self._pages = folder, entry, pages
         self._page_blocks = max(_PAGE_CHUNKS // entry.layout.chunks, 1)
         self._head: np.ndarray | None = None  # the checksums of each block's checksums, and of its counts
@@ -66,10 +39,8 @@ class ChunkIndex:
     def of(self, block: int) -> IndexPage:
         """Return the part of the index for one block, as [chunks]."""
         number, line = divmod(block, self._page_blocks)
-        key = self._entry.path, number
-        if (page := self._pages.get(key)) is None:
-            with self._loading:
-                page = self._pages.get(key) or self._pages.add(key, self._load(block - line))
+        with self._loading:
+            page = self._pages.get((self._entry.path, number), self._load, block - line)
         return IndexPage(page.checksums[line], page.counts[line], page.is_valid[line])
 
     @retried

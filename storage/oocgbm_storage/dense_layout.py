@@ -103,6 +103,8 @@ def plan_dense(
             chosen, column_bytes = features[widths == bits], ceil_divide(span.block_rows * bits, 8)
             tile_features = min(chunk_features or balance(len(chosen), max(TILE_BYTES // column_bytes, 1)), len(chosen))
             sharing = min(max(_SHARED_CHECKSUM_BYTES // column_bytes, 1), tile_features)
-            layout = DenseLayout(*dataclasses.astuple(span), bits, len(chosen), int(tile_features), int(sharing))
+            layout = DenseLayout(
+                span.first_row, span.rows, span.block_rows, bits, len(chosen), int(tile_features), int(sharing)
+            )
             plans.append(DensePlan(layout, chosen))
     return plans

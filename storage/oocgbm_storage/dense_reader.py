@@ -7,16 +7,16 @@ import numpy as np
 
 from oocgbm_storage.bin_reader import IndexedReader, Shares, Spots
 from oocgbm_storage.checksums import read_in_steps
-from oocgbm_storage.chunk_index import RecentPages
 from oocgbm_storage.feature_runs import FeatureRuns, expand_ranges
 from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.parts import DenseEntry
+from oocgbm_storage.recent import Recent
 
 
 class DenseReader(IndexedReader):
     """Reads an array of column chunks."""
 
-    def __init__(self, folder: StoreFolder, entry: DenseEntry, pages: RecentPages) -> None:
+    def __init__(self, folder: StoreFolder, entry: DenseEntry, pages: Recent) -> None:
         super().__init__(folder, entry, pages)
         self.layout = entry.layout
         self._padding_checked: set[int] = set()

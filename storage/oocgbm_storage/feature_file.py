@@ -6,7 +6,6 @@ avoids pyarrow's own conversions, which import pandas.
 
 import contextlib
 import copy
-import dataclasses
 import io
 import weakref
 from collections.abc import Iterator, Sequence
@@ -107,7 +106,9 @@ def with_place_of_edges(entry: ArrowEntry, buffers: Sequence[Any], segment: Feat
     for index, buffer in enumerate(buffers):
         if len(buffer) == segment.edges.nbytes > 0 and np.may_share_memory(buffer, segment.edges):
             start, outline = sum(map(len, buffers[:index])), text_checksum([*buffers[:index], *buffers[index + 1 :]])
-            return FeatureFileEntry(*dataclasses.astuple(entry), start, start + len(buffer), outline)
+            return FeatureFileEntry(
+                entry.path, entry.rows, entry.size, entry.checksum, start, start + len(buffer), outline
+            )
     return entry
 
 

@@ -99,7 +99,11 @@ class _Segment:
         counts[features + 1] = self._offsets[features + 1] - self._offsets[features]
         features = features[counts[features + 1] > 0]
         offsets, sizes = entry.edges_start + EDGE_BYTES * self._offsets[features], EDGE_BYTES * counts[features + 1]
-        edges = _read_edges(self._folder, entry, offsets, sizes, self._checksums[features]) if len(features) else []
+        edges = (
+            _read_edges(self._folder, entry, offsets, sizes, self._checksums[features])
+            if len(features)
+            else np.empty(0)
+        )
         return dataclasses.replace(self.table, edges=np.asarray(edges, np.float64), edge_offsets=np.cumsum(counts))
 
 

@@ -22,6 +22,7 @@ _TRANSIENT_ERRORS = (
 _PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
 # Wrong bytes are read again at once, since waiting would not mend them.
 _REREADS = 2
+WRONG_THEN_RIGHT = "%s was read wrong, and then right: suspect the disk, its link or the RAM"
 
 _log = logging.getLogger("oocgbm")
 
@@ -53,7 +54,7 @@ def retried(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
                 _drop_from_page_cache(error.location)
             else:
                 if damage:
-                    _log.warning("%s was read wrong, and then right: suspect the disk, its link or the RAM", damage[0])
+                    _log.warning(WRONG_THEN_RIGHT, damage[0])
                 return result
 
     return retrying

@@ -118,7 +118,9 @@ def plan_sparse(
     plans = []
     for span in block_ranges(rows, block_rows):
         bundles = _cut_bundles(features, bin_bits, shares * span.block_rows)
-        layout = SparseLayout(*dataclasses.astuple(span), len(bundles.bin_bits), len(bundles.slab_starts) - 1)
+        layout = SparseLayout(
+            span.first_row, span.rows, span.block_rows, len(bundles.bin_bits), len(bundles.slab_starts) - 1
+        )
         plans.append(SparsePlan(layout, features, bundles))
     return plans
 

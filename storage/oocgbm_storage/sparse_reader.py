@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm_storage.bin_reader import IndexedReader, Shares, Spots
-from oocgbm_storage.chunk_index import RecentPages
 from oocgbm_storage.chunks import batches
 from oocgbm_storage.feature_runs import FeatureRuns, expand_ranges
 from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.layout import ROW_BITS
 from oocgbm_storage.parts import SparseEntry
+from oocgbm_storage.recent import Recent
 from oocgbm_storage.sparse_layout import ENTRY_BYTES, Bundles
 
 _STEP_ENTRIES = 1 << 16
@@ -31,7 +31,7 @@ class SparseReader(IndexedReader):
 
     is_sparse = True
 
-    def __init__(self, folder: StoreFolder, entry: SparseEntry, pages: RecentPages) -> None:
+    def __init__(self, folder: StoreFolder, entry: SparseEntry, pages: Recent) -> None:
         super().__init__(folder, entry, pages)
         self.layout, self._tile_entries = entry.layout, entry.tile_entries
 
@@ -85,14 +85,15 @@ class SparseReader(IndexedReader):
     def check_padding(self, file: Readable, slab: int, block: int) -> None:
         """Do nothing, since a tile of entries has no padding."""
 
+    def are_checked(self, block: int, bundles: np.ndarray) -> bool:
+        return bool(self.index.of(block).is_valid[bundles].all())
+
     def check_entries(
         self, block: int, spots: Spots, entries: np.ndarray, limits: BinLimits, name: Callable[..., str]
     ) -> None:
         """Raise StoreError unless the `entries` of the bundles at `spots` are possible. Kernels trust them, and no sum
         of a histogram would show a fault. `name(features)` names features in errors."""
         is_valid, bundles, counts = self.index.of(block).is_valid, spots.chunks, spots.sizes // ENTRY_BYTES
-        if is_valid[bundles].all():
-            return
         ends = np.r_[0, np.cumsum(counts)]
         for some in batches(counts, _STEP_ENTRIES):
             chosen = entries[ends[some.start] : ends[some.stop]]

@@ -169,13 +169,13 @@ class Store:
             return self._bins.locate(block)[0].find(np.asarray(features, np.int64))
 
     def chunk_sizes(self, block: int) -> np.ndarray:
-        """Return the bytes of each chunk of a block, as int64. A bundle without entries has none."""
+        """Return the bytes of each chunk of a block, as read-only int64. A bundle without entries has none."""
         reader, local_block = self._bins.locate(block)
         with self._reporting_replacement():
             return reader.sizes(local_block)
 
     def chunk_checksums(self, block: int) -> np.ndarray:
-        """Return the XXH3 checksum of each chunk of a block, as uint64."""
+        """Return the XXH3 checksum of each chunk of a block, as read-only uint64."""
         reader, local_block = self._bins.locate(block)
         with self._reporting_replacement():
             return reader.checksums(local_block)

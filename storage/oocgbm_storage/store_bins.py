@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from oocgbm_storage.bin_reader import BinReader
+from oocgbm_storage.block_chunks import Shared
 from oocgbm_storage.block_reader import BlockReader
-from oocgbm_storage.chunk_index import RecentPages
 from oocgbm_storage.dense_reader import DenseReader
 from oocgbm_storage.feature_outline import StoreFeatures
 from oocgbm_storage.folders.base import StoreFolder
@@ -18,6 +18,9 @@ from oocgbm_storage.manifest import Manifest, RowSegment
 from oocgbm_storage.parts import ArrayEntry, BinEntry, DenseEntry, SparseEntry
 from oocgbm_storage.sparse_reader import SparseReader
 from oocgbm_storage.strip_reader import StripReader
+
+# The place of a feature in a span takes 21 bytes.
+_MOST_LISTED_PLACES = 1 << 19
 
 
 class StoreBins:
@@ -36,7 +39,7 @@ class StoreBins:
         self.features = StoreFeatures(folder, manifest.feature_segments)
         self._folder, self._manifest = folder, manifest
         self._first_features = list(itertools.accumulate((file.rows for file in manifest.feature_segments), initial=0))
-        self._pages = RecentPages()
+        self._shared = Shared(folder, self.features.read_outline)
         self._arrays: dict[str, BinReader] = {}
         self._readers: dict[int, BlockReader] = {}
 
@@ -72,16 +75,17 @@ class StoreBins:
                 )
                 for index, entry in _arrays_of(segment, span)
             ]
-            self._readers.setdefault(number, BlockReader(arrays, span.block_rows, self.features.read_outline))
+            lists_places = self._first_features[-1] * len(self.spans) <= _MOST_LISTED_PLACES
+            self._readers.setdefault(number, BlockReader(arrays, self._shared, span.block_rows, lists_places))
         return self._readers[number], int(block) - self.first_blocks[number]
 
     def array(self, index: int, entry: BinEntry) -> BinReader:
         """Return the reader of one of the arrays of the feature segment `index`."""
         if (reader := self._arrays.get(entry.path)) is None:
             if isinstance(entry, DenseEntry):
-                reader = DenseReader(self._folder, entry, self._pages)
+                reader = DenseReader(self._folder, entry, self._shared.recent)
             elif isinstance(entry, SparseEntry):
-                reader = SparseReader(self._folder, entry, self._pages)
+                reader = SparseReader(self._folder, entry, self._shared.recent)
             else:
                 read_places = functools.partial(self.features.read_places, self._manifest.strip_table(index))
                 reader = StripReader(self._folder, entry, read_places)

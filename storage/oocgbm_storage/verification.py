@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from oocgbm_storage.array_reader import ArrayReader
-from oocgbm_storage.bin_reader import BinReader
 from oocgbm_storage.block_reader import BlockReader
 from oocgbm_storage.checksums import READ_STEP_BYTES, read_checked, text_checksum
 from oocgbm_storage.chunks import batches
@@ -73,10 +72,12 @@ def _bin_checks(folder: StoreFolder, manifest: Manifest, problems: list[StoreErr
             problems += (list_faults := _attempt(functools.partial(getattr, reader, "features")))
             for block in range(stop - first_block):
                 problems += (index_faults := _attempt(functools.partial(reader.checksums, first + block)))
+                # The span's own reading needs the indexes of all its arrays.
+                is_described = not span_faults and not _attempt(functools.partial(span.checksums, block))
                 is_indexed = not index_faults and not (reader.is_sparse and list_faults)
                 for slab in range(reader.slabs):
                     if size := reader.used_bytes(slab, first + block):
-                        check = functools.partial(_check_tile, span, index, slab, block, is_indexed, not span_faults)
+                        check = functools.partial(_check_tile, span, index, slab, block, is_indexed, is_described)
                         yield check, size
 
 
@@ -95,13 +96,7 @@ def _check_tile(span: BlockReader, index: int, slab: int, block: int, is_indexed
                 spots, name = reader.locate(first + block, chunks[some]), functools.partial(span.name, index)
                 reader.read(first + block, spots, out, False, True, name)
     if not is_indexed or reader.used_bytes(slab, first + block) < reader.tile(slab, first + block)[1]:
-        _check_padding(reader, slab, first + block)
-
-
-@retried
-def _check_padding(reader: BinReader, slab: int, block: int) -> None:
-    with reader.folder.reading(*reader.tile(slab, block)) as file:
-        reader.check_padding(file, slab, block)
+        reader.check_tile(slab, first + block)
 
 
 @retried

@@ -20,12 +20,19 @@ FORMAT_1 = Path(__file__).with_name("format_1.zarr")
 SAMPLE = MixedSample.random()
 
 
+@pytest.fixture(autouse=True, params=["python", "compiled"])
+def reader(request, monkeypatch):
+    monkeypatch.setattr(
+        "oocgbm_storage.block_chunks._CHUNKS_BEFORE_COMPILING", np.inf if request.param == "python" else 0
+    )
+
+
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     """Gives even these small stores several sparse tiles, index pages and batches."""
     monkeypatch.setattr("oocgbm_storage.sparse_layout.TILE_BYTES", 2000)
     monkeypatch.setattr("oocgbm_storage.chunk_index._PAGE_CHUNKS", 16)
-    monkeypatch.setattr("oocgbm_storage.chunk_index._MOST_KEPT_BYTES", 1000)
+    monkeypatch.setattr("oocgbm_storage.recent._MOST_BYTES", 20_000)
     monkeypatch.setattr("oocgbm_storage.chunks._LONG_COLUMN_ROWS", 128)
     monkeypatch.setattr("oocgbm_storage.block_reader._READ_BYTES", 3000)
     monkeypatch.setattr("oocgbm_storage.sparse_reader._STEP_ENTRIES", 500)
@@ -49,7 +56,7 @@ def decode(store, block, feature, **options):
 @pytest.mark.parametrize(("rows", "chunk_features"), [(1003, None), (512, 5), (3, None), (257, 1)])
 @pytest.mark.parametrize("most_listed", [0, 1000])
 def test_every_feature_is_where_its_place_says(tmp_path, monkeypatch, rows, chunk_features, most_listed):
-    monkeypatch.setattr("oocgbm_storage.block_reader._MOST_LISTED_FEATURES", most_listed)
+    monkeypatch.setattr("oocgbm_storage.store_bins._MOST_LISTED_PLACES", most_listed)
     sample = MixedSample.random(rows, 60, seed=rows)
     store, last = sample.write(tmp_path, chunk_features=chunk_features), (rows - 1) // 256
     for block in {0, last}:

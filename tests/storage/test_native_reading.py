@@ -1,0 +1,53 @@
+"""The compiled reader. test_block_reader.py also runs each of its tests with it."""
+
+import os
+
+import numpy as np
+import psutil
+import pytest
+
+from oocgbm_storage import Store, native_reading
+from store_samples import Sample, break_reads, read_chunks
+
+
+@pytest.fixture(autouse=True)
+def compiled(monkeypatch):
+    if native_reading.compiled_reader() is None:
+        pytest.skip("the system lacks the C functions that the compiled reader calls")
+    monkeypatch.setattr("oocgbm_storage.block_chunks._CHUNKS_BEFORE_COMPILING", 0)
+
+
+def test_a_sound_store_is_read_without_python_and_no_file_stays_open(tmp_path, monkeypatch):
+    sample = Sample.mixed(700)
+    store = sample.write(tmp_path / "störe", chunk_rows=256, chunk_features=3)
+    sample.assert_stored_in(store)
+    expected, files = read_chunks(store), psutil.Process().num_fds()
+    break_reads(monkeypatch, "EACCES", lambda number: True)
+    assert read_chunks(store) == expected
+    assert psutil.Process().num_fds() <= files
+
+
+@pytest.mark.parametrize("misalignment", [0, 1])
+def test_direct_reads(tmp_path, misalignment):
+    sample = Sample.random(4096, [256] * 200)
+    assert read_chunks(sample.write(tmp_path), direct=True, misalignment=misalignment) == [
+        sample.bins.astype("u1").tobytes()
+    ]
+
+
+def test_bytes_that_are_wrong_only_once_are_read_again_with_a_warning(tmp_path, monkeypatch, caplog):
+    sample = Sample.random(1024, [256] * 3)
+    sample.write(tmp_path)
+    [tile], read = tmp_path.glob("bins-*/c/0/0"), native_reading.compiled_reader()
+
+    def read_while_damaged(*arguments):
+        os.rename(tile, tmp_path / "sound")
+        tile.write_bytes((tmp_path / "sound").read_bytes()[:2048] + bytes(1024))
+        try:
+            return read(*arguments)
+        finally:
+            os.replace(tmp_path / "sound", tile)
+
+    monkeypatch.setattr(native_reading, "compiled_reader", lambda: read_while_damaged)
+    np.testing.assert_array_equal(Store.open(tmp_path).read_feature_bins(0, range(3)), sample.bins)
+    assert f"feature 'f2' in {tile} was read wrong, and then right" in caplog.text
