@@ -11,8 +11,9 @@ from oocgbm.columns.names import columns_without, find_columns, find_kept, find_
 from oocgbm.columns.plink_raw import plink_non_features
 from oocgbm.columns.row_numbers import find_row_numbers
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.files.name_files import numbers_in_file, recorded_value
+from oocgbm.files.name_files import all_items, numbers_in_file, recorded_value
 from oocgbm.params import Params
+from oocgbm.params.column_lists import path_in
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
 from oocgbm.readers.source import ColumnKind, Schema, Source
 from oocgbm_storage import Names
@@ -79,9 +80,15 @@ def expect_header(params: Params) -> bool | None:
     """Returns the parameter `header`, or True if it is unset and a parameter gives a column by name."""
     texts = [getattr(params, name) for name in COLUMN_PARAMETERS]
     names = (text for text in texts if text.startswith(BY_NAME) and text != NO_LABEL)
-    if params.header is None and any(numbers_in_file(text, params) is None for text in names):
+    if params.header is None and any(_needs_header(text, params) for text in names):
         return True
     return params.header
+
+
+def _needs_header(text: str, params: Params) -> bool:
+    """Returns whether a list has a name that a table without names lacks: not a number in a file, nor Column_0."""
+    items = [item for item in all_items(text, params) if path_in(item) is None] or [text]
+    return numbers_in_file(text, params) is None and not all(item.startswith("Column_") for item in items)
 
 
 def recorded_columns(params: Params) -> dict[str, Any]:

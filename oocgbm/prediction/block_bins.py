@@ -60,7 +60,6 @@ class BlockBins:
         lines = np.flatnonzero(~in_strip)
         self._packed = data, ends[which] + places.first[lines] // 8, places.take(lines), lines
         self._unpacked = store.read_feature_bins(block, features[in_strip]), np.flatnonzero(in_strip)
-        self._dense_columns = len(features)
 
     def tables(self, first_row: int, rows: int, most_bytes: int) -> Iterator[tuple[Any, int, slice]]:
         """Unpack `rows` rows from `first_row` on, into tables for the forest of about `most_bytes` each.
@@ -75,9 +74,12 @@ class BlockBins:
 
     def _table(self, start: int, stop: int) -> np.ndarray | SparseTable:
         (data, offsets, places, lines), (bins, strip_lines) = self._packed, self._unpacked
-        dense = np.empty((self._dense_columns, stop - start), np.uint16)
-        unpack_dense(data, offsets, places._replace(first=start * places.stride.astype(np.int64)), dense, lines)
-        dense[strip_lines] = bins[:, start:stop]
+        if len(lines):
+            dense = np.empty((len(lines) + len(strip_lines), stop - start), np.uint16)
+            unpack_dense(data, offsets, places._replace(first=start * places.stride.astype(np.int64)), dense, lines)
+            dense[strip_lines] = bins[:, start:stop]
+        else:
+            dense = np.ascontiguousarray(bins[:, start:stop])
         if self._sparse is None:
             return dense.T
         table = self._sparse._replace(starts=self._sparse.starts[start : stop + 1], dense=dense)

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import oocgbm
+from command_line import call, error_of, succeeded
 from oocgbm.errors import InputError, ParameterError
 from oocgbm_storage import Store
 
@@ -107,8 +108,23 @@ def test_tables_without_names_take_numbers_or_the_default_names(frame, value):
     )
     Path("data.svm").write_text("\n".join(lines))
     oocgbm.build_store((X, y), "full.zarr")
-    for data in (oocgbm.Dataset(X, y), "full.zarr", "data.svm"):
-        assert features_of(train(data, use_columns=value)) == {"Column_0", "Column_3"}
+    frame.to_csv("bare.csv", index=False, header=False)
+    for data in (oocgbm.Dataset(X, y), "full.zarr", "data.svm", "bare.csv"):
+        booster = train(data, use_columns=value)
+        assert features_of(booster) == {"Column_0", "Column_3"}
+        np.testing.assert_array_equal(booster.predict("bare.csv"), booster.predict(X))
+
+
+def test_the_commands_take_it(frame):
+    settings = ["objective=binary", "num_iterations=3", "device=cpu", "use_columns=file:used.txt"]
+    succeeded(call("bin", "data.csv", "-o", "part.zarr", "use_columns=chr1*"))
+    succeeded(call("train", "part.zarr", "-o", "model.txt", "valid=data.csv", *settings))
+    assert features_of(oocgbm.Booster(model_file="model.txt")) == set(USED)
+    results = [succeeded(call("cv", data, "nfold=2", *settings)).stdout for data in ("part.zarr", "data.csv")]
+    assert "binary_logloss" in results[0] == results[1]
+    assert "no column that matches 'chr3_*'" in error_of(call("plan", "part.zarr", "use_columns=chr3_*"))
+    assert "used.txt" in error_of(call("train", "part.zarr", "-o", "used.txt", *settings))
+    assert Path("used.txt").read_text().split() == USED
 
 
 def test_a_feature_that_binning_left_out_cannot_be_asked_for():

@@ -91,6 +91,11 @@ def test_every_sparse_input_gives_the_bits_of_the_dense_twin(booster, folder, op
     )
 
 
+def test_workers_predict_sparse_files_and_stores(booster, folder, client):
+    for name in ("rows.svm", "store"):
+        np.testing.assert_array_equal(booster.predict(folder / name, client=client), booster.predict(TABLE))
+
+
 def test_a_few_sparse_columns_among_dense_ones(tmp_path):
     table = np.column_stack([np.random.default_rng(1).normal(size=(ROWS, 3)), TABLE[:, 1:]])
     theirs = train_lightgbm(table, table[:, :4].sum(axis=1), 10, interaction_constraints=[[0, 1, 2, 3]])
