@@ -51,6 +51,19 @@ def test_info_and_verify_describe_a_store(tmp_path, monkeypatch):
     Path("table.csv").write_text("y,[bold]a\x1b[2J,b\n" + "".join(f"{row % 2},{row},\n" for row in range(90)))
     succeeded(call("bin", "table.csv", "-o", "store"))
     facts = json.loads(info("store", "--json"))
-    assert [facts[key] for key in ("rows", "features", "bytes", "format_version")] == [90, 2, 90 * 4, 1]
+    assert [facts[key] for key in ("rows", "features", "bytes", "format_version")] == [90, 2, 90 + 12, 2]
     assert " [bold]a\\x1b[2J " in info("store")
     assert "intact" in succeeded(call("verify", "store")).stdout
+
+
+def test_sparse_features_and_the_format_are_described(tmp_path):
+    table = np.zeros((1000, 5))
+    table[:, 0], table[np.arange(40), 1 + np.arange(40) % 4] = np.arange(1000) % 2, 1
+    build_store(table, tmp_path, {"verbosity": -1})
+    lines = [re.split(r"\s{2,}", line.strip()) for line in info(tmp_path).splitlines()]
+    for line in (["dense", "1"], ["sparse", "4 (40 entries in 160 B)"], ["Format version", "2"]):
+        assert line in lines
+    assert [line[2] for line in lines[-5:]] == ["numerical"] + ["numerical, sparse"] * 4
+    facts = json.loads(info(tmp_path, "--json"))
+    assert [facts[key] for key in ("dense_features", "sparse_features", "entries", "bytes")] == [1, 4, 40, 125 + 160]
+    assert "1; `oocgbm rewrite` converts it" in info(Path(__file__).parents[1] / "storage/format_1.zarr")
