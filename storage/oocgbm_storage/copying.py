@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from oocgbm_storage.features import FeatureTable
+from oocgbm_storage.sparse_layout import ENTRY_BYTES
 from oocgbm_storage.store import Store
 
 # The memory that one bin of a column, one entry and one feature take while they are read, converted and written.
@@ -171,14 +172,14 @@ class BinSource:
         step = max(1, batch_bytes // (rows * _BYTES_PER_CELL + _BYTES_PER_FEATURE))
         return [places[start : start + step] for start in range(0, len(places), step)]
 
-    def _cut_sparse(self, block: int, places: np.ndarray, batch_bytes: int) -> list[np.ndarray]:
+    def _cut_sparse(self, block: int, places: np.ndarray, batch_bytes: int) -> Iterator[np.ndarray]:
         """Cut the `places` of sparse features into runs whose chunks in `block` fit `batch_bytes` once decoded."""
-        if not len(places):
-            return []
-        chunks = self.store.find_chunks(block, self.features[places]).chunks
-        entries = np.where(np.diff(chunks, prepend=-1) != 0, self.store.chunk_sizes(block)[chunks] // 4, 0)
-        batch_numbers = np.cumsum(entries * _BYTES_PER_ENTRY + _BYTES_PER_FEATURE) // batch_bytes
-        return np.split(places, np.flatnonzero(np.diff(batch_numbers)) + 1)
+        step = max(1, batch_bytes // _BYTES_PER_FEATURE)
+        for some in (places[start : start + step] for start in range(0, len(places), step)):
+            chunks = self.store.find_chunks(block, self.features[some]).chunks
+            sizes = np.where(np.diff(chunks, prepend=-1) != 0, self.store.chunk_sizes(block)[chunks], 0)
+            batch_numbers = np.cumsum(sizes // ENTRY_BYTES * _BYTES_PER_ENTRY) // batch_bytes
+            yield from np.split(some, np.flatnonzero(np.diff(batch_numbers)) + 1)
 
     def _read_dense(self, block: int, chosen: np.ndarray, rows: range, places: np.ndarray) -> Batch:
         bins = self.store.read_feature_bins(block, self.features[places])

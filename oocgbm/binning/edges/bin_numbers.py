@@ -11,8 +11,8 @@ _STEP_FEATURES = 1 << 12
 
 def numbers_after_growth(old: FeatureTable, grown: FeatureTable) -> BinNumbers:
     """Maps each bin of `old` to the bin of `grown` that its stored rows go to. Unchanged features are left out."""
-    numbers = {}
-    for feature in np.flatnonzero(~old.categorical & (grown.categorical | (old.num_bins != grown.num_bins))).tolist():
+    numbers, changed = {}, np.flatnonzero(~old.categorical & (grown.categorical | (old.num_bins != grown.num_bins)))
+    for feature in np.setdiff1d(changed, _growing_at_the_top(old, grown, changed), assume_unique=True).tolist():
         bins = np.full(old.num_bins[feature], grown.nan_bins[feature], np.int32)
         if not grown.categorical[feature]:
             edges = old.edges_of(feature)
@@ -21,6 +21,15 @@ def numbers_after_growth(old: FeatureTable, grown: FeatureTable) -> BinNumbers:
         if (bins != np.arange(len(bins))).any():
             numbers[feature] = bins
     return numbers
+
+
+def _growing_at_the_top(old: FeatureTable, grown: FeatureTable, features: np.ndarray) -> np.ndarray:
+    """Returns those of `features`, all numerical in `old`, whose new bins all come after those of the stored rows."""
+    features = features[~grown.categorical[features] & (old.missing[features] != MISSING_NAN)]
+    old_last = old.edge_offsets[features + 1] - 1
+    last = grown.edge_offsets[features] + old.num_bins[features] - 1
+    keeps_lower_edges = (old.num_bins[features] == 1) | (grown.edges[last - 1] == old.edges[old_last - 1])
+    return features[keeps_lower_edges & (grown.edges[last] >= old.maximum[features])]
 
 
 def exact_numbers(given: FeatureTable, wanted: FeatureTable) -> BinNumbers | None:
