@@ -76,7 +76,7 @@ def test_fragments_at_a_url_give_the_same_store(tmp_path, remote):
             writer.accept_tiles(join_fragments(files, files.tiles_of(block), records, 10**6))
         writer.write_column("label", 0, SAMPLE.labels)
         store = writer.commit()
-    assert (store.fingerprint, store.verify()) == (SAMPLE.write(tmp_path, chunk_rows=384).fingerprint, [])
+    assert (store.fingerprint, store.verify()) == (SAMPLE.write(tmp_path / "s", chunk_rows=384).fingerprint, [])
 
 
 def test_a_record_comes_back_as_it_was_and_never_damaged(tmp_path):

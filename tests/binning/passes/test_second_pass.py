@@ -60,7 +60,8 @@ def test_dense_input_is_stored_as_columns_and_entries(binned):
     expected[:, [0, 40]] = 0
     np.testing.assert_array_equal(stored[:, :104], expected)
     for feature, name in enumerate(["town", "kind"], 104):
-        np.testing.assert_array_equal(np.array([-1, *features.categories[feature]])[stored[:, feature]], RARE[name])
+        bins = {code: number for number, code in enumerate(features.categories[feature], 1)}
+        assert stored[:, feature].tolist() == [bins.get(code, 0) for code in RARE[name]]
     assert store.verify() == []
 
 
