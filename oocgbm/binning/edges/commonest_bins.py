@@ -25,7 +25,7 @@ def bins_of_zero(table: FeatureTable) -> np.ndarray:
     """Returns the bin of the value 0 in each feature (int32). In a categorical one, that is the bin of the code 0."""
     bins = np.where(table.categorical, np.int32(0), table.zero_bins)
     for feature, values in table.categories.items():
-        bins[feature] = values.index(0) + 1 if 0 in values else 0  # type: ignore[arg-type, comparison-overlap]
+        bins[feature] = values.index(0) + 1 if 0 in values else 0  # type: ignore[arg-type]
     return bins
 
 

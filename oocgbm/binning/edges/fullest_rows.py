@@ -4,6 +4,7 @@ The measure is the most values in any *stretch*: `STRETCH_ROWS` rows that start 
 grows as more rows are seen, so a sample can shrink while it is drawn, and the order of the pieces does not matter.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ class FullestRows:
     def _count_cells(self, values: Any, is_counted: np.ndarray) -> np.ndarray:
         counts = np.zeros(len(values), np.int64)
         if not is_on_gpu(values):
-            run_ranges(self._threads, *values.shape, lambda *rows: _count_rows(values, is_counted, counts, *rows))
+            count_range = functools.partial(_count_rows, values, is_counted, counts)
+            run_ranges(self._threads, len(values), values.shape[1], count_range)
             return counts
         import cupy
 

@@ -41,7 +41,7 @@ class Sample:
         if chunk.data is not None and len(chunk.data) <= self._room:
             self._room -= len(chunk.data)
         elif chunk.data is not None:
-            chunk.data, chunk.offset = None, self._spill(chunk.data)
+            chunk.offset, chunk.data = self._spill(chunk.data), None
         self._chunks.append(chunk)
 
     def to_record(self) -> list[dict[str, Any]]:

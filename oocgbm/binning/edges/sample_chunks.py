@@ -42,7 +42,9 @@ class SampleChunk:
     def of_matrix_if_sparse(cls, first_column: int, keys: np.ndarray, values: np.ndarray) -> Self:
         """Like `of_matrix`, but returns a sparse chunk if that takes less than half the memory."""
         is_listed = values != 0
-        chunk = cls(first_column, first_column + len(values), keys, values.dtype, np.count_nonzero(is_listed), None)
+        chunk = cls(
+            first_column, first_column + len(values), keys, values.dtype, int(np.count_nonzero(is_listed)), None
+        )
         if 2 * chunk.size > values.nbytes:
             return cls.of_matrix(first_column, keys, values)
         starts, listed, rows, _ = chunk._allocate()
@@ -76,13 +78,12 @@ class SampleChunk:
 
     def to_record(self) -> dict[str, Any]:
         """Returns all but the chunk's bytes, which must have been spilled."""
-        entries = None if self.entries is None else int(self.entries)
         columns = [self.first_column, self.stop_column]
         return {
             "columns": columns,
             "keys": self.keys,
             "type": self.dtype.str,
-            "entries": entries,
+            "entries": self.entries,
             "offset": self.offset,
         }
 
