@@ -20,7 +20,10 @@ import oocgbm
 from benchmarks.harness import Bench, Run, array_library, bytes_read, folder_bytes, isolated, measured_run, seconds_of
 from benchmarks.workloads import TREE_SHAPES, Workload
 
-_TENTH, _ROUNDS, _FULL_ROUNDS = {"feature_fraction": 0.1}, 6, 4
+_TENTH = {"feature_fraction": 0.1}
+# The trees of a tenth of the features, and those of every feature.
+_FRACTION_ROUNDS, _TOURNAMENT_ROUNDS = (6, 5), (20, 8)
+_TREES_BEFORE_GUESSING = 3
 _MOST_READS_OF_A_TENTH, _MOST_READS_OF_A_HUNDREDTH = 0.13, 0.03
 # The size of each budget, as a share of the store.
 _BUDGET_SHARES = {"the tenth fits": 0.25, "the tenth does not fit": 0.03}
@@ -71,20 +74,24 @@ def _counted_run(store: Path, params: dict[str, Any], rounds: int) -> tuple[Run,
         "reads_to_the_first_tree": (total - sum(run.read[1:])) / size,
         "scans": sum(run.passes),
         "setup_seconds": run.setup_seconds,
-        "seconds": statistics.mean(run.seconds[1:]),
+        "seconds": statistics.mean(run.seconds[_TREES_BEFORE_GUESSING:]),
+        "fastest_seconds": min(run.seconds),
         **{f"{name}_share": params[name] / size for name in ("gpu_memory", "host_memory") if name in params},
     }
 
 
-def _with_and_without_sampling(store: Path, params: dict[str, Any]) -> list[dict[str, float]]:
-    return [_counted_run(store, params | _TENTH, _ROUNDS)[1], _counted_run(store, params, _FULL_ROUNDS)[1]]
+def _with_and_without_sampling(store: Path, params: dict[str, Any], rounds: tuple[int, int]) -> list[dict[str, float]]:
+    return [_counted_run(store, params | _TENTH, rounds[0])[1], _counted_run(store, params, rounds[1])[1]]
 
 
-def _compare_with_every_feature(bench: Bench, title: str, store: Path, params: dict[str, Any]) -> dict[str, float]:
-    tenth, every = isolated(_with_and_without_sampling, store, params | {"device_type": bench.device})
-    bench.show(f"{title}, {_ROUNDS} trees of a tenth of the features", **tenth)
-    bench.show(f"{title}, {_FULL_ROUNDS} trees of every feature", **every)
-    bench.target(f"{title}, times faster than with every feature", every["seconds"] / tenth["seconds"], least=1)
+def _compare_with_every_feature(
+    bench: Bench, title: str, store: Path, params: dict[str, Any], rounds: tuple[int, int]
+) -> dict[str, float]:
+    """The mean tree of a tenth must beat the fastest tree of every feature, which look-ahead has usually guessed."""
+    tenth, every = isolated(_with_and_without_sampling, store, params | {"device_type": bench.device}, rounds)
+    bench.show(f"{title}, {rounds[0]} trees of a tenth of the features", **tenth)
+    bench.show(f"{title}, {rounds[1]} trees of every feature", **every)
+    bench.target(f"{title}, times faster than with every feature", every["fastest_seconds"] / tenth["seconds"], least=1)
     return tenth
 
 
@@ -93,15 +100,15 @@ def _fraction(bench: Bench) -> None:
     names = ["gpu_memory", "host_memory"] if bench.device == "cuda" else ["host_memory"]
     for (case, share), unit in zip(_BUDGET_SHARES.items(), ("tree", "scan"), strict=True):
         params = TREE_SHAPES["depth 6"] | dict.fromkeys(names, int(share * folder_bytes(store)))
-        tenth = _compare_with_every_feature(bench, f"fraction, {case}", store, params)
-        count = _ROUNDS if unit == "tree" else tenth["scans"]
+        tenth = _compare_with_every_feature(bench, f"fraction, {case}", store, params, _FRACTION_ROUNDS)
+        count = _FRACTION_ROUNDS[0] if unit == "tree" else tenth["scans"]
         bench.target(f"fraction, {case}, reads a {unit}", tenth["reads"] / count, most=_MOST_READS_OF_A_TENTH)
 
 
 def _tournament(bench: Bench) -> None:
     budget = bench.budget(bench.workload("tournament").gpu_memory)
     params = {"max_depth": 5, "num_leaves": 32, "gpu_memory" if bench.device == "cuda" else "host_memory": budget}
-    _compare_with_every_feature(bench, "tournament, paged", _store(bench, "tournament"), params)
+    _compare_with_every_feature(bench, "tournament, paged", _store(bench, "tournament"), params, _TOURNAMENT_ROUNDS)
 
 
 def _train_on_a_hundredth(store: Path, device: str) -> dict[str, float]:
