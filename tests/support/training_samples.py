@@ -62,6 +62,33 @@ def least_budgets(params, train_set, valid_sets=None, *, run=None):
     return budgets
 
 
+def tightest_budgets(params, train_set, valid_sets=None):
+    """Like `least_budgets`, but to within 8 kB. The rest of a megabyte would hold all of a small store."""
+
+    def stop(env):
+        raise InterruptedError
+
+    stop.before_iteration = True
+    budgets = least_budgets(params, train_set, valid_sets)
+    for name in budgets:
+        for step in 2 ** np.arange(19, 12, -1):
+            tighter = budgets | {name: max(budgets[name] - int(step), 1000)}
+            with pytest.raises((oocgbm.ParameterError, InterruptedError)) as outcome:
+                oocgbm.train(params | tighter, train_set, 1, valid_sets, callbacks=[stop])
+            if outcome.type is InterruptedError:
+                budgets = tighter
+    return budgets
+
+
+def on_devices_in_turn(cases):
+    """Adds a `paging_device` to each case. A GPU takes them all, and the CPU and the simulated GPU every other one."""
+    return [
+        pytest.param(*case, device, marks=[pytest.mark.gpu] * (device == "cuda"))
+        for number, case in enumerate(cases)
+        for device in (("cpu", "simulated")[number % 2], "cuda")
+    ]
+
+
 def inner_nodes(model):
     """For each tree, its splits in the order that they were made."""
     for tree in model.dump_model()["tree_info"]:
