@@ -222,20 +222,28 @@ def test_folds_are_those_of_a_dense_store(job, option, paging_device, tmp_path):
     assert (on_sparse, results[0]) == (on_dense, results[1])
 
 
+@pytest.fixture(scope="module")
+def wider_store(tmp_path_factory):
+    """Four tables side by side, since a worker owns at least 32 bytes of a row."""
+    tables, signals = zip(*(sparse_table(3000, FEATURES, seed) for seed in range(4)), strict=True)
+    path, matrix = tmp_path_factory.mktemp("wider") / "store", scipy.sparse.csr_matrix(np.hstack(tables))
+    oocgbm.build_store((matrix, np.mean(signals, axis=0)), path, binning_params("usual") | TILES)
+    assert Store.open(path).features.is_sparse.mean() > 0.5
+    return path
+
+
 @pytest.mark.parametrize(
     ("learner", "option"),
     [
-        *(
-            (learner, option)
-            for learner in ("feature", "data")
-            for option in ("classes", "look-ahead", "working features")
-        ),
-        ("data", "both working sets"),
+        *(("feature", option) for option in ("sampled", "look-ahead", "working features")),
+        *(("data", option) for option in ("sampled", "look-ahead", "both working sets")),
     ],
 )
-def test_workers_that_own_features_or_rows(job, client, learner, option, device_type):
-    params, sparse, expected = job("usual", option)
-    booster = sparse.train_on(params | {"tree_learner": learner, "device_type": device_type}, client=client)
-    assert_same(booster, expected)
-    shares = [worker["share"] for worker in booster.report["workers"]]
+def test_workers_that_own_features_or_rows(wider_store, client, learner, option, device_type):
+    params = PARAMS | OPTIONS[option] | {"rows": "0:2500", "valid_rows": "2500:", "num_leaves": 8}
+    alone = oocgbm.train(params | {"device_type": "cpu"}, oocgbm.Dataset(wider_store), 3)
+    params |= {"tree_learner": learner, "device_type": device_type}
+    together = oocgbm.train(params, oocgbm.Dataset(wider_store), 3, client=client)
+    assert_same(together, alone)
+    shares = [worker["share"] for worker in together.report["workers"]]
     assert sum(("features" if learner == "feature" else "rows") in share for share in shares) >= 2, shares
