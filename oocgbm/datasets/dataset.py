@@ -1,6 +1,7 @@
 """`Dataset`, with LightGBM's interface, and its subsets. The data is a store, or anything that can be binned."""
 
 import abc
+import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, Self
@@ -18,6 +19,7 @@ from oocgbm.datasets.store_columns import ColumnChoice
 from oocgbm.datasets.stores import data_parameters
 from oocgbm.errors import InputError
 from oocgbm.params import Params, canonical_names
+from oocgbm.params.kinds import COLUMNS
 from oocgbm.readers.source import Schema
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowSelection
@@ -163,7 +165,7 @@ class Dataset(DatasetBase):
         except InputError:  # The other Dataset has no raw data.
             self.data = None
         self._feature_names, self._renamed_columns, self._frame, self._is_joined = list(names), [], None, True
-        by_feature = ("categorical_feature", "max_bin_by_feature")
+        by_feature = ("categorical_feature", "use_columns", "max_bin_by_feature")
         self.params = {name: value for name, value in canonical_names(self.params).items() if name not in by_feature}
         return self
 
@@ -202,6 +204,8 @@ class Dataset(DatasetBase):
         """Declare columns of numbers to be categorical, by name or number. Columns of text are always categorical."""
         if categorical_feature is None or (isinstance(categorical_feature, str) and categorical_feature == "auto"):
             return self
+        if isinstance(categorical_feature, os.PathLike):
+            categorical_feature = COLUMNS.read(categorical_feature)
         columns = categorical_feature if isinstance(categorical_feature, str) else list(categorical_feature)
         declared = declared_columns(columns, self._feature_names, self.data)
         self.params, self._declared = canonical_names(self.params) | {"categorical_feature": declared}, columns

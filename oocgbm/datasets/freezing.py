@@ -20,7 +20,7 @@ from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowList, RowSelection
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.sets import RANKING_METRICS, Fold, LabelledRows, TrainingData, missing_queries
-from oocgbm.training_data.targets import Renumbering, Targets
+from oocgbm.training_data.targets import RANGE_ROWS, HeldColumn, Renumbering, Targets
 from oocgbm_storage import Store
 
 
@@ -83,7 +83,10 @@ def _labelled_rows(data: Dataset, params: Params, is_training: bool) -> Labelled
         remedy = "choose one of its kept columns with label=" if store.kept_names else "bin it with a label column"
         raise InputError(f"{name} has no labels: {remedy}, or give the Dataset label=")
     others = (data._column_reader(column) if data._has_column(column) else None for column in ("weight", "init_score"))
-    targets = Targets(name, store.block_starts, data._column_reader("label"), *others)
+    labels = data._column_reader("label")
+    if store.rows <= RANGE_ROWS and data._is_as_stored("label"):
+        labels = HeldColumn(labels, store.rows)
+    targets = Targets(name, store.block_starts, labels, *others)
     needs = [f"metric={metric}" for metric in params.metric if metric in RANKING_METRICS]
     needs = ["objective=lambdarank"] if params.objective == "lambdarank" and is_training else needs
     queries = queries_of(data) if needs else None

@@ -52,7 +52,7 @@ _MOST_NAMED = 4
 _TREE_FIELDS = ("split_feature", "threshold", "decision_type", "left_child", "right_child", "leaf_value")
 _WORDS = {
     "evaluated": "the list of evaluated data sets",
-    "ignore_column": "the features that use_columns and ignore_column leave",
+    "ignore_column": "ignore_column or use_columns",
     "init_scores": "initial scores",
     "rows": "choice of rows",
 }

@@ -24,6 +24,22 @@ def cut_rows(rows: range, step: int = RANGE_ROWS) -> Iterator[range]:
         yield rows[start : start + step]
 
 
+class HeldColumn:
+    """A `ColumnReader` that reads a short column of `rows` values only once. A run asks for its labels many times."""
+
+    def __init__(self, read: ColumnReader, rows: int) -> None:
+        self._read, self._rows = read, rows
+        self._values: np.ndarray | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[ColumnReader, int]]:
+        return HeldColumn, (self._read, self._rows)
+
+    def __call__(self, start: int, stop: int) -> np.ndarray:
+        if self._values is None:
+            self._values = self._read(0, self._rows)
+        return self._values[start:stop].copy()
+
+
 class Targets(NamedTuple):
     """The readers of one data set's labels, weights and initial scores."""
 

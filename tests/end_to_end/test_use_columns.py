@@ -159,7 +159,7 @@ def test_a_checkpoint_refuses_a_changed_file():
     Path("used.txt").write_text("\n".join(USED[::-1]))
     assert train("full.zarr", 4, **settings).model_to_string() == train("full.zarr", use_columns=USED).model_to_string()
     Path("used.txt").write_text("\n".join(USED[1:]))
-    with pytest.raises(InputError, match="the features that use_columns and ignore_column leave"):
+    with pytest.raises(InputError, match="change in ignore_column or use_columns"):
         train("full.zarr", 6, **settings)
 
 
@@ -172,6 +172,16 @@ def test_a_model_never_reads_the_files_again(frame):
     Path("kept.txt").unlink()
     assert "used.txt" not in booster.model_to_string()
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(booster)).predict("data.csv"), expected)
+
+
+def test_a_datasets_own_lists(frame):
+    X, y = frame[NAMES], frame["y"]
+    for declared in (Path("used.txt"), ["chr1_*"], "file:used.txt"):
+        data = oocgbm.Dataset(X, y, categorical_feature=declared)
+        assert np.flatnonzero(data.construct()._store.features.categorical).tolist() == [0, 3, 6, 9]
+    data = oocgbm.Dataset(X, y, params={"use_columns": "chr1_*"}).construct()
+    data.add_features_from(oocgbm.Dataset(pd.DataFrame({"sum": X.sum(axis=1) + X.chr1_0})).construct())
+    assert {"sum"} <= features_of(train(data)) <= {"sum", *USED}
 
 
 def test_constraints_take_names_and_patterns():
