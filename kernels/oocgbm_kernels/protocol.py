@@ -22,6 +22,7 @@ from numpy.typing import DTypeLike
 
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
+    EXTENT,
     BestSplits,
     BucketedRows,
     Buffer,
@@ -186,8 +187,8 @@ class Kernels(Protocol):
     def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
         """Does `totals[i] += sign * words[i].sum() - expected[i]`, with None as 0. `words` is 2-D uint32 or uint8."""
 
-    def checksum_ranges(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> Buffer:
-        """Returns the uint64 XXH3 of each range of `sizes[i]` bytes at `buffer[starts[i]]`."""
+    def checksum_ranges(self, extents: Buffer) -> Buffer:
+        """Returns the uint64 XXH3 of the bytes of each record in `extents`, a table of EXTENT."""
 
 
 class Marker(Protocol):
@@ -253,6 +254,9 @@ class Device(Protocol):
     def get(self, buffer: Buffer) -> np.ndarray:
         """Waits for `buffer` and returns it on the host. A structured dtype may come back as plain bytes."""
 
+    def view(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
+        """Returns the start of the uint8 `buffer` as records of a structured `dtype`, in the form that `empty` gives."""
+
     def locate(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
         """Returns an int64 *location* for each of these byte offsets in `buffer`. It is valid while `buffer` lives.
 
@@ -283,3 +287,10 @@ class Device(Protocol):
 
     def synchronize(self) -> None:
         """Waits for the kernels, uploads and downloads queued so far. It does not wait for a `CopyQueue`."""
+
+
+def checksums_of(device: Device, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Returns on the host the XXH3 of each range of `sizes[i]` bytes at `buffer[starts[i]]`."""
+    extents = np.empty(len(sizes), EXTENT)
+    extents["location"], extents["size"] = device.locate(buffer, starts), sizes
+    return device.get(device.kernels.checksum_ranges(device.put(extents)))

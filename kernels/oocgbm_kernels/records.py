@@ -104,6 +104,9 @@ MOVE = _record(
     target_bit="i4",
 )
 
+# An EXTENT is a range of bytes on the device.
+EXTENT = _record(location="i8", size="i8")
+
 # A COLUMN says where one feature's bins lie for a range of rows, and where `pack_columns` puts them.
 COLUMN = _record(
     location="i8",  # This comes from `Device.locate`.

@@ -21,6 +21,7 @@ from oocgbm.runtime.devices import choose_device
 from oocgbm.runtime.resources import format_bytes, host_budget
 from oocgbm.training import train
 from oocgbm_kernels import Device
+from oocgbm_kernels.protocol import checksums_of
 from oocgbm_storage import MISSING_NONE, FeatureTable, Store, StoreWriter, is_store
 
 _TESTED_BYTES = 2 << 30
@@ -96,7 +97,7 @@ def checksums_agree(device: Device) -> bool:
     """Return whether the device's checksum kernel gives the same values as the xxhash library."""
     content = np.random.default_rng(0).integers(0, 256, 4 << 20, np.uint8)
     sizes = np.array([3, 8, 16, 100, 240, 1027, 131_076, len(content)])
-    checksums = device.get(device.kernels.checksum_ranges(device.put(content.copy()), np.zeros_like(sizes), sizes))
+    checksums = checksums_of(device, device.put(content.copy()), np.zeros_like(sizes), sizes)
     return checksums.tolist() == [xxhash.xxh3_64_intdigest(content[:size].data) for size in sizes]
 
 

@@ -15,6 +15,8 @@ from oocgbm.selection import runs_of_true
 from oocgbm.streaming.places import GROUP_BYTES, WORD_BYTES
 from oocgbm.streaming.plan import (
     COPIED_BINS,
+    LOAD_TABLE_BYTES,
+    REMEMBERED_BYTES,
     STRIP_ALIGNMENT,
     Budgets,
     Job,
@@ -41,8 +43,6 @@ _GPU_PANEL_BYTES, _CPU_PANEL_BYTES = 512 * MIB, 32 * MIB
 _RESIDENT_SHELF_BYTES = 256 * MIB
 # A page that cannot hold whole rows has about this many groups, so that each block's part of it is one long read.
 _PAGE_GROUPS = 16
-# The tables that describe a load take this much for each chunk.
-_LOAD_BYTES_PER_CHUNK = 64
 
 _READ_AHEAD_BYTES_PER_READER = 64 * MIB
 _MOST_READERS, _MOST_READ_SLOTS = 32, 64
@@ -219,7 +219,7 @@ class _Planner:
         pages = buffers.ring.slots + sum(table.copied_entry_bytes > 0 for table in self.job.tables)
         pages += buffers.streams * (1 + sum(COPIED_BINS in table.arrays for table in self.job.tables))
         tables = self.job.layout_bytes + buffers.trees_at_once * self._tree_bytes() + _POOL_BYTES * self.on_gpu
-        tables += _LOAD_BYTES_PER_CHUNK * chunks_in_load(buffers.ring.slot_bytes)
+        tables += LOAD_TABLE_BYTES * chunks_in_load(buffers.ring.slot_bytes) * (buffers.ring.slots + 1)
         return tables + spans + buffers.histogram_bytes + pages * buffers.ring.slot_bytes
 
     def _with_trees(self, buffers: _Buffers, share: int, histograms_each: int) -> _Buffers:
@@ -302,11 +302,18 @@ class _Planner:
         )
         return Ring(min(max(room // slot_bytes, 2), _MOST_READ_SLOTS), slot_bytes)
 
+    def _remembered_bytes(self, buffers: _Buffers) -> int:
+        """Return the RAM for keeping loads between scans. Only a GPU is fast enough to wait for their planning."""
+        return (
+            min(2 * REMEMBERED_BYTES * self.job.tables[0].chunks, self.host_spare // 32) * self.on_gpu * buffers.streams
+        )
+
     def _place(self, buffers: _Buffers, room: int, most_pinned: int) -> Plan:
         pairs = zip(self.job.tables, buffers.span_blocks, strict=True)
         tables = tuple(self._cut_table(shape, blocks, buffers) for shape, blocks in pairs)
         working, read_ring = self._working_bytes(buffers), self._read_ring(buffers)
-        staging = read_ring.slots * read_ring.slot_bytes
+        remembered = self._remembered_bytes(buffers)
+        staging = read_ring.slots * read_ring.slot_bytes + remembered
         host_room = min(self.host_room - staging, most_pinned)
         tables, on_device, on_host = fill_tiers(tables, room - working, host_room, self.on_gpu, self.job.scans_rarely)
         beside = staging + on_host if self.on_gpu else working + on_device
@@ -318,6 +325,7 @@ class _Planner:
             read_ring=read_ring,
             gpu_ring=buffers.ring if self.on_gpu else Ring(0, 0),
             pack_bytes=self._pack_bytes(buffers),
+            remembered_bytes=remembered,
             readers=self.readers,
             metric_bytes=self.metric_bytes,
             transfer_bytes=self.transfer_bytes,

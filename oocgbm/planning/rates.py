@@ -13,7 +13,8 @@ from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import BinPage
 from oocgbm.streaming.chunk_shelves import ChunkShelves
 from oocgbm.streaming.chunks import Chunks, cut_by_size
-from oocgbm.streaming.pager import Load, Pager
+from oocgbm.streaming.loads import Load
+from oocgbm.streaming.pager import Pager
 from oocgbm.streaming.plan import Plan
 from oocgbm.streaming.reader import ChunkReader
 from oocgbm.streaming.traffic import Traffic
@@ -92,8 +93,8 @@ def measure_read(device: Device, store: Store, plan: Plan, direct: bool) -> floa
             """Read for up to a second. Return how many of the `wanted` parts arrived, and their bytes a second."""
             chunks = (Chunks.of(store, [(range(block, block + 1), np.r_[run])]) for block, run in wanted)
             started, count, size = time.perf_counter(), 0, 0
-            with pager.fetching(Load(some, nothing_cached) for some in chunks) as loads:
-                for load in loads:
+            with pager.fetching(Load(some, nothing_cached) for some in chunks) as arrivals:
+                for load, *_ in arrivals:
                     count, size, seconds = count + 1, size + load.absent_bytes, time.perf_counter() - started
                     if seconds > _SECONDS:
                         break

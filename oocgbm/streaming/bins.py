@@ -29,7 +29,7 @@ class PageRequest(NamedTuple):
     places: Places | None = None
     """The places that the request refers to, if they are those of a `Bins.narrowed` view."""
     sparse: range = range(0)
-    """The page has the entries of the sparse features whose numbers are in this range."""
+    """A page without groups has the entries of the sparse features whose numbers are in this range."""
     into: "Callable[[], BinPage] | None" = None
     """If given, returns the page that the groups are packed into. Only a store's bins take this."""
 
@@ -60,15 +60,14 @@ class BinPage:
             return self
         return BinPage(self._device, self.locations[np.searchsorted(self.groups, groups)], groups, self.rows)
 
-    def pack_columns(self, contents: PageContents, columns: np.ndarray, row_ranges: np.ndarray, adds: bool) -> None:
+    def pack_columns(self, contents: PageContents, columns: Buffer, row_ranges: np.ndarray, adds: bool) -> None:
         """Writes `contents` in `row_ranges`, [ranges, 2]. `columns`, COLUMN [ranges, features], says from where."""
-        columns["target_bit"] = contents.first_bits & 255
         # One upload takes three tables. The ranges come first, since a GPU loads them in aligned pairs.
         parts, split = [row_ranges.ravel(), contents.widths, contents.word_starts()], row_ranges.size + len(self.groups)
         tables = self._device.put(np.concatenate(parts, dtype=np.int32))
         ranges, widths = tables[: row_ranges.size].reshape(-1, 2), tables[row_ranges.size : split]
         most_rows = int((row_ranges[:, 1] - row_ranges[:, 0]).max())
-        packing = Packing(self._device.put(columns), tables[split:], widths, ranges, most_rows, adds)
+        packing = Packing(columns, tables[split:], widths, ranges, most_rows, adds)
         self._device.kernels.pack_columns(packing, self.for_kernels)
 
     def route_rows(self, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:

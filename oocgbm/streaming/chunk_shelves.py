@@ -9,6 +9,7 @@ import xxhash
 from oocgbm.streaming.chunks import Chunks
 from oocgbm.streaming.plan import Tier
 from oocgbm_kernels import Device
+from oocgbm_kernels.protocol import checksums_of
 from oocgbm_kernels.records import Buffer
 
 # The table for checking this many chunks is small beside any budget.
@@ -82,7 +83,7 @@ class ChunkShelves:
         for first in range(0, len(offsets), _CHECKED_AT_ONCE):
             some = slice(first, first + _CHECKED_AT_ONCE)
             if shelf.tier == Tier.DEVICE:
-                found = device.get(device.kernels.checksum_ranges(shelf.buffer, offsets[some], chunks.sizes[some]))
+                found = checksums_of(device, shelf.buffer, offsets[some], chunks.sizes[some])
             else:
                 parts = map(slice, offsets[some], offsets[some] + chunks.sizes[some])
                 found = np.array([xxhash.xxh3_64_intdigest(shelf.buffer[part].data) for part in parts], np.uint64)

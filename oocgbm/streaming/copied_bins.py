@@ -13,7 +13,7 @@ from oocgbm.streaming.chunks import runs_where
 from oocgbm.streaming.copied_entries import CopiedEntries
 from oocgbm.streaming.places import GROUP_BITS, WORD_BYTES, Places
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan
-from oocgbm.streaming.repacking import Repacked, columns_in_strips
+from oocgbm.streaming.repacking import Repacked
 from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import MOVE, Buffer, Moves
@@ -194,8 +194,8 @@ class CopiedBins:
             chosen = np.isin(own_groups, source.groups)
             part, strips = contents.take(chosen), source.locations[source.groups.searchsorted(own_groups[chosen])]
             widths = self.places.group_widths[own_groups[chosen]]
-            columns = columns_in_strips(strips, widths, bits[chosen], self._features.bits[part.features])
-            page.pack_columns(part, columns, np.array([[0, rows]]), adds=True)
+            columns = part.in_strips(strips, widths, bits[chosen], self._features.bits[part.features])
+            page.pack_columns(part, self._device.put(columns), np.array([[0, rows]]), adds=True)
         return page
 
     def _load(self, span: int, groups: np.ndarray) -> BinPage:

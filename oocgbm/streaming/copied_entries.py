@@ -16,7 +16,8 @@ from oocgbm.streaming.chunks import cut_by_size
 from oocgbm.streaming.places import PageContents, Places
 from oocgbm.streaming.plan import TablePlan, chunks_in_load
 from oocgbm.streaming.row_state import Memory
-from oocgbm_kernels.records import COLUMN, ENTRY_BYTES, ENTRY_ROW_BITS, Buffer, EntryFilter
+from oocgbm_kernels.protocol import checksums_of
+from oocgbm_kernels.records import ENTRY_BYTES, ENTRY_ROW_BITS, Buffer, EntryFilter
 from oocgbm_storage import FeatureTable
 
 _CHECKED_BYTES = 1 << 20
@@ -84,9 +85,9 @@ class CopiedEntries:
     def pack(self, span: int, contents: PageContents, page: BinPage) -> None:
         """Writes the sparse features of `contents` into `page`, and zeroes its other bits."""
         features, omitted = contents.features, self._features.omitted_bin[contents.features]
-        columns = np.zeros((1, len(features)), COLUMN)
+        columns = contents.blank_columns(1)
         columns["fill"] = omitted
-        page.pack_columns(contents, columns, np.array([[0, page.rows]]), adds=False)
+        page.pack_columns(contents, self._device.put(columns), np.array([[0, page.rows]]), adds=False)
         for table in self._tables(span, range(features.min(), features.max() + 1)) if len(features) else ():
             starts = np.unique(table["first_row"]).astype(np.int64)
             stops = np.minimum(np.append(starts[1:], page.rows), starts + (1 << ENTRY_ROW_BITS))
@@ -98,14 +99,16 @@ class CopiedEntries:
                 numbers = features - chunks["first_feature"]
                 is_there = (chunks["first_row"] == starts[some, None]) & (numbers >= 0)
                 is_there &= numbers < 1 << (32 - ENTRY_ROW_BITS - chunks["bin_bits"])
-                columns = np.zeros(chunks.shape, COLUMN)
+                columns = contents.blank_columns(len(chunks))
                 columns["location"], columns["entries"] = chunks["location"], chunks["entries"] * is_there
                 columns["first"], columns["bits"], columns["omitted_bin"] = (
                     numbers * is_there,
                     chunks["bin_bits"],
                     omitted,
                 )
-                page.pack_columns(contents, columns, np.column_stack([starts[some], stops[some]]), adds=True)
+                page.pack_columns(
+                    contents, self._device.put(columns), np.column_stack([starts[some], stops[some]]), adds=True
+                )
 
     def verify(self) -> None:
         if not np.array_equal(self._checksum(self._buffer, self._filled), self._checksums):
@@ -167,4 +170,4 @@ class CopiedEntries:
         if not size:
             return np.empty(0, np.uint64)
         starts = np.arange(0, size, _CHECKED_BYTES)
-        return self._device.get(self._device.kernels.checksum_ranges(buffer, starts, np.diff(starts, append=size)))
+        return checksums_of(self._device, buffer, starts, np.diff(starts, append=size))

@@ -9,6 +9,7 @@ from oocgbm.runtime import progress
 from oocgbm.streaming.bins import BinPage
 from oocgbm.streaming.plan import TablePlan, strip_bytes
 from oocgbm_kernels import Device
+from oocgbm_kernels.protocol import checksums_of
 from oocgbm_kernels.records import Buffer
 from oocgbm_storage import Store
 
@@ -104,8 +105,7 @@ class PageShelves:
         """Returns the checksum of each block's part of each strip, as [blocks, groups]."""
         rows, widths = self._row_starts(shelf)[:, None], self._widths(shelf)
         starts, sizes = self._bounds(shelf)[:-1] + rows[:-1] * widths, np.diff(rows, axis=0) * widths
-        found = self._device.kernels.checksum_ranges(buffer, starts.ravel(), sizes.ravel())
-        return self._device.get(found).reshape(starts.shape)
+        return checksums_of(self._device, buffer, starts.ravel(), sizes.ravel()).reshape(starts.shape)
 
     def _reshelve(self, old: dict[PageShelf, Buffer], room: int) -> None:
         """Builds each missing shelf that the buffers in `old` cover, while `room` bytes allow. It empties `old`."""

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from oocgbm_kernels.records import GROUP_WORDS, LANES
+from oocgbm_kernels.records import COLUMN, GROUP_WORDS, LANES
 from oocgbm_storage import FeatureTable
 
 GROUP_BYTES = LANES
@@ -40,6 +40,25 @@ class PageContents(NamedTuple):
 
     def take(self, chosen: np.ndarray | slice) -> "PageContents":
         return PageContents(self.features[chosen], self.first_bits[chosen], self.widths)
+
+    def blank_columns(self, row_ranges: int) -> np.ndarray:
+        """Returns COLUMN [row ranges, features] for the packing kernel, with only the features' targets filled in."""
+        columns = np.zeros((row_ranges, len(self.features)), COLUMN)
+        columns["target_bit"] = self.first_bits % GROUP_BITS
+        return columns
+
+    def in_strips(
+        self, locations: np.ndarray, widths: np.ndarray, first_bits: np.ndarray, bits: np.ndarray
+    ) -> np.ndarray:
+        """Returns `blank_columns(1)`, filled in for features that lie in strips at `locations`, `widths` bytes a row."""
+        columns = self.blank_columns(1)
+        columns["location"], columns["stride"], columns["first"], columns["bits"] = (
+            locations,
+            8 * widths,
+            first_bits,
+            bits,
+        )
+        return columns
 
     def word_starts(self) -> np.ndarray:
         """Returns the index of the first feature in each 32-bit word of the page's row, and then their count."""

@@ -17,6 +17,12 @@ COPIED_BINS = "copied bins"
 STRIP_ALIGNMENT = 4096
 """In memory a strip starts on a multiple of this many bytes."""
 
+LOAD_TABLE_BYTES = 40
+"""The bytes on the device of the tables that describe a load, for each of its chunks."""
+
+REMEMBERED_BYTES = 96
+"""The bytes of RAM for each chunk of a load that is kept from one scan to the next."""
+
 GPU_GRANULE = 2 << 20
 """The driver hands out GPU memory in units of this size. Smaller allocations share one."""
 
@@ -270,6 +276,8 @@ class Plan:
     """The buffers on the GPU that chunks are copied into."""
     pack_bytes: int
     """The size of the buffer on the device that pages are packed into."""
+    remembered_bytes: int
+    """The RAM for keeping the loads of a scan, so that they need not be planned again."""
     readers: int
     metric_bytes: int
     transfer_bytes: int

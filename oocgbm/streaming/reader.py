@@ -26,7 +26,7 @@ from oocgbm_storage.remote.connection import MOST_REQUESTS
 _MOST_READ_BYTES = 32 << 20
 _COPIED_BYTES = 4 << 20
 # A thread makes at most this many separate requests for one job, on a disk and at a URL, so that others help.
-_MOST_LOCAL_REQUESTS, _MOST_REMOTE_REQUESTS = 32, 4
+_MOST_LOCAL_REQUESTS, _MOST_REMOTE_REQUESTS = 128, 4
 # Handing a read this small to a thread takes longer than the read, unless it has to wait for the disk.
 _SMALL_READ_BYTES, _QUICK_READ_SECONDS, _MOST_SLOW_READS = 1 << 18, 0.0005, 16
 

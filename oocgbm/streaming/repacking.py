@@ -10,16 +10,7 @@ from oocgbm.streaming.bins import BinPage, Bins, PageRequest, Pages
 from oocgbm.streaming.places import Places
 from oocgbm.streaming.plan import strip_bytes
 from oocgbm_kernels import Device
-from oocgbm_kernels.records import COLUMN, Buffer
-
-
-def columns_in_strips(
-    locations: np.ndarray, widths: np.ndarray, first_bits: np.ndarray, bits: np.ndarray
-) -> np.ndarray:
-    """Returns COLUMN [1, features] for features that lie in strips at `locations`, whose rows are `widths` bytes."""
-    columns = np.zeros((1, len(bits)), COLUMN)
-    columns["location"], columns["stride"], columns["first"], columns["bits"] = locations, 8 * widths, first_bits, bits
-    return columns
+from oocgbm_kernels.records import Buffer
 
 
 class PackBuffer:

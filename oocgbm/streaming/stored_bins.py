@@ -12,9 +12,11 @@ import numpy as np
 from oocgbm.runtime import progress
 from oocgbm.streaming.bins import BinPage, Entries, PageRequest, Pages
 from oocgbm.streaming.chunks import Chunks, Located, cut_by_size, distinct_chunks, runs_of_kind
-from oocgbm.streaming.pager import Load, Pager
+from oocgbm.streaming.loads import Arrival, Load
+from oocgbm.streaming.pager import Pager
 from oocgbm.streaming.places import GROUP_BITS, WORD_BYTES, PageContents, Places
-from oocgbm.streaming.repacking import PackBuffer, Repacked, columns_in_strips
+from oocgbm.streaming.plan import REMEMBERED_BYTES
+from oocgbm.streaming.repacking import PackBuffer, Repacked
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels.records import COLUMN, ENTRY_BYTES, SPARSE_CHUNK
 
@@ -25,23 +27,13 @@ _MOST_DIRECTORY_BYTES = 16 << 20
 
 
 class _PackStep(NamedTuple):
-    """One launch of the packing kernel, which writes `contents` in some blocks."""
+    """One launch of the packing kernel, which writes `contents` in some ranges of rows."""
 
     contents: PageContents
-    columns: np.ndarray
-    """The COLUMN records as [blocks, features]. Those that come from `load` still lack their locations."""
+    source: Load | np.ndarray
+    """A load whose table is the COLUMN records, or just those records if their features are on the device."""
     row_ranges: np.ndarray
     adds: bool
-    load: Load | None = None
-    indices: np.ndarray | None = None
-    """The index in `load` of each column's chunk."""
-
-
-class _EntryStep(NamedTuple):
-    """A load of sparse chunks, and their table of SPARSE_CHUNK, which still lacks their locations."""
-
-    load: Load
-    table: np.ndarray
 
 
 class _Steps(NamedTuple):
@@ -49,11 +41,11 @@ class _Steps(NamedTuple):
 
     packed_groups: np.ndarray
     packs: list[_PackStep]
-    entries: list[_EntryStep] | Entries
+    entry_loads: list[Load]
+    resident_entries: list[Entries]
 
-    def loads(self) -> Iterator[Load]:
-        yield from (step.load for step in self.packs if step.load)
-        yield from (step.load for step in self.entries) if isinstance(self.entries, list) else ()
+    def loads(self) -> list[Load]:
+        return [step.source for step in self.packs if isinstance(step.source, Load)] + self.entry_loads
 
 
 class StoredBins:
@@ -73,6 +65,8 @@ class StoredBins:
         directory_bytes = COLUMN.itemsize * len(self._store.features) * int(cache.plan.shape.live_blocks.sum())
         is_small = directory_bytes <= min(_MOST_DIRECTORY_BYTES, cache.plan.shape.entry_bytes // 4)
         self._has_directory = is_small and self._is_all_packed and cache.plan.is_resident
+        self._remembered: dict[tuple[int, bytes, range], _Steps] = {}
+        self._sparse_cell_bytes = cache.plan.shape.entry_bytes / cache.plan.shape.rows / len(self._store.features)
         self._directories: dict[int, np.ndarray] = {}
 
     def narrowed(self, features: np.ndarray) -> Pages:
@@ -89,57 +83,76 @@ class StoredBins:
         planned, ahead = itertools.tee(map(self._steps, requests))
         sizes = list(map(self._size_of, requests))
 
-        def serve(arrived: Iterator[Load]) -> Iterator[BinPage]:
+        def serve(arrivals: Iterator[Arrival]) -> Iterator[BinPage]:
             for request, steps, size in zip(requests, planned, sizes, strict=True):
-                yield self._page(request, steps, arrived)
+                yield self._page(request, steps, arrivals)
                 bar.advance(size)
 
-        with (
-            progress.task("Scanning", sum(sizes), "bytes") as bar,
-            self._pager.fetching(load for steps in ahead for load in steps.loads()) as arrived,
-        ):
-            yield serve(arrived)
+        def serve_in_place() -> Iterator[BinPage]:
+            for (span, groups, *_), size in zip(requests, sizes, strict=True):
+                yield BinPage(self._device, self._cache.pages.starts[span, groups], groups, self._plan.span_rows[span])
+                bar.advance(size)
+
+        with progress.task("Scanning", sum(sizes), "bytes") as bar:
+            # The GPU idles while this runs, so the commonest case does as little as it can.
+            if self._is_all_packed and all(map(self._is_plain, requests)):
+                yield serve_in_place()
+            else:
+                with self._pager.fetching(load for steps in ahead for load in steps.loads()) as arrivals:
+                    yield serve(arrivals)
 
     def _places_of(self, request: PageRequest) -> Places:
         return self.places if request.places is None else request.places
 
+    def _is_plain(self, request: PageRequest) -> bool:
+        return self._places_of(request) is self.places and not (request.sparse or request.into)
+
     def _size_of(self, request: PageRequest) -> int:
         """Returns the bytes of a page, roughly, for the progress bar."""
-        shape, widths = self._plan.shape, self._places_of(request).group_widths
-        entries = shape.entry_bytes * len(request.sparse) / len(self._store.features) / shape.rows
-        return int(self._plan.span_rows[request.span] * (sum(widths[request.groups].tolist()) + entries))
+        span, groups, _, sparse, _ = request
+        widths = len(groups) and len(groups) * int(self._places_of(request).group_widths[groups[0]])
+        return int(self._plan.span_rows[span] * (widths + len(sparse) * self._sparse_cell_bytes))
 
-    def _page(self, request: PageRequest, steps: _Steps, arrived: Iterator[Load]) -> BinPage:
+    def _page(self, request: PageRequest, steps: _Steps, arrivals: Iterator[Arrival]) -> BinPage:
         span, groups, places, rows = *request[:2], self._places_of(request), self._plan.span_rows[request.span]
-        locations = self._cache.pages.starts[span, groups] if places is self.places else np.empty(len(groups), np.int64)
-        if steps.packs:
-            target = request.into() if request.into else self._buffer.page(rows, places, steps.packed_groups)
-            for step in steps.packs:
-                if step.load:
-                    step.columns["location"] = next(arrived).locations[step.indices]
-                target.pack_columns(*step[:4])
-            locations[groups.searchsorted(steps.packed_groups)] = target.locations
-
-        def fetched_entries(entry_steps: list[_EntryStep]) -> Iterator[Entries]:
-            for _, table in entry_steps:
-                table["location"] = next(arrived).locations
-                yield Entries(table, self._device.put(table))
-
-        entries = fetched_entries(steps.entries) if isinstance(steps.entries, list) else [steps.entries]
-        return BinPage(self._device, locations, groups, rows, entries)
+        if request.sparse:
+            fetched = (Entries(*next(arrivals)[2:]) for _ in steps.entry_loads)
+            entries = itertools.chain(steps.resident_entries, fetched)
+            return BinPage(self._device, np.empty(0, np.int64), groups, rows, entries)
+        if not steps.packs:
+            return BinPage(self._device, self._cache.pages.starts[span, groups], groups, rows)
+        target = request.into() if request.into else self._buffer.page(rows, places, steps.packed_groups)
+        for contents, source, row_ranges, adds in steps.packs:
+            columns = next(arrivals).on_device if isinstance(source, Load) else self._device.put(source)
+            target.pack_columns(contents, columns, row_ranges, adds)
+        if len(steps.packed_groups) == len(groups):
+            return target
+        locations = self._cache.pages.starts[span, groups]
+        locations[locations < 0] = target.locations
+        return BinPage(self._device, locations, groups, rows)
 
     def _steps(self, request: PageRequest) -> _Steps:
         span, groups, places = request.span, request.groups, self._places_of(request)
-        if places is self.places and not request.into:
-            groups = groups[self._cache.pages.starts[span, groups] < 0]
-        packs = list(self._pack_steps(span, places.contents(groups))) if len(groups) else []
-        return _Steps(groups, packs, self._entry_steps(span, places, request.sparse) if request.sparse else [])
+        is_repeated, key = places is self.places and not request.into, (span, groups.tobytes(), request.sparse)
+        if is_repeated and key in self._remembered:
+            return self._remembered[key]
+        if request.sparse:
+            steps = _Steps(groups, [], *self._entry_steps(span, places, request.sparse))
+        else:
+            groups = groups[self._cache.pages.starts[span, groups] < 0] if is_repeated else groups
+            steps = _Steps(groups, list(self._pack_steps(span, places.contents(groups))) if len(groups) else [], [], [])
+        size = REMEMBERED_BYTES * sum(load.table.size for load in steps.loads())
+        if is_repeated and 0 < size <= self._pager.room_to_remember:
+            self._remembered[key] = steps
+            self._pager.room_to_remember -= size
+        return steps
 
     def _pack_steps(self, span: int, contents: PageContents) -> Iterator[_PackStep]:
         """Yields the steps that write `contents`: from pages on the device, from dense chunks, and from sparse ones."""
         # While the cache is still loading, its pages have no locations.
         is_listed = self._has_directory and self._cache.pages.starts[span].min(initial=0) >= 0
         if is_listed and (columns := self._directory(span).take(contents.features, axis=1))["bits"].all():
+            columns["target_bit"] = contents.first_bits % GROUP_BITS
             yield _PackStep(contents, columns, self._row_ranges(span, self._plan.span_blocks[span]), False)
             return
         is_sparse, is_packed = self._store.features.is_sparse[contents.features], np.zeros(len(contents.features), bool)
@@ -150,7 +163,7 @@ class StoredBins:
         if adds := bool(is_packed.any()):
             own = contents.take(is_packed)
             widths, own_bits = self.places.group_widths[groups[is_packed]], self._store.features.bits[own.features]
-            columns = columns_in_strips(starts[is_packed], widths, bits[is_packed], own_bits)
+            columns = own.in_strips(starts[is_packed], widths, bits[is_packed], own_bits)
             yield _PackStep(own, columns, np.array([[0, self._plan.span_rows[span]]]), False)
         # Sparse chunks come in loads of their own, which keeps their entries aligned.
         for chosen in (~(is_packed | is_sparse), is_sparse):
@@ -163,10 +176,10 @@ class StoredBins:
         count = len(contents.features)
         parts = len(blocks) * count / self._pager.load_chunks
         if parts <= 1:
-            step, absent_bytes = self._chunk_step(span, blocks, contents, adds)
-            parts = absent_bytes / self._pager.load_bytes
+            load = self._load(blocks, contents)
+            parts = load.absent_bytes / self._pager.load_bytes
             if parts <= 1 or len(blocks) * count == 1:
-                yield step
+                yield _PackStep(contents, load, self._row_ranges(span, blocks), adds)
                 return
         if len(blocks) > 1:
             length = max(int(len(blocks) / parts), 1)
@@ -179,10 +192,10 @@ class StoredBins:
                     span, blocks, contents.take(slice(first, first + length)), adds or first > 0
                 )
 
-    def _chunk_step(self, span: int, blocks: range, contents: PageContents, adds: bool) -> tuple[_PackStep, int]:
-        """Returns one step for all of `contents` in `blocks`, and the bytes that it must fetch."""
+    def _load(self, blocks: range, contents: PageContents) -> Load:
+        """Returns one load for all of `contents` in `blocks`, however large. They are all dense or all sparse."""
         store, features = self._store, contents.features
-        columns = np.zeros((len(blocks), len(features)), COLUMN)
+        columns = contents.blank_columns(len(blocks))
         indices, parts, listed = np.empty(columns.shape, np.int64), [], 0
         for alike in runs_of_kind(store, blocks):
             numbers, chunk_of, places = self._locate(
@@ -194,11 +207,11 @@ class StoredBins:
             indices[lines] = listed + len(numbers) * np.arange(len(alike))[:, None] + chunk_of
             parts.append((alike, numbers))
             listed += len(alike) * len(numbers)
-        load = Load(Chunks.of(store, parts), self._cache.chunks)
+        chunks = Chunks.of(store, parts)
         if store.features.is_sparse[features[0]]:
-            columns["entries"] = load.chunks.sizes[indices] // ENTRY_BYTES
+            columns["entries"] = chunks.sizes[indices] // ENTRY_BYTES
             columns["fill"] = columns["omitted_bin"] = store.features.omitted_bin[features]
-        return _PackStep(contents, columns, self._row_ranges(span, blocks), adds, load, indices), load.absent_bytes
+        return Load(chunks, self._cache.chunks, columns, indices)
 
     def _row_ranges(self, span: int, blocks: range) -> np.ndarray:
         starts = self._store.block_starts[blocks.start : blocks.stop + 1] - self._plan.spans[span].start
@@ -215,19 +228,19 @@ class StoredBins:
         directory = self._directories[span] = np.zeros((len(blocks), len(self._store.features)), COLUMN)
         groups, bits = np.divmod(self.places.first_bits, GROUP_BITS)
         widths, starts = self.places.group_widths[groups], self._cache.pages.starts[span, groups]
-        directory[:, dense] = columns_in_strips(starts, widths, bits, self._store.features.bits[dense])
+        directory[:, dense] = PageContents(dense, bits, widths).in_strips(
+            starts, widths, bits, self._store.features.bits[dense]
+        )
         directory["location"][:, dense] += self._row_ranges(span, blocks)[:, :1] * widths
-        step, absent_bytes = self._chunk_step(span, blocks, PageContents(sparse, sparse, widths), False)
-        if step.load and not absent_bytes:
-            step.columns["location"] = step.load.locations[step.indices]
-            directory[:, sparse] = step.columns
+        if not (load := self._load(blocks, PageContents(sparse, sparse, widths))).absent_bytes:
+            directory[:, sparse] = load.table
         return directory
 
-    def _entry_steps(self, span: int, places: Places, features: range) -> list[_EntryStep] | Entries:
+    def _entry_steps(self, span: int, places: Places, features: range) -> tuple[list[Load], list[Entries]]:
         """Returns the loads for the sparse `features` of `places`, or their entries if all are resident."""
         store, resident = self._store, self._resident_entries.setdefault(places, {})
         if (features, span) in resident:
-            return resident[features, span]
+            return [], [resident[features, span]]
         parts, tables = [], []
         for alike in runs_of_kind(store, self._plan.span_blocks[span]):
             numbers, table = self._bundles_of(places, features, alike.start)
@@ -237,13 +250,11 @@ class StoredBins:
         table["entries"] = chunks.sizes // ENTRY_BYTES
         table["first_row"] = store.block_starts[chunks.blocks] - self._plan.spans[span].start
         chunks, table = chunks.take(chunks.sizes > 0), table[chunks.sizes > 0]
-        whole = Load(chunks, self._cache.chunks)
-        if len(table) and not whole.absent_bytes:
-            table["location"] = whole.locations
+        if len(table) and not Load(chunks, self._cache.chunks, table).absent_bytes:
             resident[features, span] = Entries(table, self._device.put(table))
-            return resident[features, span]
+            return [], [resident[features, span]]
         runs = cut_by_size(chunks.sizes, self._pager.load_bytes, self._pager.load_chunks)
-        return [_EntryStep(Load(chunks.take(run), self._cache.chunks), table[run]) for run in runs]
+        return [Load(chunks.take(run), self._cache.chunks, table[run]) for run in runs], []
 
     def _bundles_of(self, places: Places, features: range, block: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the numbers of the chunks of `block` with these sparse features, and the start of their table."""

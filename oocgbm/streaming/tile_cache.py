@@ -17,8 +17,9 @@ from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import Bins, PageRequest
 from oocgbm.streaming.chunk_shelves import ChunkShelf, ChunkShelves
 from oocgbm.streaming.chunks import Chunks, chunks_by_block, cut_by_size
+from oocgbm.streaming.loads import Load
 from oocgbm.streaming.page_shelves import PageShelves
-from oocgbm.streaming.pager import Load, Pager
+from oocgbm.streaming.pager import Pager
 from oocgbm.streaming.plan import TablePlan, Tier, allocated_bytes
 from oocgbm.streaming.reader import Read, abandon
 from oocgbm.streaming.traffic import Traffic
@@ -204,8 +205,8 @@ class TileCache:
         with pager.fetching(loads) as arrived:
             for chunks, runs in zip(wanted, cuts, strict=True):
                 buffer, filled = self.device.empty(chunks.nbytes, np.uint8), 0
-                for _, load in zip(runs, arrived, strict=False):
-                    buffer[filled : filled + load.absent_bytes] = load.buffer[: load.absent_bytes]
+                for _, (load, source, *_) in zip(runs, arrived, strict=False):
+                    buffer[filled : filled + load.absent_bytes] = source[: load.absent_bytes]
                     filled += load.absent_bytes
                 yield ChunkShelf(chunks, Tier.DEVICE, buffer)
 

@@ -79,7 +79,7 @@ def test_a_damaged_store_is_a_fault(tmp_path):
 def test_aliased_memory_and_wrong_checksums_are_caught(monkeypatch):
     device = SimulatedGpu()
     one_buffer = device.empty(512, np.uint64)
-    monkeypatch.setattr(device.kernels, "checksum_ranges", lambda buffer, starts, sizes: sizes)
+    monkeypatch.setattr(device.kernels, "checksum_ranges", lambda extents: extents["size"])
     assert not checksums_agree(device)
     monkeypatch.setattr("oocgbm.doctor.probes._PATTERN_BYTES", 4096)
     monkeypatch.setattr(device, "empty", lambda *_: one_buffer)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import xxhash
 
+from oocgbm_kernels.protocol import checksums_of
+
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 700_001), (5000, 7)])
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
@@ -25,6 +27,6 @@ def test_checksums_are_xxh3_at_any_size_and_alignment(device, misalignment):
     content = np.random.default_rng(11).integers(0, 256, 3_000_000, np.uint8)
     sizes = np.array([*range(301), *LONG_SIZES])
     for starts in (4 * np.arange(len(sizes)) % 64 + misalignment, len(content) - misalignment - sizes):
-        checksums = device.get(device.kernels.checksum_ranges(device.put(content), starts, sizes))
+        checksums = checksums_of(device, device.put(content), starts, sizes)
         expected = [xxhash.xxh3_64_intdigest(content[start:][:size]) for start, size in zip(starts, sizes, strict=True)]
         assert checksums.tolist() == expected

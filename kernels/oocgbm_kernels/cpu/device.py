@@ -57,6 +57,9 @@ class CpuDevice:
     def get(self, buffer: np.ndarray) -> np.ndarray:
         return buffer
 
+    def view(self, buffer: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.ndarray(shape, dtype, buffer)
+
     def locate(self, buffer: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         return buffer.ctypes.data + offsets
 

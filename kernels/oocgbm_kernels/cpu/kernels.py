@@ -1,5 +1,6 @@
 """The CPU's `Kernels`, which run this folder's numba functions in threads. `protocol.Kernels` describes each."""
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -303,11 +304,13 @@ class CpuKernels:
         sums = run_ranges(self._threads, words.shape[1], max(len(words) // 4, 1), partial(word_sums.sum_words, words))
         totals += sign * sum(sums) - (0 if expected is None else expected)
 
-    def checksum_ranges(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> Buffer:
-        ranges, memory = list(map(slice, starts.tolist(), (starts + sizes).tolist())), buffer.data
+    def checksum_ranges(self, extents: Buffer) -> Buffer:
+        first, ends = int(extents["location"].min()), extents["location"] + extents["size"]
+        memory = memoryview((ctypes.c_char * (int(ends.max()) - first)).from_address(first))
+        ranges = list(map(slice, (extents["location"] - first).tolist(), (ends - first).tolist()))
 
-        def checksum(first: int, stop: int) -> list[int]:
-            return [xxhash.xxh3_64(memory[part]).intdigest() for part in ranges[first:stop]]
+        def checksum(start: int, stop: int) -> list[int]:
+            return [xxhash.xxh3_64(memory[part]).intdigest() for part in ranges[start:stop]]
 
-        parts = run_ranges(self._threads, len(ranges), int(sizes.mean()) // 16, checksum)
+        parts = run_ranges(self._threads, len(ranges), int(extents["size"].mean()) // 16, checksum)
         return np.array([value for part in parts for value in part], np.uint64)

@@ -238,6 +238,9 @@ class CudaDevice:
         self.synchronize()
         return array
 
+    def view(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
+        return self._cupy.ndarray((*shape, dtype.itemsize), np.uint8, buffer.data)
+
     def locate(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
         return buffer.data.ptr + offsets
 

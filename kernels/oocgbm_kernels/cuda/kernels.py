@@ -302,9 +302,7 @@ class CudaKernels:
         grid = self._grid(items, min(lines, 4096), 8 * _THREADS)
         self._launch("word_sums.cu", "add_word_sums", grid, words, lines, items, words.itemsize, sign, expected, totals)
 
-    def checksum_ranges(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> Buffer:
-        device = self._device
-        extents = device.put(np.stack([device.locate(buffer, starts), sizes], axis=1))
-        checksums = device.empty(len(sizes), np.uint64)
-        self._launch("checksum.cu", "checksum_ranges", (len(sizes),), extents, checksums)
+    def checksum_ranges(self, extents: Buffer) -> Buffer:
+        checksums = self._device.empty(len(extents), np.uint64)
+        self._launch("checksum.cu", "checksum_ranges", (len(extents),), extents, checksums)
         return checksums
