@@ -255,7 +255,7 @@ class Device(Protocol):
         """Waits for `buffer` and returns it on the host. A structured dtype may come back as plain bytes."""
 
     def view(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
-        """Returns the start of the uint8 `buffer` as records of a structured `dtype`, in the form that `empty` gives."""
+        """Returns the start of the uint8 `buffer` as records of a structured `dtype`, as `empty` gives them."""
 
     def locate(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
         """Returns an int64 *location* for each of these byte offsets in `buffer`. It is valid while `buffer` lives.

@@ -50,7 +50,7 @@ class PageContents(NamedTuple):
     def in_strips(
         self, locations: np.ndarray, widths: np.ndarray, first_bits: np.ndarray, bits: np.ndarray
     ) -> np.ndarray:
-        """Returns `blank_columns(1)`, filled in for features that lie in strips at `locations`, `widths` bytes a row."""
+        """Returns `blank_columns(1)`, for features that lie in strips at `locations`, of `widths` bytes a row."""
         columns = self.blank_columns(1)
         columns["location"], columns["stride"], columns["first"], columns["bits"] = (
             locations,

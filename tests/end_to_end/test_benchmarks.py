@@ -10,6 +10,7 @@ import pytest
 import xxhash
 
 from oocgbm_kernels.cpu.kernels import CpuKernels
+from oocgbm_kernels.records import EXTENT
 
 
 @pytest.fixture(autouse=True)
@@ -24,5 +25,6 @@ def test_every_suite_imports():
 def test_a_timed_kernel_returns_its_result(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", mock.Mock())
     timer = importlib.import_module("benchmarks.kernel_timer").KernelTimer(CpuKernels(1))
-    checksums = timer.checksum_ranges(np.zeros(4096, np.uint8), np.array([0]), np.array([4096]))
+    zeros = np.zeros(4096, np.uint8)
+    checksums = timer.checksum_ranges(np.array([(zeros.ctypes.data, 4096)], EXTENT))
     assert checksums.tolist() == [xxhash.xxh3_64_intdigest(bytes(4096))]

@@ -58,15 +58,20 @@ def test_a_damaged_chunk_that_no_page_needs_is_not_read(own):
     ("place", "source"), [("pages", "on disk"), ("device", "on disk"), ("disk", "on disk"), ("host", "in RAM")]
 )
 def test_a_copy_damaged_on_its_way_to_the_gpu_blames_the_hardware(own, device, place, source, monkeypatch):
-    copy = device.copy
+    copy, view, load_tables = device.copy, device.view, []
+
+    def note_tables(buffer, shape, dtype):
+        load_tables.append(buffer)
+        return view(buffer, shape, dtype)
 
     def copy_badly(target, offset, source):
         arriving = source.copy()
-        arriving[-1] ^= 1
+        arriving[-1] ^= not any(target is tables for tables in load_tables)
         copy(target, offset, arriving)
 
     with monkeypatch.context() as patch:
         patch.setattr(device, "copy", copy_badly)
+        patch.setattr(device, "view", note_tables)
         message = rf"'f\d+'.* in {re.escape(str(own.store.path))}.* is sound {source}, but reached the GPU damaged"
         with pytest.raises(DeviceError, match=message), own.under(**PLACES[place]) as bins:
             own.assert_pages(bins)
