@@ -142,8 +142,9 @@ class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
             features, packed = features[chosen], packed[chosen]
             for block, part in self.files.cut(rows):
                 columns = packed[:, bytes_of_rows(part, bits, rows.start)]
-                for found, places, bins in find_entries(columns, part, bits, self.files.omitted_bin[features]):
-                    self._sparse.add(block, features[found], places - block.start, bins)
+                inner = range(part.start - block.start, part.stop - block.start)
+                for entries in find_entries(columns, inner, bits, features, self.files.omitted_bin[features]):
+                    self._sparse.add(block, *entries)
                 self._sparse.count(block, features, len(part))
 
 

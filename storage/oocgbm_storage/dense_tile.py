@@ -9,7 +9,7 @@ from oocgbm_storage.bin_files import Tile
 from oocgbm_storage.checksums import checksum
 from oocgbm_storage.dense_layout import DenseLayout
 from oocgbm_storage.fragments import Fragment, PatchReader
-from oocgbm_storage.packing import flat_steps, paste_columns
+from oocgbm_storage.packing import paste_columns, write_steps
 from oocgbm_storage.tile_output import TileOutput
 
 # A tile is put together in steps that read about this much of each patch, if memory allows.
@@ -18,7 +18,7 @@ _USUAL_READ_BYTES = 2 << 20
 
 def add_patch(fragment: Fragment, tile: Tile, first: int, rows: range, packed: np.ndarray) -> None:
     """Save the packed columns of the tile's features from its `first` on, in these `rows` of its block."""
-    fragment.add(tile, packed.size, flat_steps(packed), first, len(packed), rows.start, len(rows))
+    fragment.add(tile, packed.size, write_steps(packed), first, len(packed), rows.start, len(rows))
 
 
 class DenseTileWriter:
@@ -88,11 +88,12 @@ class DenseTileWriter:
     def _write(self, first: int, columns: np.ndarray) -> None:
         layout = self.layout
         is_shared = layout.features_per_checksum > 1
-        checksums = layout.checksums_of(columns) if is_shared else list(map(checksum, columns))
+        checksums = (
+            layout.checksums_of(columns) if is_shared else list(map(checksum, map(np.ascontiguousarray, columns)))
+        )
         self._checksums[first // layout.features_per_checksum :][: len(checksums)] = checksums
         with self._output.open(self.tile, layout.tile_bytes) as file:
             offset = first * layout.column_bytes
-            for content in flat_steps(columns):
-                file.write(offset, content)
-                offset += len(content)
+            for buffers in write_steps(columns):
+                offset = file.write_all(offset, buffers)
         self._is_in_file[first : first + len(columns)] = True

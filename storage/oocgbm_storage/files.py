@@ -69,6 +69,15 @@ class OpenFile:
                 count = os.write(self.descriptor, buffer.data)
             offset, buffer = offset + count, buffer[count:]
 
+    def write_all(self, offset: int, buffers: Sequence[Any]) -> int:
+        """Write up to `MOST_BUFFERS` buffers back to back, in one call if possible. Return the offset after them."""
+        count = os.pwritev(self.descriptor, buffers, offset) if len(buffers) > 1 and hasattr(os, "pwritev") else 0
+        offset += count
+        for buffer in skip_bytes(buffers, count):
+            self.write(offset, buffer)
+            offset += len(buffer)
+        return offset
+
     def _read_some(self, offset: int, buffers: Sequence[Any]) -> int:
         if hasattr(os, "preadv"):
             count = os.preadv(self.descriptor, buffers, offset)

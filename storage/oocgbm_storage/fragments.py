@@ -58,15 +58,15 @@ class Fragment:
             fragment._patches[tile.array.number, tile.slab] = list(map(Patch._make, chosen.tolist()))
         return fragment
 
-    def add(self, tile: Tile, size: int, buffers: Iterable[np.ndarray], *place: int) -> None:
-        """Append the flat uint8 `buffers`, `size` bytes in all, as a patch whose last fields are `place`."""
+    def add(self, tile: Tile, size: int, steps: Iterable[list[np.ndarray]], *place: int) -> None:
+        """Append `size` bytes, given as lists of flat uint8 buffers, as a patch whose last fields are `place`."""
         running = RunningChecksum()
         with self._adding, self.folder.updating(self.name, self.size + size) as file:
             start = self.size
-            for buffer in buffers:
-                running.update(buffer.data)
-                file.write(self.size, buffer)
-                self.size += len(buffer)
+            for buffers in steps:
+                for buffer in buffers:
+                    running.update(buffer.data)
+                self.size = file.write_all(self.size, buffers)
             patch = Patch(tile.array.number, tile.slab, start, size, running.intdigest(), *place)
             self._patches.setdefault(patch[:2], []).append(patch)
 

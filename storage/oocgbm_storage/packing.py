@@ -4,16 +4,18 @@ Packed columns are uint8 [features, bytes], of features of one width. They keep 
 lies at bit `r * bits % 8` of a byte. So the first byte may start with bits of earlier rows, which mean nothing.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 
+from oocgbm_storage.files import MOST_BUFFERS
 from oocgbm_storage.layout import ceil_divide
 
 # NumPy is fastest on arrays that fit the processor's cache.
 _STEP_BYTES = 256 << 10
-# Copying this much costs more than a system call.
-_LONG_COLUMN_BYTES = 64 << 10
+# Copying this much costs more than giving it to a system call as a buffer of its own.
+_LONG_COLUMN_BYTES = 8 << 10
 
 
 def bytes_of_rows(rows: range, bits: int, origin: int = 0) -> slice:
@@ -51,33 +53,51 @@ def paste_columns(target: np.ndarray, packed: np.ndarray, rows: range, bits: int
 
 
 def find_entries(
-    packed: np.ndarray, rows: range, bits: int, omitted_bins: np.ndarray
+    packed: np.ndarray, rows: range, bits: int, features: np.ndarray, omitted_bins: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Yield the cells of `packed`, which holds `rows`, that are not their column's omitted bin.
+    """Yield the cells of `packed`, which holds `rows` of `features`, that are not their feature's omitted bin.
 
-    They come a few at a time, as the index of each one's column, its row and its bin.
+    They come in order, a few at a time, as each one's feature, row and bin.
     """
     units = packed.view("<u2") if bits == 16 else packed
     rows_per_unit, top = max(8 // bits, 1), (1 << bits) - 1
     blanks = (omitted_bins * (np.iinfo(units.dtype).max // top)).astype(units.dtype)
-    step = max(_STEP_BYTES // rows_per_unit // units.shape[1], 1)
+    step, lead = max(_STEP_BYTES // packed.shape[1], 1), rows.start % rows_per_unit
     for first in range(0, len(units), step):
-        some = units[first : first + step]
-        columns, places = np.divmod(np.flatnonzero(some != blanks[first : first + step, None]), units.shape[1])
-        bins, columns = some[columns, places], columns + first
-        places = places * rows_per_unit + (rows.start - rows.start % rows_per_unit)
+        # A cell that has the omitted bin becomes zero, and so do the bits of other rows.
+        changes = units[first : first + step] ^ blanks[first : first + step, None]
         if rows_per_unit > 1:
-            bins = bins[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & top
-            found, within = np.nonzero(bins != omitted_bins[columns, None])
-            columns, places, bins = columns[found], places[found] + within, bins[found, within]
-            is_inside = (places >= rows.start) & (places < rows.stop)
-            columns, places, bins = columns[is_inside], places[is_inside], bins[is_inside]
-        yield columns, places, bins
+            changes[:, 0] &= 255 << lead * bits & 255
+            changes[:, -1] &= 255 >> -rows.stop % rows_per_unit * bits
+        cells = np.flatnonzero(changes != 0)
+        bins = changes.reshape(-1)[cells]
+        if rows_per_unit > 1:
+            bins = _unpacked_bytes(bits).take(bins).view(np.uint8)
+            found = np.flatnonzero(bins != 0)
+            cells, bins = cells[found // rows_per_unit] * rows_per_unit | found & rows_per_unit - 1, bins[found]
+        starts = np.arange(len(changes)) * units.shape[1] * rows_per_unit
+        counts = np.diff(cells.searchsorted(starts), append=len(cells))
+        cells -= np.repeat(starts + lead - rows.start, counts)
+        bins ^= np.repeat(omitted_bins[first : first + step].astype(bins.dtype), counts)
+        yield np.repeat(features[first : first + step], counts), cells, bins
 
 
-def flat_steps(packed: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the bytes of `packed` in order, as a few contiguous arrays. Only short columns are copied."""
-    step = 1 if packed.shape[1] >= _LONG_COLUMN_BYTES else _STEP_BYTES // packed.shape[1]
-    step = len(packed) if packed.flags.c_contiguous else step
-    for first in range(0, len(packed), step):
-        yield np.ascontiguousarray(packed[first : first + step]).reshape(-1)
+@functools.cache
+def _unpacked_bytes(bits: int) -> np.ndarray:
+    """Return, for each value of a byte, an integer whose bytes are the bins of `bits` bits that it holds."""
+    bins = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+    return bins.astype(np.uint8).view(f"u{8 // bits}").reshape(-1)
+
+
+def write_steps(packed: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """Yield the bytes of `packed` in order, as the buffers of a few calls of `OpenFile.write_all`.
+
+    Threads that made a call for each column would spend their time passing the GIL around.
+    """
+    if packed.flags.c_contiguous:
+        yield [packed.reshape(-1)]
+    elif packed.shape[1] >= _LONG_COLUMN_BYTES and packed[0].flags.c_contiguous:
+        yield from (list(packed[first : first + MOST_BUFFERS]) for first in range(0, len(packed), MOST_BUFFERS))
+    else:
+        step = max(_STEP_BYTES // packed.shape[1], 1)
+        yield from ([packed[first : first + step].flatten()] for first in range(0, len(packed), step))

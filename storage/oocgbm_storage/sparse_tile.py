@@ -21,6 +21,7 @@ _STEP_KEYS = 1 << 15
 # A merge holds up to two reads of each patch, their joined copy, and the reads that replace them.
 _COPIES_IN_A_MERGE = 6
 _LEAST_READ_KEYS = 256
+_MOST_MERGED_RUNS = 8
 
 
 def make_keys(features: np.ndarray, rows: np.ndarray, bins: np.ndarray) -> np.ndarray:
@@ -29,6 +30,12 @@ def make_keys(features: np.ndarray, rows: np.ndarray, bins: np.ndarray) -> np.nd
         keys <<= _ROW_SHIFT
         np.bitwise_or(keys, field, out=keys, dtype=np.uint64, casting="unsafe")
     return keys
+
+
+def sort_keys(keys: np.ndarray) -> None:
+    """Sort `keys` in place. Keys from dense columns are a few sorted runs, which NumPy's stable sort merges faster."""
+    is_merge = np.count_nonzero(keys[1:] < keys[:-1]) < _MOST_MERGED_RUNS
+    keys.sort(kind="stable" if is_merge else None)
 
 
 def merge_tile(output: TileOutput, tile: Tile, patches: Sequence[PatchReader], memory: int) -> None:
@@ -57,7 +64,7 @@ def _merge(patches: Sequence[PatchReader], step: int) -> Iterator[np.ndarray]:
         cuts = [head.searchsorted(bound, "right") for head in heads]
         keys = np.concatenate([head[:cut] for head, cut in zip(heads, cuts, strict=True)])
         heads = [head[cut:] for head, cut in zip(heads, cuts, strict=True)]
-        keys.sort()
+        sort_keys(keys)
         yield keys
 
 
@@ -82,7 +89,7 @@ class _Encoder:
         self.counts, self.checksums = (np.zeros(len(tile.chunks), dtype) for dtype in (np.uint32, np.uint64))
         self._least_keys = least_keys(bundles.first_features[chunks] + tile.array.segment.start)
         self._bin_bits, self._num_bins = bundles.bin_bits[chunks], num_bins
-        self._last_cell = np.empty(0, np.uint64)
+        self._last_key = ~np.uint64(0)
         self._running = RunningChecksum()  # of the latest bundle, which the next keys may continue
 
     def encode(self, keys: np.ndarray) -> np.ndarray:
@@ -106,12 +113,13 @@ class _Encoder:
         return entries.view(np.uint8)
 
     def _check(self, keys: np.ndarray, bins: np.ndarray) -> None:
-        cells = np.concatenate([self._last_cell, keys >> _ROW_SHIFT])
-        for cell in cells[1:][cells[1:] <= cells[:-1]][:1].tolist():
-            raise ValueError(f"feature {cell >> _ROW_SHIFT} has two entries in row {cell & _FIELD_MASK} of a block")
-        self._last_cell = cells[-1:]
+        is_repeat = np.r_[self._last_key ^ keys[:1], keys[1:] ^ keys[:-1]] <= _FIELD_MASK
+        for key in keys[np.flatnonzero(is_repeat)[:1]].tolist():
+            row = key >> _ROW_SHIFT & _FIELD_MASK
+            raise ValueError(f"feature {key >> _FEATURE_SHIFT} has two entries in row {row} of a block")
+        self._last_key = keys[-1]
         features = (keys >> _FEATURE_SHIFT).view(np.int64)
-        for at in np.flatnonzero(bins >= self._num_bins[features])[:1]:
+        for at in np.flatnonzero(bins >= self._num_bins.take(features))[:1]:
             raise ValueError(f"feature {features[at]} has no bin {bins[at]}")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from oocgbm_storage.bin_files import BinArray, Tile
 from oocgbm_storage.fragments import Fragment
 from oocgbm_storage.sparse_layout import SparsePlan
-from oocgbm_storage.sparse_tile import least_keys, make_keys, merge_tile, write_tile
+from oocgbm_storage.sparse_tile import least_keys, make_keys, merge_tile, sort_keys, write_tile
 from oocgbm_storage.tile_output import TileOutput
 
 
@@ -90,7 +90,7 @@ class _Block:
     def spill(self) -> None:
         for tile, keys in self._take_held():
             if len(keys):
-                self.fragment.add(tile, keys.nbytes, [keys.view(np.uint8)])
+                self.fragment.add(tile, keys.nbytes, [[keys.view(np.uint8)]])
 
     def finish(self, output: TileOutput, memory: int) -> None:
         """Write and publish the block's tiles. A merge of spilled entries takes `memory` bytes."""
@@ -107,7 +107,7 @@ class _Block:
         """Return each tile with its keys among those in memory, sorted."""
         keys = np.concatenate([np.empty(0, np.uint64), *self._held])
         self._held, self.held_bytes = [], 0
-        keys.sort()
+        sort_keys(keys)
         bundles = self._plan.bundles
         firsts = bundles.first_features[bundles.slab_starts[1:-1]] + self._array.segment.start
         return zip(self._tiles, np.split(keys, keys.searchsorted(least_keys(firsts))), strict=True)

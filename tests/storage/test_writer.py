@@ -88,6 +88,19 @@ def test_a_block_far_larger_than_the_memory_passes_through_the_disk(tmp_path, ma
     np.testing.assert_array_equal(read_bins(store), np.tile(bins, 40))
 
 
+@pytest.mark.skipif(not hasattr(os, "pwritev"), reason="cuts a POSIX call short")
+def test_a_write_of_many_columns_that_is_cut_short_is_continued(tmp_path, monkeypatch):
+    sample, calls = Sample.random(30_000, [256] * 4), []
+
+    def pwritev(descriptor, buffers, offset):
+        calls.append(len(buffers))
+        return os.pwrite(descriptor, b"".join(buffers)[:15_000], offset)
+
+    monkeypatch.setattr(os, "pwritev", pwritev)
+    sample.assert_stored_in(sample.write(tmp_path, chunk_rows=10_000))
+    assert calls == [4, 4, 4]
+
+
 @pytest.mark.skipif(not hasattr(os, "pwrite") or not hasattr(os, "preadv"), reason="counts POSIX calls")
 @pytest.mark.parametrize(("memory", "most_calls"), [(2_000_000, 100), (10**8, 30)])
 @pytest.mark.parametrize("make", [Sample.random, Sample.mixed])
