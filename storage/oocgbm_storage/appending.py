@@ -8,8 +8,8 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -30,6 +30,17 @@ from oocgbm_storage.transaction import Transaction
 
 _COPY_ROWS = 1 << 16
 _MOST_SPARSE_BLOCK_ROWS = 1 << ROW_BITS
+_WRITER_BYTES_PER_FEATURE = 100
+
+
+class ChosenRows(Protocol):
+    """Some of a store's rows."""
+
+    def mask(self, start: int, stop: int) -> np.ndarray:
+        """Return which of the rows [start, stop) are chosen."""
+
+    def row_at(self, position: int) -> int:
+        """Return the chosen row at this position, counted from 0."""
 
 
 class Appender(contextlib.AbstractContextManager["Appender"]):
@@ -115,20 +126,20 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         binning: Mapping[str, Any],
         marks: Sequence[str],
         column_record: Mapping[str, Any] | None,
-        mask_of: Callable[[int, int], np.ndarray],
+        chosen: ChosenRows,
         effort: Effort,
     ) -> Store:
         """Append the columns written so far, and the features of the temporary store `staged`, renamed to `names`.
 
         `marks` identify this append, and are saved so that a repeat is noticed. `binning` and any `column_record`
-        replace the store's attributes. `mask_of(start, stop)` flags the rows of `staged` that the store has.
+        replace the store's attributes. `chosen` are the rows of `staged` that the store has.
         """
         files, segments = list(self.store.manifest.feature_segments), self._segments
         if staged is not None:
             if staged.features.is_sparse.any():
                 segments = [self._with_short_blocks(*placed, effort) for placed in segments_with_starts(self.store)]
             files += self._transaction.write_features(dataclasses.replace(staged.features, names=Names.of(names)))
-            taken = zip(segments, self._take_bins(staged, segments, mask_of, effort), strict=True)
+            taken = zip(segments, self._take_bins(staged, segments, chosen, effort), strict=True)
             segments = [dataclasses.replace(segment, bins=[*segment.bins, arrays]) for segment, arrays in taken]
         segments = [
             dataclasses.replace(
@@ -169,32 +180,34 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
             return dataclasses.replace(segment, block_rows=_MOST_SPARSE_BLOCK_ROWS, bins=writer.finish())
 
     def _take_bins(
-        self, staged: Store, segments: list[RowSegment], mask_of: Callable[[int, int], np.ndarray], effort: Effort
-    ) -> list[list[BinEntry]]:
-        """Return the arrays with the bins of `staged`, the new features, for each of the store's row `segments`. Unless
-        the stores' blocks match, copy the rows that `mask_of(start, stop)` flags."""
+        self, staged: Store, segments: list[RowSegment], chosen: ChosenRows, effort: Effort
+    ) -> Iterator[list[BinEntry]]:
+        """Yield the arrays with the bins of `staged`, the new features, for each of the store's row `segments`. Unless
+        the stores' blocks match, copy the `chosen` rows of `staged`."""
         own = staged.manifest.row_segments[0]
         if [block_ranges(s.rows, s.block_rows) for s in segments] == [block_ranges(own.rows, own.block_rows)]:
             effort.on_rows(staged.rows)
-            return [own.bin_arrays()]
-        table, features = staged.features, np.arange(len(staged.features))
-        starts = [start for _, start in segments_with_starts(self.store)]
-        # Of the segments in one staged block, only the first and the last have to hold back parts of a block.
-        limits = {"memory": effort.for_writer["memory"] // 2, "threads": 1}
-        arrays: list[list[BinEntry]] = []
-        writers: dict[int, SegmentWriter] = {}
-        with contextlib.ExitStack() as stack:
-            for batch in batches_for(BinSource(staged, features, features, range(staged.rows), mask_of), table, effort):
-                shares = self._overlaps(batch.rows.start, len(batch.rows))
-                while len(arrays) < shares[0][0]:
-                    arrays += writers.pop(len(arrays)).finish()
-                parts = batch.split([share.stop - share.start for _, _, share in shares])
-                for (index, _, _), part in zip(shares, parts, strict=True):
-                    if index not in writers:
-                        shape = segments[index].rows, segments[index].block_rows
-                        writers[index] = stack.enter_context(SegmentWriter(self._transaction, table, *shape, **limits))
-                    part.write_to(writers[index], starts[index])
-            return arrays + [some for writer in writers.values() for some in writer.finish()]
+            yield own.bin_arrays()
+            return
+        # Many small segments may lie in one staged block, so as many as memory allows are written from one read.
+        table, features, first_row = staged.features, np.arange(len(staged.features)), 0
+        step = max(1, effort.memory // 4 // (len(table) * _WRITER_BYTES_PER_FEATURE))
+        for some in (segments[first : first + step] for first in range(0, len(segments), step)):
+            starts = list(itertools.accumulate((segment.rows for segment in some), initial=0))
+            rows = range(chosen.row_at(first_row), chosen.row_at(first_row + starts[-1] - 1) + 1)
+            first_row += starts[-1]
+            with contextlib.ExitStack() as stack:
+                # Only the first and the last segment in a staged block have to hold back parts of their own blocks.
+                limits = {"memory": effort.memory // 8, "threads": 1}
+                unopened = (SegmentWriter(self._transaction, table, s.rows, s.block_rows, **limits) for s in some)
+                writers = list(map(stack.enter_context, unopened))
+                for batch in batches_for(BinSource(staged, features, features, rows, chosen.mask), table, effort):
+                    shares = overlaps(starts, batch.rows.start, batch.rows.stop)
+                    parts = batch.split([share.stop - share.start for _, _, share in shares])
+                    for (index, _, _), part in zip(shares, parts, strict=True):
+                        part.write_to(writers[index], starts[index])
+                arrays = [writer.finish()[0] for writer in writers]
+            yield from arrays
 
     def _take_kept(self, staged: Store, name: str) -> list[ArrowEntry]:
         """Return the files of the kept column `name` of the new rows `staged`, rewritten in the store's type if that

@@ -39,7 +39,9 @@ def random_column(rng, sizes, may_change, zeros):
             missing = rng.choice([0, 0.2, 1], p=[0.5, 0.4, 0.1])
     column = pd.Series(np.concatenate(batches))
     if zeros and kind != "text" and rng.random() < 0.9:
-        column = column.where(rng.random(len(column)) > zeros, 0)
+        # Each value stays where it first occurs. One that came late could share a bin that is divided afterwards.
+        is_first = ~column.duplicated() & (column.nunique() < 50)
+        column = column.where(is_first | (rng.random(len(column)) > zeros), 0)
     return column.map("v{:.0f}".format, na_action="ignore") if kind == "text" else column
 
 

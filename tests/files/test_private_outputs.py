@@ -83,7 +83,7 @@ def make_everything(data):
 @pytest.mark.parametrize(("mode", "expected"), [(0o644, PUBLIC), (0o640, FOR_GROUP), (0o600, PRIVATE)])
 def test_every_output_is_as_open_as_the_input(mode, expected):
     outputs = make_everything(table("d.csv", mode))
-    assert len(outputs) == 16
+    assert len(outputs) == 17
     assert {path.name: modes(path) - expected for path in outputs} == {path.name: set() for path in outputs}
 
 

@@ -8,7 +8,9 @@ import scipy.sparse
 import oocgbm
 from binning_reference import assert_same_store, expected_bins, stored_bins
 from command_line import contents
+from oocgbm.datasets.stores import with_bins_of
 from oocgbm.errors import InputError
+from oocgbm.params import Params
 from oocgbm_storage import Store
 from oocgbm_storage.parts import SparseEntry
 
@@ -82,3 +84,17 @@ def test_many_small_segments_are_merged_with_all_their_columns(binned, tmp_path)
         table[20 * number : 20 * number + 30].to_parquet(tmp_path / f"{number}.parquet")
         with pytest.raises(InputError, match="has been rewritten"):
             append(tmp_path / f"{number}.parquet", store)
+
+
+def test_a_sparse_validation_store_is_renumbered_to_the_bins_that_its_reference_gained(binned):
+    X = scipy.sparse.random(3000, 50, 0.01, "lil", rng=0, data_rvs=np.ones)
+    X[:500, 3], X[2000:2010, 3] = 1, -1
+    store = binned(X[500:2000].tocsr())
+    exact, doubtful = (binned(X[:500].tocsr() * sign, reference=store.path) for sign in (1, -1))
+    store = append(X[2000:].tocsr(), store)
+    copy = with_bins_of(store, exact, Params())
+    assert (copy.features.is_sparse.sum() >= 49, copy.verify()) == (True, [])
+    np.testing.assert_array_equal(stored_bins(copy), expected_bins(store.features, X[:500].toarray()))
+    assert doubtful.features.is_sparse[3]
+    with pytest.raises(InputError, match="has gained bins for 'Column_3'"):
+        with_bins_of(store, doubtful, Params())

@@ -97,7 +97,7 @@ def add_columns(
                 log.info("The rows are matched by their order alone; an id_column on both sides would check it")
             tables = [some.features for some in (store, staged) if some is not None]
             with copying_step("Adding columns", store.rows * (staged is not None), tables, params) as effort:
-                return appender.add_columns(staged, names, binning, marks, record, sink.rows.mask, effort)
+                return appender.add_columns(staged, names, binning, marks, record, sink.rows, effort)
         finally:
             appender.discard_staging()
 

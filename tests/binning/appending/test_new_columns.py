@@ -11,7 +11,7 @@ import skipped_samples
 from binning_reference import stored_bins
 from command_line import call, contents, error_of, succeeded
 from oocgbm.errors import InputError
-from oocgbm_storage import Store
+from oocgbm_storage import Store, appending
 from skipped_samples import ROWS, STAYING, bins_of, forget_skips, more_columns, table
 
 
@@ -119,14 +119,15 @@ def test_skipped_rows_are_not_guessed_for_a_store_without_the_record(tmp_path):
 
 
 @pytest.mark.parametrize("cuts", [[70_000], [66_000, 66_001, 66_100, 70_000]])
-def test_sparse_columns_stay_sparse_beside_rows_in_long_blocks(binned, cuts):
+def test_sparse_columns_stay_sparse_beside_rows_in_long_blocks(binned, cuts, monkeypatch):
+    monkeypatch.setattr(appending, "_WRITER_BYTES_PER_FEATURE", 250_000)  # Three segments are written at a time.
     narrow = np.arange(70_000.0)[:, None] % 7
     store = binned(narrow[: cuts[0]])
     assert store.block_starts.tolist() == [0, cuts[0]]
     for start, stop in itertools.pairwise(cuts):
         oocgbm.build_store(narrow[start:stop], store.path, {"append": True})
     wide = scipy.sparse.random(70_000, 30, 0.002, "csr", rng=0, data_rvs=np.ones)
-    oocgbm.build_store(wide, store.path, {"append": "columns"})
+    oocgbm.build_store(wide, store.path, {"append": "columns", "host_memory": "100MB"})
     grown = Store.open(store.path)
     assert (grown.block_starts.tolist(), grown.verify()) == ([0, 65_536, *cuts], [])
     assert grown.nbytes <= 70_000 // 2 + len(cuts) + 4 * wide.nnz
