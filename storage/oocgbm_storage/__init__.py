@@ -2,6 +2,9 @@
 
 Start with `store` (reading) and `writer` (writing). `manifest` lists a store's files, `transaction` replaces them
 atomically, and `folders/` hides whether they are local or remote. This package knows nothing of trees.
+
+`dense_layout` and `sparse_layout` say where bins lie. To read them, `store_bins` finds a block's arrays, `block_reader`
+finds features among their chunks, and `block_chunks` reads those through each array's `bin_reader`.
 """
 
 from oocgbm_storage.appending import Appender

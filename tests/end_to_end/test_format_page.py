@@ -71,6 +71,12 @@ def test_sparse_tiles_of_several_slabs(page, tmp_path, monkeypatch):
         np.testing.assert_array_equal(page["read_bins"](tmp_path, feature), sample.bins[feature])
 
 
+def test_a_superseded_feature(page):
+    rows = np.arange(360)
+    expected = np.where(rows < 256, rows % 3 * 2, rows % 5)
+    np.testing.assert_array_equal(page["read_bins"](TESTS / "releases/format_2/store.zarr", 1), expected)
+
+
 def test_format_1(page):
     counts, rows = [17] * 33 + [300, 3, 2], np.arange(130)
     for feature in (0, 31, 32, 33, 34, 35):

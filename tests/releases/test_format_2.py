@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import oocgbm
 from oocgbm_storage import Store
@@ -22,7 +23,7 @@ TABLE = pd.DataFrame(
         "y": ROWS % 40 == 1,
         "flag": ROWS % 2,
         "dense": np.where(ROWS < 256, ROWS % 3 * 2, ROWS % 5),
-        **{f"steady_{step}": ROWS // step % 4 for step in (1, 2, 3)},
+        **{f"steady_{step}": ROWS // step % 4 for step in range(1, 8)},
         "sparse_0": np.where(ROWS % 20, 0, 4),
         **{f"sparse_{index}": np.where(index == ROWS % 40, ROWS // 40 % 7 + 1, 0) for index in range(1, 9)},
         "ones": np.where(ROWS % 50, 1, ROWS // 50 % 5 + 2),
@@ -43,9 +44,31 @@ def assert_holds(store, table):
 
 def test_the_store_opens():
     store = Store.open(STORE)
-    assert (store.format_version, store.fingerprint) == (2, "72f0c8505f244651")
-    assert store.features.omitted_bin.tolist() == [-1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0, 1, -1]
-    assert store.outline([15]).edges_of(15)[-2:].round(1).tolist() == [58.5, np.inf]
+    assert (store.format_version, store.fingerprint) == (2, "f95895af0cac466b")
+    assert store.features.omitted_bin.tolist() == [
+        -1,
+        -1,
+        -1,
+        -1,
+        -1,
+        -1,
+        -1,
+        -1,
+        -1,
+        -1,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        1,
+        -1,
+    ]
+    assert store.outline([19]).edges_of(19)[-2:].round(1).tolist() == [58.5, np.inf]
+    assert store.feature_bytes.sum() == pytest.approx(store.nbytes - 256 * 2 / 8)  # The superseded bins are dead.
     assert_holds(store, TABLE)
 
 
