@@ -2,9 +2,10 @@
 
 No two ranges touch the same file. A range writes the tiles of the blocks that it covers wholly. Its rows of any other
 block become a fragment, which `join_fragments` later merges with the block's other fragments into tiles.
+
+`dense_writer` and `sparse_writer` hold what is not yet complete, and `dense_tile` and `sparse_tile` make the files.
 """
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
@@ -28,7 +29,7 @@ USUAL_MEMORY = 256 << 20
 _MOST_UNPACKED_BYTES = 8 << 20
 
 
-class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
+class BinWriter:
     """A context manager that writes the bins of one range of rows. One thread at a time may use it.
 
     Each `write_` method takes dense and sparse features alike, as ascending feature numbers. A feature's rows must come
@@ -95,7 +96,7 @@ class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
         features: np.ndarray | None = None,
         unlisted: np.ndarray | None = None,
     ) -> None:
-        """Write all cells of `features` (by default all) in `rows`, from a list of some of them in any order.
+        """Write all cells of `features` (by default all) in `rows`, from a list of distinct cells in any order.
 
         `entry_rows` count from `rows.start`. Any other cell has its feature's bin in `unlisted`, which covers the whole
         table. That is by default the omitted bin of a sparse feature, and 0 for a dense one.

@@ -69,9 +69,9 @@ class DenseTileWriter:
         for start, stop in bounds.reshape(-1, 2).tolist():
             for first in range(start, stop, step):
                 last = min(first + step, stop)
-                self._write(
-                    first, self._gather(patches, first, last) if self.buffer is None else self.buffer[first:last]
-                )
+                columns = self._gather(patches, first, last) if self.buffer is None else self.buffer[first:last]
+                self._write(first, columns)
+                del columns  # The next step needs its memory.
         self._output.publish(self.tile, self._checksums)
 
     def _gather(self, patches: Sequence[PatchReader], first: int, stop: int) -> np.ndarray:
@@ -87,10 +87,10 @@ class DenseTileWriter:
 
     def _write(self, first: int, columns: np.ndarray) -> None:
         layout = self.layout
-        is_shared = layout.features_per_checksum > 1
-        checksums = (
-            layout.checksums_of(columns) if is_shared else list(map(checksum, map(np.ascontiguousarray, columns)))
-        )
+        if layout.features_per_checksum > 1:
+            checksums = layout.checksums_of(columns)
+        else:
+            checksums = np.array([checksum(np.ascontiguousarray(column)) for column in columns], np.uint64)
         self._checksums[first // layout.features_per_checksum :][: len(checksums)] = checksums
         with self._output.open(self.tile, layout.tile_bytes) as file:
             offset = first * layout.column_bytes

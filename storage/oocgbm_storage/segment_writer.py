@@ -65,8 +65,8 @@ class SegmentWriter(BinWriter):
             own = None
             if features is not None:
                 own = features[(features >= segment.start) & (features < segment.stop)] - segment.start
-            plans = *plan_dense(part, rows, block_rows, chunk_features, own), *plan_sparse(part, rows, block_rows, own)
-            yield from ((plan, segment) for plan in plans)
+            yield from ((plan, segment) for plan in plan_dense(part, rows, block_rows, chunk_features, own))
+            yield from ((plan, segment) for plan in plan_sparse(part, rows, block_rows, own))
 
     def _check_room(self, table: FeatureTable, plans: Sequence[tuple[DensePlan | SparsePlan, range]]) -> None:
         needed, folder = 0, self._transaction.folder

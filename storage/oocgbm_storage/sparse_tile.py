@@ -86,7 +86,7 @@ class _Encoder:
 
     def __init__(self, tile: Tile, num_bins: np.ndarray) -> None:
         bundles, chunks = cast(SparsePlan, tile.array.plan).bundles, slice(tile.chunks.start, tile.chunks.stop)
-        self.counts, self.checksums = (np.zeros(len(tile.chunks), dtype) for dtype in (np.uint32, np.uint64))
+        self.counts, self.checksums = np.zeros(len(tile.chunks), np.uint32), np.zeros(len(tile.chunks), np.uint64)
         self._least_keys = least_keys(bundles.first_features[chunks] + tile.array.segment.start)
         self._bin_bits, self._num_bins = bundles.bin_bits[chunks], num_bins
         self._last_key = ~np.uint64(0)

@@ -69,7 +69,7 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
     """A context manager that writes a new store. Leaving it without `commit` removes the partial work.
 
     One thread at a time may use it. The bins come through `bins`, a `SegmentWriter` that holds about `memory` bytes,
-    or through the methods that stand for its own. If `destination` is a `Transaction`, the caller must close that.
+    or through the methods below, which call it. If `destination` is a `Transaction`, the caller must close that.
     `records_skips=False` says that it is unknown which input rows were skipped.
     """
 
@@ -129,7 +129,7 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
         self.bins.write_bins(first_row, features, bins)
 
     @_closing_on_failure
-    def write_entries(self, rows: range, *entries: np.ndarray, **options: np.ndarray | None) -> None:
+    def write_entries(self, rows: range, *entries: np.ndarray, **options: Any) -> None:
         self.bins.write_entries(rows, *entries, **options)
 
     @_closing_on_failure

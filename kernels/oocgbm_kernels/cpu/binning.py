@@ -17,7 +17,7 @@ _PATCH_ROWS = 64
 _PACKED_SLOTS, _PACKED_ROWS = 16, 256
 # Up to this many edges, comparing a patch with each of them in vector registers beats a binary search.
 _MOST_EDGES_TO_COUNT = 32
-# With more, it is compared with the edges between this many equal parts, and a binary search takes each part.
+# With more edges, such comparisons find which of this many equal parts holds a value, and a binary search the rest.
 _PARTS = 16
 _LEAST_ZERO = -ZERO_THRESHOLD
 _JUST_ABOVE_LEAST_ZERO = float(np.nextafter(_LEAST_ZERO, 0))
