@@ -24,6 +24,8 @@ _WORKING_BYTES_PER_TEXT_COLUMN = 8000
 WORKING_BYTES_PER_COLUMN = 256
 # A sparse table is read by its entries, so a column costs only its places in arrays, and two edges at the least.
 _BYTES_PER_SPARSE_COLUMN, _WORKING_BYTES_PER_SPARSE_COLUMN, LEAST_SPARSE_EDGES = 280, 128, 2
+# Reading without edges, as prediction does, holds no statistics and no feature table.
+_BYTES_PER_UNBINNED_SPARSE_COLUMN = 64
 _LEAST_WORKING_BYTES = 8_000_000
 # An edge lasts in the feature table, and for a while it is also in a copy of the table with a mask.
 BYTES_PER_EDGE, LASTING_BYTES_PER_EDGE = 17, 8
@@ -42,7 +44,10 @@ def least_memory(columns: int, edges: int = 0, sample_rows: int = 0, texts: int 
 def held_memory(columns: int, edges: int, *, is_sparse: bool = False) -> int:
     """Return the bytes held throughout binning for the names and statistics of `columns`, and for `edges` bin edges."""
     if is_sparse:
-        return columns * _BYTES_PER_SPARSE_COLUMN + edges * BYTES_PER_EDGE
+        return (
+            columns * (_BYTES_PER_SPARSE_COLUMN if edges else _BYTES_PER_UNBINNED_SPARSE_COLUMN)
+            + edges * BYTES_PER_EDGE
+        )
     twice = max(columns - _UNCOUNTED_COLUMNS, 0) if edges else 0
     return columns * _BYTES_PER_COLUMN + twice * _BYTES_PER_BINNED_COLUMN + edges * BYTES_PER_EDGE
 
