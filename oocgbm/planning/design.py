@@ -91,6 +91,12 @@ def design_run(workload: Workload, budgets: Budgets, sizes: WorkingSizes | None 
     """Choose a mode and plan its memory. A run that has begun passes `sizes`, to keep its working sets' sizes."""
     shapes = [table.shape(workload.usable_features, state_bytes(scores=workload.trees)) for table in workload.tables]
     layout = histogram_layout(workload.store.features, shapes[0].places, workload.constraints.directions)
+    # A validation set is kept in memory only if reading each tree's features afresh could add up to more.
+    splits = workload.rounds * workload.trees * (workload.settings.leaves - 1)
+    shapes[1:] = [
+        shape if budgets.is_warm or splits >= len(shape.places) else replace(shape, is_cached=False)
+        for shape in shapes[1:]
+    ]
     job = _plain_job(workload, shapes, layout)
     design, sizes_within = partial(_design, workload, job, layout, budgets), partial(_working_sizes, workload, job)
     # An automatic working set shrinks until it fits, so that the budget which a "too small" error suggests works.

@@ -97,7 +97,8 @@ class _Forecaster:
             )
         else:
             cost = self._trees(training, copied=False)
-        for table in (table for table in self._plan.tables[1 : -1 if sample else None] if table.shape.is_cached):
+        validated = zip(self._plan.tables[1:], self._design.workload.tables[1:], strict=False)
+        for table in (table for table, source in validated if source.is_cached):
             cost += self._scan(table, False, self._touched(table, job.trees * (job.leaves - 1)), 0, {"scores": (1, 1)})
         return cost
 
@@ -228,9 +229,7 @@ def bytes_by_tier(plan: Plan) -> dict[str, dict[Tier, int]]:
     copies = "working set" if job.scans_rarely else "look-ahead features" if job.survey_slots else "a tree's features"
     kinds = {
         "bins": {tier: tables[0].bin_bytes(tier) for tier in Tier},
-        "validation bins": {
-            tier: sum(table.bin_bytes(tier) for table in tables[1:] if table.shape.is_cached) for tier in Tier
-        },
+        "validation bins": {tier: sum(table.bin_bytes(tier) for table in tables[1:]) for tier in Tier},
         copies: {tier: sum(table.copied_bytes(tier) for table in tables) for tier in Tier},
         "row state": {tier: sum(table.array_bytes(tier, table.shape.state_bytes) for table in tables) for tier in Tier},
     }

@@ -12,7 +12,7 @@ from oocgbm.errors import ParameterError
 from oocgbm.planning.tiers import fill_tiers
 from oocgbm.runtime.resources import format_bytes
 from oocgbm.selection import runs_of_true
-from oocgbm.streaming.places import GROUP_BYTES, WORD_BYTES
+from oocgbm.streaming.places import WORD_BYTES
 from oocgbm.streaming.plan import (
     COPIED_BINS,
     LOAD_TABLE_BYTES,
@@ -43,6 +43,8 @@ _GPU_PANEL_BYTES, _CPU_PANEL_BYTES = 512 * MIB, 32 * MIB
 _RESIDENT_SHELF_BYTES = 256 * MIB
 # A page that cannot hold whole rows has about this many groups, so that each block's part of it is one long read.
 _PAGE_GROUPS = 16
+# With this many bytes a row, one page takes the sparse features of a level's splits, or any one group.
+_SPARSE_PACKED_BYTES = 32
 
 _READ_AHEAD_BYTES_PER_READER = 64 * MIB
 _MOST_READERS, _MOST_READ_SLOTS = 32, 64
@@ -165,7 +167,7 @@ class _Planner:
 
     def _data_bytes(self) -> int:
         return sum(
-            table.page_bytes + table.copied_entry_bytes + table.rows * sum(table.arrays.values())
+            table.page_bytes * table.is_cached + table.copied_entry_bytes + table.rows * sum(table.arrays.values())
             for table in self.job.tables
         )
 
@@ -198,7 +200,7 @@ class _Planner:
     def _packed_row_bytes(self, table: TableShape) -> int:
         """Return the bytes that a row of a resident table needs in the buffer that pages are packed into."""
         if len(table.places.sparse) or table.copied_entry_bytes:
-            return GROUP_BYTES
+            return _SPARSE_PACKED_BYTES
         return table.widest_group if self.job.narrows or not table.is_cached else WORD_BYTES
 
     def _pack_bytes(self, buffers: _Buffers) -> int:
