@@ -198,9 +198,10 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
             first_row += starts[-1]
             with contextlib.ExitStack() as stack:
                 # Only the first and the last segment in a staged block have to hold back parts of their own blocks.
-                limits = {"memory": effort.memory // 8, "threads": 1}
-                unopened = (SegmentWriter(self._transaction, table, s.rows, s.block_rows, **limits) for s in some)
-                writers = list(map(stack.enter_context, unopened))
+                limits = Effort(effort.memory // 4, threads=1).for_writer
+                writers = [SegmentWriter(self._transaction, table, s.rows, s.block_rows, **limits) for s in some]
+                for writer in writers:
+                    stack.enter_context(writer)
                 for batch in batches_for(BinSource(staged, features, features, rows, chosen.mask), table, effort):
                     shares = overlaps(starts, batch.rows.start, batch.rows.stop)
                     parts = batch.split([share.stop - share.start for _, _, share in shares])

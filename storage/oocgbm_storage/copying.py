@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Effort(NamedTuple):
     on_rows: Callable[[int], object] = int
 
     @property
-    def for_writer(self) -> dict[str, int]:
+    def for_writer(self) -> dict[str, Any]:
         """The keyword arguments that give a writer its share: half of the memory. Reading takes the other half."""
         return {"memory": self.memory // 2, "threads": self.threads}
 
@@ -65,11 +65,11 @@ class DenseBatch(NamedTuple):
     features: np.ndarray
     bins: np.ndarray  # [features, rows]
 
-    def count(self, bins: np.ndarray) -> np.ndarray:
+    def count_in(self, bins: np.ndarray) -> np.ndarray:
         """Return how many rows of each feature are in its item of `bins`."""
         return np.count_nonzero(self.bins == bins.astype(self.bins.dtype)[:, None], axis=1)
 
-    def split(self, sizes: list[int]) -> Iterator[Self]:
+    def split(self, sizes: list[int]) -> Iterator["Batch"]:
         """Yield a batch for each run of `sizes` consecutive rows."""
         for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
             yield self._replace(rows=self.rows[start:stop], bins=self.bins[:, start:stop])
@@ -88,7 +88,7 @@ class SparseBatch(NamedTuple):
     places: np.ndarray  # each entry's position in `rows`
     bins: np.ndarray
 
-    def split(self, sizes: list[int]) -> Iterator[Self]:
+    def split(self, sizes: list[int]) -> Iterator["Batch"]:
         """Yield a batch for each run of `sizes` consecutive rows."""
         if len(sizes) == 1:
             yield self

@@ -35,7 +35,7 @@ def _count(
     for batch in source.batches(is_sparse, effort, is_open):
         places = source.targets.searchsorted(batch.features)
         if isinstance(batch, DenseBatch):
-            outside_frequent[places] += len(batch.rows) - batch.count(frequent[places])
+            outside_frequent[places] += len(batch.rows) - batch.count_in(frequent[places])
             is_open[places] = outside_frequent[places] <= limits[places]
         else:
             entries[places] += np.bincount(batch.owners, minlength=len(places))
