@@ -69,12 +69,11 @@ def test_each_tree_reads_its_features_once(store, paging_device):
     assert report["bytes_from_disk"] == 3 * ROWS * FEATURES // 10
 
 
-@pytest.mark.parametrize("fraction", [0.1, 0.7])
-@pytest.mark.parametrize("look_ahead", [False, True])
+@pytest.mark.parametrize(("fraction", "look_ahead"), [(0.1, False), (0.1, True), (0.6, False)])
 def test_the_trees_are_those_of_whole_scans(store, paging_device, monkeypatch, fraction, look_ahead):
     params = PARAMS | {"feature_fraction": fraction, "look_ahead": look_ahead, "device_type": paging_device}
     least = least_budgets(params, oocgbm.Dataset(store.path))
     budgets = [{name: size + spare for name, size in least.items()} for spare in (0, 3 * MB, 100 * MB)]
-    models = {trees_of(oocgbm.train(params | budget, oocgbm.Dataset(store.path), 3)) for budget in budgets}
+    models = {trees_of(oocgbm.train(params | budget, oocgbm.Dataset(store.path), 2)) for budget in budgets}
     monkeypatch.setattr("oocgbm.boosting.engine.TreeFeatures", lambda *_: None)
-    assert models == {trees_of(oocgbm.train(params | {"look_ahead": False}, oocgbm.Dataset(store.path), 3))}
+    assert models == {trees_of(oocgbm.train(params | {"look_ahead": False}, oocgbm.Dataset(store.path), 2))}

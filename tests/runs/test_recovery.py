@@ -44,10 +44,6 @@ def tight(job, settings):
     return least_budgets(PARAMS | {"device_type": settings["device_type"]}, oocgbm.Dataset(job.store))
 
 
-def first_tile(store, block, feature):
-    return store.describe_chunk(block, store.find_chunks(block, [feature]).chunks[0]).rpartition(" in ")[2]
-
-
 def healed_fault(booster, expected):
     assert trees_of(booster) == expected
     (fault,) = booster.report["healed"]
@@ -86,7 +82,7 @@ def test_histograms_that_stay_wrong_end_the_run_with_a_checkpoint(job, settings,
     with monkeypatch.context() as patches, pytest.raises(DeviceError, match="has 3 rounds") as failure:
         job.train(settings, spoil_histograms(patches, device))
     assert f"the self-check failed on {device.name}" in str(failure.value)
-    assert first_tile(Store.open(job.store), 0, 0) in str(failure.value)
+    assert f"at feature {Store.open(job.store).features.names[0]!r} of {job.store}" in str(failure.value)
     job.assert_resumes(settings["checkpoint_dir"], 3)
 
 
@@ -99,7 +95,8 @@ def damage_tile(data, tier):
         return shelf.chunks.describe(0)
     shelf, buffer = list(cache.pages.buffers.items())[-1]
     flip_bit(cache.device, buffer, 77)
-    return f"{first_tile(cache.store, shelf.blocks.start, 32 * shelf.groups.start)}, or a chunk packed with it,"
+    (chunk,) = cache.store.find_chunks(shelf.blocks.start, [32 * shelf.groups.start]).chunks
+    return f"{cache.store.describe_chunk(shelf.blocks.start, chunk)}, or a chunk packed with it,"
 
 
 @pytest.mark.parametrize(("interval", "redone_from"), [(0, 5), (3600, 1)], ids=["checkpoint", "final model"])
@@ -243,9 +240,9 @@ def test_a_lost_gpu_leaves_the_last_checkpoint_and_adds_no_unverified_round(job,
         raise DeviceError("the GPU has fallen off the bus")
 
     def lose():
-        for target, name in ((device.kernels, "build_histograms"), (device, "synchronize")):
-            patches.setitem(vars(target), name, fail)
-        patches.setattr("oocgbm.streaming.tile_cache.checksums_of", fail)
+        patches.setitem(vars(device), "synchronize", fail)
+        for name in ("build_histograms", "checksum_ranges"):
+            patches.setitem(vars(device.kernels), name, fail)
 
     job.train(settings, rounds=2)
     with monkeypatch.context() as patches, pytest.raises(DeviceError, match="fallen off") as failure:
