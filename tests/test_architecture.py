@@ -173,7 +173,8 @@ def test_training_takes_the_whole_parameters_only_to_narrow_them():
 def test_only_streaming_knows_the_packing_and_only_its_page_launches_kernels_on_bins():
     names = list(names_in_training())
     assert {module.split(".")[0] for name, module, _ in names if name in ("GROUP_BITS", "GROUP_BYTES")} == {"streaming"}
-    launches = tuple(f"kernels.{kernel}" for kernel in ("route_rows", "add_trees", "build_histograms", "copy_bits"))
+    kernels = ("route_rows", "add_trees", "build_histograms", "add_entries", "copy_bits", "pack_columns")
+    launches = tuple(f"kernels.{kernel}" for kernel in kernels)
     assert {module for name, module, _ in names if name.endswith(launches)} == {"streaming.bins"}
 
 

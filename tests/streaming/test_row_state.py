@@ -255,7 +255,7 @@ def test_update_heals_before_the_model_is_used(data, params, arrays, use, place)
         if place == "scores":
             flip(arrays["scores"][0], SIGN_BIT)
         else:
-            flip_bit(data._cache.device, next(iter(data._cache._buffers.values())))
+            flip_bit(data._cache.device, next(iter(data._cache.pages.buffers.values())))
 
     booster = stepped(params, data, damage)
     used = USES[use](booster)

@@ -10,6 +10,7 @@ import pytest
 
 import oocgbm
 from oocgbm.streaming.bins import NO_GROUPS, PageRequest
+from oocgbm.streaming.loads import Load
 from oocgbm.streaming.places import Places
 from oocgbm_storage import Store
 from paging import BLOCK_ROWS, PLACES, Paging, write_sample
@@ -105,6 +106,19 @@ def test_a_load_holds_a_limited_number_of_chunks(device, tmp_path, place):
         paging.assert_pages(bins)
 
 
+@pytest.mark.parametrize("room", [20_000, 10**7], ids=["some", "all"])
+@pytest.mark.parametrize("place", ["host", "mixed"])
+def test_loads_that_are_remembered_are_planned_once_and_serve_later_scans(mixed, monkeypatch, place, room):
+    loads, counts, create = [], [], Load.__init__
+    monkeypatch.setattr(Load, "__init__", lambda load, *rest: loads.append(load) or create(load, *rest))
+    with mixed.under(**PLACES[place], load_bytes=1 << 14, remembered_bytes=room) as bins:
+        for spans in ([0, 1, 2], [2, 0, 1], [1, 1, 0, 2]):
+            loads.clear()
+            mixed.assert_pages(bins, mixed.scan(bins, spans))
+            counts.append(len(loads))
+    assert 0 < counts[1] < counts[0] if room < 10**7 else counts[0] > counts[1] == counts[2] == 0
+
+
 def test_direct_reads_give_the_same_pages(mixed):
     with mixed.under(**PLACES["mixed"], direct=True) as bins:
         mixed.assert_pages(bins)
@@ -117,7 +131,7 @@ def test_any_groups_and_ranges_of_sparse_features_can_be_asked_for_among_those_o
         dense.assert_pages(bins, [PageRequest(span, groups) for span in (2, 0, 0) for groups in pages])
     with mixed.under(**PLACES[place]) as bins:
         view, first = bins.narrowed(np.array([0, 1, 2, 150, 311])), np.zeros(1, np.int32)
-        pages = [(first, view.places), (first, None, range(7, 100)), (NO_GROUPS, None, range(100, 101))]
+        pages = [(first, view.places), (first,), (NO_GROUPS, None, range(7, 100)), (NO_GROUPS, None, range(100, 101))]
         pages += [(NO_GROUPS, None, range(feature, feature + 1)) for feature in bins.places.features[:1]]
         mixed.assert_pages(bins, [PageRequest(span, *page) for span in (1, 2, 1) for page in pages])
 

@@ -5,11 +5,14 @@ import re
 import numpy as np
 import pytest
 
+import oocgbm
 from long_runs import flip_bit
 from oocgbm.runtime.faults import DamagedCache
 from oocgbm.streaming.plan import Tier
 from oocgbm.streaming.tile_cache import TileCache
 from paging import BLOCK_ROWS, PLACES, Paging, write_sample
+from store_samples import Sample
+from training_samples import QUIET
 
 ROOMY = {"spare_bytes": 10**8}
 
@@ -145,3 +148,13 @@ def test_damage_is_still_found_after_the_pages_have_changed_shape(tall):
     flip_bit(tall.device, next(iter(tall.cache.pages.buffers.values())))
     with tall.under(pages=[True], span_blocks=3, shelf_groups=2, **ROOMY), pytest.raises(DamagedCache):
         tall.cache.verify()
+
+
+@pytest.mark.parametrize("paging_device", ["simulated"], indirect=True)
+def test_a_run_with_a_few_more_leaves_reads_little_of_a_store_that_is_in_both_memories(paging_device, tmp_path):
+    store = Sample.random(16_384, [20] * 1280).write(tmp_path / "store", chunk_rows=4096)
+    data, params = oocgbm.Dataset(store.path), {"device_type": paging_device, "gpu_memory": "12MB", "look_ahead": False}
+    first, second = (oocgbm.train(QUIET | params | {"num_leaves": leaves}, data, 1).report for leaves in (31, 40))
+    assert first["bytes_from_disk"] == store.nbytes
+    assert 0.2 * store.nbytes < data._cache.held_bytes(Tier.DEVICE) < 0.6 * store.nbytes
+    assert second["bytes_from_disk"] < 0.1 * store.nbytes

@@ -201,7 +201,7 @@ def test_the_least_budgets_of_an_integrated_gpu_do(runtime, ram, too_little):
         params = Params.parse(settings)
         tables = [Table(table._open(Params.parse()), [table._rows_in_store()])]
         budgets = find_budgets(params, device, [])
-        design_run(Workload.from_params(params, tables), budgets)
+        design_run(Workload.from_params(params, tables, np.arange(20)), budgets)
         return budgets
 
     with pytest.raises(oocgbm.ParameterError, match="host_memory, which this GPU shares, is too small") as refusal:

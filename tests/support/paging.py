@@ -79,7 +79,7 @@ class Paging:
         self.device, self.store, self.expected, self.cache = device, store, expected, TileCache(store, device)
 
     @contextlib.contextmanager
-    def under(self, *, load_bytes=1 << 16, slots=3, direct=False, **choices):
+    def under(self, *, load_bytes=1 << 16, slots=3, direct=False, remembered_bytes=0, **choices):
         """Gives the bins, once the cache has loaded under the plan that `choices` give to `table_plan`."""
         device, self.traffic = self.device, Traffic()
         plan, self.plan = self.table_plan(**choices)
@@ -87,6 +87,7 @@ class Paging:
         plan = replace(
             plan, read_ring=ring._replace(slots=max(slots - 1, 1)), gpu_ring=Ring(0, 0) if device.is_host else ring
         )
+        plan = replace(plan, remembered_bytes=remembered_bytes)
         self.cache.adopt(self.plan)
         self.peak_of_adoption = device.peak_bytes
         with (
