@@ -218,6 +218,7 @@ def test_only_the_chosen_bins_are_read_and_damage_among_them_is_named(binned, tm
 def test_the_memory_of_a_copy_does_not_follow_the_width_of_a_block(binned, tmp_path):
     X = np.random.default_rng(0).integers(0, 20, (8192, 3000), np.uint8)
     store = append(X[5000:], binned(X[:5000]))
+    rewritten(store, tmp_path / "first", "rows=:1")  # This imports the command's modules.
     tracemalloc.start()
     try:
         succeeded(call("rewrite", store.path, "-o", tmp_path / "copy", "host_memory=10MB"))
