@@ -25,6 +25,7 @@ from oocgbm.modes.plain import ModeState
 from oocgbm.params import Params
 from oocgbm.params.recorded import recorded_binning
 from oocgbm.planning.design import WorkingSizes
+from oocgbm.runs.run_stores import RunStores
 from oocgbm.runtime.progress import beat, log
 from oocgbm.training_data.targets import cut_rows
 from oocgbm_storage.locations import Location
@@ -48,6 +49,7 @@ _POSITION_KEYS = {
     "reset_parameters": "reset_parameters",
     "is_ended_by_callback": "is_ended_by_callback",
 }
+_BINNED_ANEW = "if the data is the same, it is now binned differently: bin it with 0.1.0, and resume from that store"
 _MOST_NAMED = 4
 _TREE_FIELDS = ("split_feature", "threshold", "decision_type", "left_child", "right_child", "leaf_value")
 _WORDS = {
@@ -95,8 +97,8 @@ class Saved(NamedTuple):
 class Checkpoints:
     """Loads and writes a run's checkpoint files in one folder. Each file adds the rounds since the file before."""
 
-    def __init__(self, folder: Location, identity: Identity, generation: int, origins: Origins) -> None:
-        self.folder, self._identity, self._generation, self._origins = folder, identity, generation, origins
+    def __init__(self, folder: Location, identity: Identity, stores: RunStores, origins: Origins) -> None:
+        self.folder, self._identity, self._stores, self._origins = folder, identity, stores, origins
         self.rounds = 0
         """The number of rounds that the checkpoint files hold so far."""
         self._last_checksum = ""
@@ -111,7 +113,7 @@ class Checkpoints:
             beat()
             try:
                 checksum, content = _read(path)
-                if changes := _differences(content["identity"], self._identity):
+                if changes := self._changes_since(content):
                     raise InputError(
                         f"the checkpoint in {self.folder} is of another run: {'; '.join(changes)}. "
                         "Undo that to resume it, or give another checkpoint_dir"
@@ -134,6 +136,22 @@ class Checkpoints:
         self.rounds = len(records)
         return Saved(records, position, sizes)
 
+    def _changes_since(self, content: dict[str, Any]) -> list[str]:
+        """List how this run differs from the one in a checkpoint's `content`. Another store format is no difference."""
+        before, now = content["identity"], self._identity
+        converted = self._stores.converted_since(content.get("store_formats"))
+        saved = {number: before["data"].get(f"store/{number}", "") for number in converted}
+
+        def changes_but_for(numbers: Iterable[int]) -> list[str]:
+            data = now["data"] | {f"store/{number}": saved[number] for number in numbers}
+            return _differences(before, now | {"data": data})
+
+        # Comparing a store with one of format 1 takes a whole read, so it comes last.
+        if changes := changes_but_for(converted):
+            return changes
+        changes = changes_but_for(number for number in converted if self._stores.had_fingerprint(number, saved[number]))
+        return [*changes, _BINNED_ANEW] if changes else []
+
     def save(self, records: Sequence[Record], position: Position, sizes: WorkingSizes) -> None:
         """Write a file with the unsaved rounds (`records`) up to `position`, if any, and the working sets' `sizes`."""
         if position.rounds <= self.rounds:
@@ -143,7 +161,8 @@ class Checkpoints:
             "format_version": FORMAT_VERSION,
             "previous": self._last_checksum,
             "identity": self._identity,
-            "store_generation": self._generation,
+            "store_generation": self._stores.generation,
+            "store_formats": self._stores.formats,
             "working_sizes": sizes,
             "position": {key: getattr(position, name) for name, key in _POSITION_KEYS.items()},
             "rounds": [[list(map(_fields_of, trees)), results] for trees, results in new],

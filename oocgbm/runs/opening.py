@@ -17,6 +17,7 @@ from oocgbm.files.locations import locate
 from oocgbm.files.origins import Origins, origins_of_files, origins_of_settings, stand_in
 from oocgbm.params import Params
 from oocgbm.runs.checkpoint import Checkpoints, identify, locked_folder
+from oocgbm.runs.run_stores import RunStores
 from oocgbm.runs.session import Evaluation, Session
 from oocgbm.runs.setup import make_spec
 from oocgbm.runtime import stopping
@@ -67,7 +68,8 @@ def open_session(
     if params.checkpoint_dir:
         folder = locate(params.checkpoint_dir, params).absolute()
         evaluated = [*evaluation.names, *["feval"] * len(evaluation.metrics)]
-        checkpoints = Checkpoints(folder, identify(params, spec, evaluated), spec.data.store.generation, origins)
+        stores = RunStores([rows.store for rows in spec.data.sets], params)
+        checkpoints = Checkpoints(folder, identify(params, spec, evaluated), stores, origins)
     with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
         trainer: Training
         if device:

@@ -8,7 +8,7 @@ import contextlib
 import copy
 import io
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,15 +58,28 @@ class _BufferList(io.RawIOBase):
 
 def encode_features(segment: FeatureTable) -> list[Any]:
     """Return the bytes of the Arrow IPC file that stores the feature table `segment`, as a list of buffers."""
+    numbers = {field: getattr(segment, field).astype(dtype, copy=False) for field, dtype in NUMBER_FIELDS.items()}
+    batch = feature_batch(segment, numbers, lists_names=not segment.names.are_defaults)
+    sizes = EDGE_BYTES * np.diff(segment.edge_offsets)
+    if sizes.sum(where=~segment.is_sparse) <= _MOST_COMPRESSED_EDGE_BYTES * len(segment):
+        return encode_batch(batch, "zstd")
+    checksums = run_checksums(np.ascontiguousarray(segment.edges).view(np.uint8), sizes)
+    return encode_batch(batch.append_column("edges_checksum", _arrow_numbers(checksums)))
+
+
+def _arrow_numbers(values: np.ndarray) -> Any:
     import pyarrow as pa
 
-    def column(
-        kind: Any, buffers: Sequence[Any], children: Sequence[Any] | None = None, length: int = len(segment)
-    ) -> Any:
-        return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)], children=children)
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
-    def numbers(values: np.ndarray) -> Any:
-        return column(pa.from_numpy_dtype(values.dtype), [np.ascontiguousarray(values)], length=len(values))
+
+def feature_batch(segment: FeatureTable, numbers: Mapping[str, np.ndarray], *, lists_names: bool) -> Any:
+    """Return a record batch of the names (or nulls), the columns `numbers`, the edges and the categories."""
+    import pyarrow as pa
+
+    def column(kind: Any, buffers: Sequence[Any], children: Sequence[Any] | None = None) -> Any:
+        return pa.Array.from_buffers(kind, len(segment), [None, *map(pa.py_buffer, buffers)], children=children)
 
     def categories(kind: Any, text: bool) -> Any:
         chosen = {
@@ -77,28 +90,17 @@ def encode_features(segment: FeatureTable) -> list[Any]:
         lists = pa.large_list(kind)
         return pa.array(map(chosen.get, range(len(segment))), lists) if chosen else pa.nulls(len(segment), lists)
 
-    if segment.names.are_defaults:
-        names = pa.nulls(len(segment))
-    else:
-        names = column(pa.large_string(), segment.names.utf8()[::-1])
-        names.validate(full=True)
-    batch = pa.record_batch(
+    names = column(pa.large_string(), segment.names.utf8()[::-1]) if lists_names else pa.nulls(len(segment))
+    names.validate(full=True)
+    return pa.record_batch(
         {
             "name": names,
-            **{
-                field: numbers(getattr(segment, field).astype(dtype, copy=False))
-                for field, dtype in NUMBER_FIELDS.items()
-            },
-            "edges": column(pa.large_list(pa.float64()), [segment.edge_offsets], [numbers(segment.edges)]),
+            **{field: _arrow_numbers(values) for field, values in numbers.items()},
+            "edges": column(pa.large_list(pa.float64()), [segment.edge_offsets], [_arrow_numbers(segment.edges)]),
             "category_names": categories(pa.large_string(), text=True),
             "category_codes": categories(pa.int64(), text=False),
         }
     )
-    sizes = EDGE_BYTES * np.diff(segment.edge_offsets)
-    if sizes.sum(where=~segment.is_sparse) <= _MOST_COMPRESSED_EDGE_BYTES * len(segment):
-        return encode_batch(batch, "zstd")
-    checksums = run_checksums(np.ascontiguousarray(segment.edges).view(np.uint8), sizes)
-    return encode_batch(batch.append_column("edges_checksum", numbers(checksums)))
 
 
 def with_place_of_edges(entry: ArrowEntry, buffers: Sequence[Any], segment: FeatureTable) -> ArrowEntry:

@@ -67,6 +67,14 @@ def test_the_checkpoint_resumes_to_the_trees_of_an_unbroken_run(facts, name, dev
     assert (resumed.report["resumed_from"], trees_of(resumed)) == (facts["saved_rounds"], trees_of(unbroken))
 
 
+def test_the_checkpoint_of_a_file_is_refused_once_a_feature_has_changed(facts):
+    table = pd.read_csv("first.csv", dtype=str, keep_default_na=False)
+    table.assign(shop=np.roll(table["shop"], 1)).to_csv("first.csv", index=False)
+    params = facts["binning"] | facts["training"] | {"checkpoint_dir": "file-checkpoints"}
+    with pytest.raises(oocgbm.InputError, match=r"a change in the store of the training data.*bin it with 0\.1\.0"):
+        oocgbm.train(params, oocgbm.Dataset("first.csv"), facts["saved_rounds"] + 1)
+
+
 def test_the_model_is_continued_and_the_store_takes_more_rows(facts):
     Path("later.csv").write_text(Path("more.csv").read_text("utf-8").replace("\n0", "\n1"), "utf-8")
     oocgbm.build_store("later.csv", "store.zarr", {"append": True, "verbosity": -1})
