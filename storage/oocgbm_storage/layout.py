@@ -19,7 +19,7 @@ _ROW_STEP = 128
 TILE_BYTES = 32 << 20
 # A sparse entry has this many bits for its row in its block.
 ROW_BITS = 16
-_LEAST_BLOCK_BYTES = 4 << 20
+_LEAST_BLOCK_BYTES = 16 << 20
 _MOST_ROWS = 1 << 20
 _LEAST_COLUMN_ROWS = 1 << 14
 

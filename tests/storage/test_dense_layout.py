@@ -28,8 +28,8 @@ def test_tiny_columns_share_checksums_within_a_tile():
 @pytest.mark.parametrize(
     ("features", "is_sparse", "chunk_rows", "expected"),
     [
-        (64, False, None, 1 << 16),
-        (28, False, None, 1 << 18),
+        (256, False, None, 1 << 16),
+        (100, False, None, 1 << 18),
         (1, False, None, 1 << 20),
         (1, True, None, 1 << 16),
         (1, False, 100_000, 100_096),
