@@ -92,11 +92,15 @@ def _beside_lightgbm(table: Table, test: Table, shape: dict[str, int], rounds: i
 
     params = BASE_PARAMS | shape | _TWO_THREADS | {"device_type": "cpu"}
     run = measured_run(oocgbm.Dataset(*table), params, rounds)
-    peer = lightgbm.Booster(params, lightgbm.Dataset(*table, params=params))
+    peer_data, started = lightgbm.Dataset(*table, params=params).construct(), time.perf_counter()
+    peer = lightgbm.Booster(params, peer_data)  # This takes minutes, since it visits every cell of the table.
+    peer_setup_seconds = time.perf_counter() - started
     peer_seconds = statistics.median([seconds_of(peer.update) for _ in range(rounds)][1:])
     return {
         "seconds": run.median_seconds,
         "peer_seconds": peer_seconds,
+        "setup_seconds": run.setup_seconds,
+        "peer_setup_seconds": peer_setup_seconds,
         "auc": _auc(test[1], run.booster.predict(test[0])),
         "peer_auc": _auc(test[1], peer.predict(test[0])),
     }
