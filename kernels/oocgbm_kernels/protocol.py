@@ -187,8 +187,8 @@ class Kernels(Protocol):
     def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
         """Does `totals[i] += sign * words[i].sum() - expected[i]`, with None as 0. `words` is 2-D uint32 or uint8."""
 
-    def checksum_ranges(self, extents: Buffer) -> Buffer:
-        """Returns the uint64 XXH3 of the bytes of each record in `extents`, a table of EXTENT."""
+    def checksum_ranges(self, extents: Buffer, total: Buffer | None = None) -> Buffer:
+        """Returns the uint64 XXH3 of each EXTENT in `extents`, and adds them to any uint64 `total[0]`, wrapping."""
 
 
 class Marker(Protocol):

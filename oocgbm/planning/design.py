@@ -248,7 +248,10 @@ def _look_ahead_if_it_pays(
     if not plain.tables[0].is_resident:
         with contextlib.suppress(ParameterError):
             (plan, slots), shape = _plan_guessing(plain.job, store, layout, budgets), plain.job.tables[0]
-            is_small = int(slots.group_widths.sum()) * shape.rows <= _MOST_LOOK_AHEAD_SHARE * shape.page_bytes
+            is_small = (
+                int(slots.group_widths.sum()) * shape.rows
+                <= _MOST_LOOK_AHEAD_SHARE * plain.job.tree_share * shape.page_bytes
+            )
             # Sharing each scan among far fewer trees would undo the gain.
             if is_small and 2 * plan.trees_at_once > plain.trees_at_once:
                 return plan, slots

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.planning.planner import make_plan
+from oocgbm.planning.planner import DRAW_MARGIN, make_plan
 from oocgbm.planning.workload import Workload
 from oocgbm.streaming.places import place_features
 from oocgbm.streaming.plan import COPIED_BINS, Budgets, Job, Plan, Tier
@@ -16,8 +16,6 @@ from oocgbm.streaming.plan import COPIED_BINS, Budgets, Job, Plan, Tier
 _MOST_SHARE = 0.5
 # Resident bins of fewer bytes or groups than this are scanned faster than a tree's features are laid out.
 _LEAST_BYTES, _LEAST_GROUPS = 8 << 20, 3
-# Features differ in size, so a draw may take a little more than its share. One that still does not fit is not copied.
-_MARGIN = 1.1
 
 
 def plan_narrowing(job: Job, workload: Workload, budgets: Budgets, may_copy: bool) -> Plan:
@@ -52,7 +50,7 @@ def plan_narrowing(job: Job, workload: Workload, budgets: Budgets, may_copy: boo
 
 
 def _with_copy(job: Job, workload: Workload) -> Job:
-    shape, share = job.tables[0], min(_MARGIN * job.tree_share, 1)
+    shape, share = job.tables[0], min(DRAW_MARGIN * job.tree_share, 1)
     bits = np.sort(workload.store.features.bits[shape.places.features])[::-1]
     _, widest = place_features(bits[: math.ceil(job.tree_share * len(workload.usable_features))])
     widths = widest[: math.ceil(share * len(shape.group_widths)) + 1]

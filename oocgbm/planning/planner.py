@@ -4,6 +4,7 @@ Each working buffer gets the least that it can do with, plus a share of what the
 holds bins and row state, first those that save the most traffic.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from oocgbm.streaming.plan import (
     COPIED_BINS,
     LOAD_TABLE_BYTES,
     REMEMBERED_BYTES,
+    REMEMBERED_SHARE,
     STRIP_ALIGNMENT,
     Budgets,
     Job,
@@ -31,6 +33,8 @@ from oocgbm.streaming.plan import (
 from oocgbm_kernels.records import CELL_BYTES, MAX_BUCKETS
 
 MIB = 1 << 20
+DRAW_MARGIN = 1.1
+"""Features differ in size, so those that `feature_fraction` draws may take this many times their share."""
 
 # A launch over this much stays well under 100 ms on a small card. 16-bit bins take a far slower path.
 _LAUNCH_BYTES = 4096 * MIB
@@ -74,6 +78,8 @@ class _Buffers:
     span_blocks: tuple[int, ...]
     ring: Ring
     streams: bool = True
+    holds_stores: bool = False
+    """Whether the bins of the stores are all on the device. If they are not, and nothing streams, trees scan a copy."""
 
 
 class _Planner:
@@ -104,7 +110,10 @@ class _Planner:
     def plan(self) -> Plan:
         self._refuse_small_budgets()
         room = self.host_room if self.budgets.gpu_bytes is None else self.budgets.gpu_bytes - self.slack
-        return self._resident_plan(room) or self._streaming_plan(room)
+        job, plan = self.job, self._resident_plan(room, holds_stores=True)
+        if not plan and job.narrows and job.tables[0].has_copies and not job.survey_slots:
+            plan = self._resident_plan(room, holds_stores=False)
+        return plan or self._streaming_plan(room)
 
     def _refuse_small_budgets(self) -> None:
         working = self._working_bytes(self.least)
@@ -123,34 +132,43 @@ class _Planner:
                     f"{subject} is too small for this data and these parameters; the least that would do is {enough}"
                 )
 
-    def _resident_plan(self, room: int) -> Plan | None:
-        """Return a plan that keeps all bins and row state in `room` bytes on the device, or None if they do not fit."""
-        least = replace(self.least, streams=False)
-        data = self._data_bytes()
+    def _resident_plan(self, room: int, holds_stores: bool) -> Plan | None:
+        """Return a plan that keeps the row state and any copied bins in `room` bytes on the device, or None if they do
+        not fit. With `holds_stores` the stores' bins must fit too."""
+        least, pinned = replace(self.least, streams=False, holds_stores=holds_stores), 0
+        data = self._data_bytes(holds_stores)
         spare = room - data - data // 64 - self._working_bytes(least)
-        if spare < 0:
+        if spare < 0 or (holds_stores and not self.job.tables[0].is_cached):
             return None
-        buffers = self._with_ring(least, min(spare // 48, _CPU_PAGE_BYTES, data))
+        if not holds_stores:
+            page_tables, pinned = self._page_tables(spare)
+            room, spare = room - page_tables, spare - page_tables
+        buffers = self._with_ring(least, min(spare // (48 if holds_stores else 10), _CPU_PAGE_BYTES, data))
+        spare -= self._working_bytes(buffers) - self._working_bytes(least)
+        least = buffers
         whole = self._whole_histogram_bytes()
         buffers = self._with_trees(buffers, spare // 2 - whole, max(whole, self.survey_bytes))
         buffers = self._with_histograms(buffers, spare * 3 // 4, spare // 2, spare // 2)
         buffers = self._with_spans(buffers, (spare + self._working_bytes(least) - self._working_bytes(buffers)) // 2)
-        plan = self._place(buffers, room, 0)
-        on_disk = (
-            table.bin_bytes(Tier.DISK) * table.shape.is_cached + table.array_bytes(Tier.DISK, table.shape.arrays)
-            for table in plan.tables
-        )
-        return None if any(on_disk) or not self.job.tables[0].is_cached else plan
+        plan = self._place(buffers, room, pinned)
+        for table in plan.tables:
+            is_paged = any(table.array_bytes(tier, table.shape.arrays) for tier in (Tier.HOST, Tier.DISK))
+            if is_paged or (holds_stores and table.shape.is_cached and not table.is_resident):
+                return None
+        return plan
+
+    def _page_tables(self, spare: int) -> tuple[int, int]:
+        """Return the GPU's bytes, out of `spare`, for mapping pinned RAM, and how much RAM may then be pinned."""
+        if not self.on_gpu:
+            return 0, 0
+        wanted, affordable = min(self.host_room, self._data_bytes(True)) // _PINNED_PER_GPU_BYTE, spare // 4
+        # Up to half of the slack can go to page tables too.
+        return min(wanted, affordable), (affordable + self.slack // 2) * _PINNED_PER_GPU_BYTE
 
     def _streaming_plan(self, room: int) -> Plan:
         """Plan for `room` bytes of device memory, and stream whatever does not fit through a ring of buffers."""
-        pinned = 0
-        if self.on_gpu:
-            page_tables = min(self.host_room, self._data_bytes()) // _PINNED_PER_GPU_BYTE
-            affordable = (room - self._working_bytes(self.least)) // 4
-            room -= min(page_tables, affordable)
-            # Up to half of the slack can go to page tables too.
-            pinned = (affordable + self.slack // 2) * _PINNED_PER_GPU_BYTE
+        page_tables, pinned = self._page_tables(room - self._working_bytes(self.least))
+        room -= page_tables
         spare = room - self._working_bytes(self.least)
         buffers = self._with_trees(self.least, spare // 4, self.survey_bytes)
         spare = room - self._working_bytes(buffers)
@@ -159,15 +177,17 @@ class _Planner:
         buffers = self._with_histograms(buffers, whole_share, spare // 8, spare // 2)
         # If the device could keep only a small share of the bins anyway, larger pages cost little.
         bins = sum(table.page_bytes for table in self.job.tables)
-        page_bytes = min(max(spare // 32, min(bins // 96, spare // 12)), _GPU_PAGE_BYTES)
+        page_bytes = min(max(spare // 32, min(bins // 64, spare // 12)), _GPU_PAGE_BYTES)
         buffers = self._with_ring(buffers, page_bytes if self.on_gpu else min(spare // 24, _CPU_PAGE_BYTES))
         if buffers.ring.slots == 1 and 2 * self.least_slot_bytes <= spare // 2:
             buffers = replace(buffers, ring=Ring(2, self.least_slot_bytes))
         return self._place(self._with_spans(buffers, spare // 8), room, pinned)
 
-    def _data_bytes(self) -> int:
+    def _data_bytes(self, with_stores: bool) -> int:
         return sum(
-            table.page_bytes * table.is_cached + table.copied_entry_bytes + table.rows * sum(table.arrays.values())
+            table.page_bytes * (with_stores and table.is_cached)
+            + table.copied_entry_bytes
+            + table.rows * sum(table.arrays.values())
             for table in self.job.tables
         )
 
@@ -177,15 +197,19 @@ class _Planner:
         if slot_bytes < self.least_slot_bytes:
             return buffers
         # Coarse sizes let runs with slightly different buffers cut the store alike, and so share their cached pages.
-        step = max(1 << (slot_bytes // 8).bit_length(), STRIP_ALIGNMENT)
+        step = max(1 << (slot_bytes // 16).bit_length(), STRIP_ALIGNMENT)
         return replace(buffers, ring=Ring(3, max(slot_bytes - slot_bytes % step, self.least_slot_bytes)))
 
     def _whole_histogram_bytes(self) -> int:
         """Return the bytes of one tree's histograms: one for each leaf, over the features that it grows on."""
         job = self.job
         starts = job.copied_cell_starts if job.scans_rarely and job.copied_cell_starts is not None else job.cell_starts
-        cells = min(int(starts[-1]), int(1.1 * job.tree_share * starts[-1]) + 2 * job.group_cells)
-        return cells * CELL_BYTES * job.leaves
+        return self._scanned_cells(starts) * CELL_BYTES * job.leaves
+
+    def _scanned_cells(self, cell_starts: np.ndarray) -> int:
+        """Return the cells that a batch of trees should need in a histogram of this shape."""
+        cells, job = int(cell_starts[-1]), self.job
+        return min(cells, int(DRAW_MARGIN * job.tree_share * cells) + 2 * job.group_cells)
 
     def _tree_bytes(self) -> int:
         """Return the size of the feature masks and node tables for growing one tree."""
@@ -222,6 +246,7 @@ class _Planner:
         pages += buffers.streams * (1 + sum(COPIED_BINS in table.arrays for table in self.job.tables))
         tables = self.job.layout_bytes + buffers.trees_at_once * self._tree_bytes() + _POOL_BYTES * self.on_gpu
         tables += LOAD_TABLE_BYTES * chunks_in_load(buffers.ring.slot_bytes) * (buffers.ring.slots + 1)
+        tables += self.on_gpu * buffers.streams * buffers.ring.slot_bytes // REMEMBERED_SHARE
         return tables + spans + buffers.histogram_bytes + pages * buffers.ring.slot_bytes
 
     def _with_trees(self, buffers: _Buffers, share: int, histograms_each: int) -> _Buffers:
@@ -243,7 +268,7 @@ class _Planner:
         group's histogram for every leaf, which saves scans, up to `slot_share`.
         """
         trees, job = buffers.trees_at_once, self.job
-        widest = trees * max(job.leaves, job.survey_slots) * int(job.cell_starts[-1]) * CELL_BYTES
+        widest = trees * max(job.leaves, job.survey_slots) * self._scanned_cells(job.cell_starts) * CELL_BYTES
         panel = min(widest, panel_share, _GPU_PANEL_BYTES if self.on_gpu else _CPU_PANEL_BYTES)
         all_slots = min(trees * job.leaves * self.group_histogram_bytes, slot_share)
         whole = trees * self._whole_histogram_bytes()
@@ -257,8 +282,8 @@ class _Planner:
         """Lengthen the spans in `buffers` as far as `share` more bytes allow, keeping many groups to a page."""
         span_blocks = []
         for table in self.job.tables:
-            is_copy = not table.row_bytes or (self.job.narrows and not self.job.survey_slots and table.has_copies)
-            strips = strip_bytes(table.block_rows, table.copied_widths if is_copy else table.group_widths)
+            strips = strip_bytes(table.block_rows, table.group_widths if table.row_bytes else table.copied_widths)
+            strips = strips[: math.ceil(self.job.tree_share * len(strips)) + 1]
             whole_rows = self._page_bytes(buffers) // max(int(strips.sum()), 1) if buffers.streams else 0
             limits = [
                 1 + share // len(self.job.tables) // max(table.block_rows * self._span_row_bytes(table, buffers), 1),
@@ -284,7 +309,7 @@ class _Planner:
                 return max(len(widths), 1)
             return max(1, limit // int(strips.max()))
 
-        is_packed = shape.keeps_pages and shape.is_cached and not buffers.streams
+        is_packed = shape.keeps_pages and shape.is_cached and buffers.holds_stores
         page_groups = groups_within(shape.group_widths, self.launch_bytes if is_packed else self._pack_bytes(buffers))
         padded = np.full_like(shape.copied_widths, shape.copied_widths.max(initial=0))
         shelf_groups = groups_within(shape.group_widths, _RESIDENT_SHELF_BYTES) if is_packed else page_groups

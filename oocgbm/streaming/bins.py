@@ -5,6 +5,7 @@ Only `BinPage` launches the kernels that read or write bins.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -41,6 +42,22 @@ class Entries(NamedTuple):
     on_device: Buffer
 
 
+class PackTarget:
+    """What one launch of the packing kernel writes: `contents` in `row_ranges`, [ranges, 2]. See `Packing.adds`."""
+
+    def __init__(self, device: Device, contents: PageContents, row_ranges: np.ndarray, adds: bool) -> None:
+        # One upload takes three tables. The ranges come first, since a GPU loads them in aligned pairs.
+        self._joined = np.concatenate([row_ranges.ravel(), contents.widths, contents.word_starts()], dtype=np.int32)
+        self._device, self._ends, self.adds = device, (row_ranges.size, row_ranges.size + len(contents.widths)), adds
+        self.most_rows = int((row_ranges[:, 1] - row_ranges[:, 0]).max())
+
+    @cached_property
+    def tables(self) -> tuple[Buffer, Buffer, Buffer]:
+        """The word starts, the widths and the row ranges, on the device."""
+        joined, (ranges, widths) = self._device.put(self._joined), self._ends
+        return joined[widths:], joined[ranges:widths], joined[:ranges].reshape(-1, 2)
+
+
 class BinPage:
     """A page of bins on the device. Its methods run the `protocol.Kernels` of the same names on it."""
 
@@ -60,15 +77,11 @@ class BinPage:
             return self
         return BinPage(self._device, self.locations[np.searchsorted(self.groups, groups)], groups, self.rows)
 
-    def pack_columns(self, contents: PageContents, columns: Buffer, row_ranges: np.ndarray, adds: bool) -> None:
-        """Writes `contents` in `row_ranges`, [ranges, 2]. `columns`, COLUMN [ranges, features], says from where."""
-        # One upload takes three tables. The ranges come first, since a GPU loads them in aligned pairs.
-        parts, split = [row_ranges.ravel(), contents.widths, contents.word_starts()], row_ranges.size + len(self.groups)
-        tables = self._device.put(np.concatenate(parts, dtype=np.int32))
-        ranges, widths = tables[: row_ranges.size].reshape(-1, 2), tables[row_ranges.size : split]
-        most_rows = int((row_ranges[:, 1] - row_ranges[:, 0]).max())
-        packing = Packing(columns, tables[split:], widths, ranges, most_rows, adds)
-        self._device.kernels.pack_columns(packing, self.for_kernels)
+    def pack_columns(self, target: PackTarget, columns: Buffer) -> None:
+        """Writes `target` into this page. `columns`, COLUMN [ranges, features] on the device, says from where."""
+        self._device.kernels.pack_columns(
+            Packing(columns, *target.tables, target.most_rows, target.adds), self.for_kernels
+        )
 
     def route_rows(self, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
         self._device.kernels.route_rows(self.for_kernels, routes, nodes, node_sums)

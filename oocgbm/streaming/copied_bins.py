@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from oocgbm.streaming.bins import BinPage, Bins, PageRequest, Pages
+from oocgbm.streaming.bins import BinPage, Bins, PackTarget, PageRequest, Pages
 from oocgbm.streaming.chunks import runs_where
 from oocgbm.streaming.copied_entries import CopiedEntries
 from oocgbm.streaming.places import GROUP_BITS, WORD_BYTES, Places
@@ -195,7 +195,7 @@ class CopiedBins:
             part, strips = contents.take(chosen), source.locations[source.groups.searchsorted(own_groups[chosen])]
             widths = self.places.group_widths[own_groups[chosen]]
             columns = part.in_strips(strips, widths, bits[chosen], self._features.bits[part.features])
-            page.pack_columns(part, self._device.put(columns), np.array([[0, rows]]), adds=True)
+            page.pack_columns(PackTarget(self._device, part, np.array([[0, rows]]), True), self._device.put(columns))
         return page
 
     def _load(self, span: int, groups: np.ndarray) -> BinPage:

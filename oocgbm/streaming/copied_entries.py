@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.runtime.faults import DamagedCache
-from oocgbm.streaming.bins import NO_GROUPS, BinPage, Entries, PageRequest, Pages
+from oocgbm.streaming.bins import NO_GROUPS, BinPage, Entries, PackTarget, PageRequest, Pages
 from oocgbm.streaming.chunks import cut_by_size
 from oocgbm.streaming.places import PageContents, Places
 from oocgbm.streaming.plan import TablePlan, chunks_in_load
@@ -87,7 +87,9 @@ class CopiedEntries:
         features, omitted = contents.features, self._features.omitted_bin[contents.features]
         columns = contents.blank_columns(1)
         columns["fill"] = omitted
-        page.pack_columns(contents, self._device.put(columns), np.array([[0, page.rows]]), adds=False)
+        page.pack_columns(
+            PackTarget(self._device, contents, np.array([[0, page.rows]]), False), self._device.put(columns)
+        )
         for table in self._tables(span, range(features.min(), features.max() + 1)) if len(features) else ():
             starts = np.unique(table["first_row"]).astype(np.int64)
             stops = np.minimum(np.append(starts[1:], page.rows), starts + (1 << ENTRY_ROW_BITS))
@@ -106,9 +108,8 @@ class CopiedEntries:
                     chunks["bin_bits"],
                     omitted,
                 )
-                page.pack_columns(
-                    contents, self._device.put(columns), np.column_stack([starts[some], stops[some]]), adds=True
-                )
+                target = PackTarget(self._device, contents, np.column_stack([starts[some], stops[some]]), True)
+                page.pack_columns(target, self._device.put(columns))
 
     def verify(self) -> None:
         if not np.array_equal(self._checksum(self._buffer, self._filled), self._checksums):

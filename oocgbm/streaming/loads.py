@@ -12,6 +12,7 @@ import numpy as np
 from oocgbm.streaming.chunk_shelves import ChunkShelves
 from oocgbm.streaming.chunks import Chunks, runs_where
 from oocgbm.streaming.plan import Tier
+from oocgbm.streaming.reader import ReadJob
 from oocgbm_kernels.records import EXTENT, Buffer
 
 # Starting a copy to the GPU takes as long as copying this much. Smaller runs of chunks in RAM are gathered first.
@@ -35,6 +36,7 @@ class Load:
         self.addresses, self._shelf_numbers = places[in_ram], numbers[in_ram]
         """Where the chunks `from_ram` lie."""
         self.disk_bytes = self.from_disk.nbytes
+        self.read_jobs: list[ReadJob] = []
         self.absent_bytes = self.disk_bytes + self.from_ram.nbytes
         places[on_disk], places[in_ram] = self.from_disk.offsets, self.disk_bytes + self.from_ram.offsets
 
@@ -52,10 +54,15 @@ class Load:
 
     def write_extents(self, buffer_location: int, target: np.ndarray) -> np.ndarray:
         """Like `write_table`, for the EXTENT of each chunk in the buffer."""
+        extents = np.ndarray(self._extents.shape, np.int64, target)
+        extents[:] = self._extents
+        extents[:, 0] += buffer_location
+        return np.ndarray(len(extents), EXTENT, target)
+
+    @cached_property
+    def _extents(self) -> np.ndarray:
         sizes = np.concatenate([self.from_disk.sizes, self.from_ram.sizes])
-        extents = np.ndarray(len(sizes), EXTENT, target)
-        extents["location"], extents["size"] = np.cumsum(sizes) - sizes + buffer_location, sizes
-        return extents
+        return np.column_stack([np.cumsum(sizes) - sizes, sizes])
 
     @cached_property
     def copies(self) -> list[tuple[int, int, int]] | None:
@@ -73,9 +80,12 @@ class Load:
         return self.absent_bytes if len(self.addresses) and self.copies is None else self.disk_bytes
 
     @cached_property
-    def ram_word_sum(self) -> int:
-        """The sum of the 32-bit words in the checksums of the chunks from RAM."""
-        return int(self.from_ram.checksums().view(np.uint32).sum())
+    def ram_checksum_total(self) -> int:
+        return int(self.from_ram.checksums().sum())
+
+    @cached_property
+    def disk_checksums(self) -> np.ndarray:
+        return self.from_disk.checksums()
 
     @cached_property
     def shelf_numbers(self) -> list[int]:

@@ -15,9 +15,8 @@ import numpy as np
 from oocgbm.runtime.faults import Mismatch
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.chunk_shelves import ChunkShelves
-from oocgbm.streaming.chunks import Chunks
 from oocgbm.streaming.loads import Arrival, Load
-from oocgbm.streaming.plan import LOAD_TABLE_BYTES, Plan, chunks_in_load
+from oocgbm.streaming.plan import LOAD_TABLE_BYTES, REMEMBERED_SHARE, Plan, chunks_in_load
 from oocgbm.streaming.reader import ChunkReader, Read, Staging, abandon
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
@@ -63,13 +62,18 @@ class Pager:
     def __init__(self, device: Device, plan: Plan, reader: ChunkReader, traffic: Traffic) -> None:
         self.device, self.reader, self._traffic = device, reader, traffic
         self.load_bytes, self.load_chunks = plan.read_ring.slot_bytes, chunks_in_load(plan.read_ring.slot_bytes)
-        self.room_to_remember = plan.remembered_bytes
-        """The bytes of RAM that are left for keeping loads from one scan to the next."""
+        self._room_to_remember = np.array([plan.remembered_bytes, plan.gpu_ring.slot_bytes // REMEMBERED_SHARE])
         self._copies, (slots, slot_bytes) = device.new_copy_queue(), plan.gpu_ring
         self._free = deque(_Slot(device, slot_bytes, LOAD_TABLE_BYTES * self.load_chunks) for _ in range(slots))
-        self._sums = device.zeros((_CHECKS_AT_ONCE, 1), np.int64)
+        self._sums = device.zeros((_CHECKS_AT_ONCE, 1), np.uint64)
         self._unchecked: list[tuple[ChunkShelves, list[int], int]] = []
         """For each recent load from RAM: its shelves, their numbers, and the right value of its line of `_sums`."""
+
+    def may_remember(self, host_bytes: int, device_bytes: int) -> bool:
+        """Takes room for keeping a page's loads and tables from one scan to the next. Returns whether there was any."""
+        if fits := bool((self._room_to_remember >= (host_bytes, device_bytes)).all()):
+            self._room_to_remember -= (host_bytes, device_bytes)
+        return fits
 
     @contextlib.contextmanager
     def fetching(self, loads: Iterable[Load]) -> Iterator[Iterator[Arrival]]:
@@ -110,7 +114,8 @@ class Pager:
         if not fetch.staging:
             return
         load, target = fetch.load, fetch.staging.buffer
-        self.reader.start(load.from_disk, target, fetch.reads, check=self.device.is_host)
+        load.read_jobs = load.read_jobs or self.reader.jobs(load.from_disk)
+        self.reader.start(load.from_disk.store, load.read_jobs, target, fetch.reads, check=self.device.is_host)
         if load.staged_bytes > load.disk_bytes:
             self.reader.start_gathering(load.addresses, load.from_ram.sizes, target[load.disk_bytes :], fetch.reads)
 
@@ -158,12 +163,12 @@ class Pager:
         if len(load.addresses):
             self._note_copy_from_ram(load, fetch.extents[from_disk:])
         if from_disk:
-            self._check_copy_from_disk(load.from_disk, fetch.extents[:from_disk])
+            self._check_copy_from_disk(load, fetch.extents[:from_disk])
         return fetch.arrival
 
-    def _check_copy_from_disk(self, chunks: Chunks, extents: Buffer) -> None:
-        found = self.device.kernels.checksum_ranges(extents)
-        for index in np.flatnonzero(chunks.checksums() != self.device.get(found))[:1].tolist():
+    def _check_copy_from_disk(self, load: Load, extents: Buffer) -> None:
+        chunks, found = load.from_disk, self.device.kernels.checksum_ranges(extents)
+        for index in np.flatnonzero(load.disk_checksums != self.device.get(found))[:1].tolist():
             # If the file itself is damaged, reading it again with a check raises an error that names it.
             ((block, numbers, _),) = chunks.take(slice(index, index + 1)).by_block()
             chunks.store.read_chunks(block, numbers, np.empty(chunks.sizes[index], np.uint8))
@@ -171,9 +176,8 @@ class Pager:
 
     def _note_copy_from_ram(self, load: Load, extents: Buffer) -> None:
         """Adds up the checksums of the chunks that came from RAM. Waiting for them would slow a scan by a quarter."""
-        words = self.device.kernels.checksum_ranges(extents).view(np.uint32).reshape(1, -1)
-        self.device.kernels.add_word_sums(words, 1, None, self._sums[len(self._unchecked)])
-        self._unchecked.append((load.shelves, load.shelf_numbers, load.ram_word_sum))
+        self.device.kernels.checksum_ranges(extents, self._sums[len(self._unchecked)])
+        self._unchecked.append((load.shelves, load.shelf_numbers, load.ram_checksum_total))
         if len(self._unchecked) == _CHECKS_AT_ONCE:
             self._check_copies_from_ram()
 

@@ -20,8 +20,11 @@ STRIP_ALIGNMENT = 4096
 LOAD_TABLE_BYTES = 40
 """The bytes on the device of the tables that describe a load, for each of its chunks."""
 
-REMEMBERED_BYTES = 96
+REMEMBERED_BYTES = 112
 """The bytes of RAM for each chunk of a load that is kept from one scan to the next."""
+
+REMEMBERED_SHARE = 16
+"""The tables of those loads on the GPU take at most this part of one buffer of its ring."""
 
 GPU_GRANULE = 2 << 20
 """The driver hands out GPU memory in units of this size. Smaller allocations share one."""

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from oocgbm_kernels import Device
 from oocgbm_kernels.cpu.memory import array_at
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.protocol import Marker
+from oocgbm_storage import Store
 from oocgbm_storage.remote.connection import MOST_REQUESTS
 
 _MOST_READ_BYTES = 32 << 20
@@ -32,6 +34,14 @@ _SMALL_READ_BYTES, _QUICK_READ_SECONDS, _MOST_SLOW_READS = 1 << 18, 0.0005, 16
 
 Read = Future[int]
 """A read in a thread, whose result is the bytes that it took from files."""
+
+
+class ReadJob(NamedTuple):
+    """Some chunks of one block, for one thread to read into a `place` in a buffer."""
+
+    block: int
+    numbers: np.ndarray
+    place: slice
 
 
 @dataclass
@@ -79,29 +89,37 @@ class ChunkReader:
         self._threads.shutdown(cancel_futures=True)
         self._remote_threads.shutdown(cancel_futures=True)
 
-    def start(self, chunks: Chunks, target: np.ndarray, reads: list[Read], check: bool = True) -> None:
-        """Reads `chunks` into `target`, back to back, and adds the reads not yet done to `reads`.
-
-        Without `check`, the caller must compare dense chunks with their checksums.
-        """
-        store, offsets = chunks.store, chunks.offsets
-        threads, most_bytes, most_requests = self._threads, self._read_bytes, _MOST_LOCAL_REQUESTS
-        if store.is_remote:
-            threads, most_bytes, most_requests = self._remote_threads, _MOST_READ_BYTES, _MOST_REMOTE_REQUESTS
-        is_small = chunks.nbytes <= _SMALL_READ_BYTES and not (store.is_remote or self._direct)
+    def jobs(self, chunks: Chunks) -> list[ReadJob]:
+        """Cuts the reading of `chunks`, back to back into one buffer, into jobs for the threads."""
+        most_bytes, most_requests, jobs, filled = self._read_bytes, _MOST_LOCAL_REQUESTS, [], 0
+        if chunks.store.is_remote:
+            most_bytes, most_requests = _MOST_READ_BYTES, _MOST_REMOTE_REQUESTS
         for block, numbers, within in chunks.by_block():
             sizes = chunks.sizes[within]
             # A gap between chunks starts a new request, which weighs as much as its share of a job's bytes.
             weights = sizes + (np.diff(numbers, prepend=numbers[0]) > 1) * (most_bytes // most_requests)
             for run in cut_by_size(weights, most_bytes, len(sizes)):
-                job = block, numbers[run], target[offsets[within][run.start] :][: sizes[run].sum()]
-                if is_small and self._slow_reads < _MOST_SLOW_READS:
-                    started = time.perf_counter()
-                    self._traffic.bytes_from_disk += store.read_chunks(*job, check=check)
-                    is_slow = time.perf_counter() - started > _QUICK_READ_SECONDS
-                    self._slow_reads = self._slow_reads + 1 if is_slow else max(self._slow_reads - 1, 0)
-                else:
-                    reads.append(threads.submit(store.read_chunks, *job, direct=self._direct, check=check))
+                jobs.append(ReadJob(block, numbers[run], slice(filled, filled := filled + int(sizes[run].sum()))))
+        return jobs
+
+    def start(
+        self, store: Store, jobs: list[ReadJob], target: np.ndarray, reads: list[Read], check: bool = True
+    ) -> None:
+        """Reads `jobs` into `target`, and adds the reads not yet done to `reads`.
+
+        Without `check`, the caller must compare dense chunks with their checksums.
+        """
+        threads = self._remote_threads if store.is_remote else self._threads
+        is_small = jobs and jobs[-1].place.stop <= _SMALL_READ_BYTES and not (store.is_remote or self._direct)
+        for block, numbers, place in jobs:
+            job = block, numbers, target[place]
+            if is_small and self._slow_reads < _MOST_SLOW_READS:
+                started = time.perf_counter()
+                self._traffic.bytes_from_disk += store.read_chunks(*job, check=check)
+                is_slow = time.perf_counter() - started > _QUICK_READ_SECONDS
+                self._slow_reads = self._slow_reads + 1 if is_slow else max(self._slow_reads - 1, 0)
+            else:
+                reads.append(threads.submit(store.read_chunks, *job, direct=self._direct, check=check))
 
     def start_gathering(self, addresses: np.ndarray, sizes: np.ndarray, target: np.ndarray, reads: list[Read]) -> None:
         """Like `start`, for chunks that lie at `addresses` in RAM."""

@@ -5,12 +5,13 @@ import functools
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm.runtime import progress
-from oocgbm.streaming.bins import BinPage, Entries, PageRequest, Pages
+from oocgbm.streaming.bins import BinPage, Entries, PackTarget, PageRequest, Pages
 from oocgbm.streaming.chunks import Chunks, Located, cut_by_size, distinct_chunks, runs_of_kind
 from oocgbm.streaming.loads import Arrival, Load
 from oocgbm.streaming.pager import Pager
@@ -22,27 +23,30 @@ from oocgbm_kernels.records import COLUMN, ENTRY_BYTES, SPARSE_CHUNK
 
 # A scan asks for the same few pages of one span after another.
 _RECENT_LOOKUPS = 32
+# A remembered load takes this much RAM besides its chunks. A table on a GPU takes this much, and more for each group.
+_LOAD_BYTES, _TABLE_BYTES, _GROUP_TABLE_BYTES = 4096, 1024, 36
 # A resident store with sparse features lists where each feature lies in each block, if that takes at most this much.
 _MOST_DIRECTORY_BYTES = 16 << 20
 
 
 class _PackStep(NamedTuple):
-    """One launch of the packing kernel, which writes `contents` in some ranges of rows."""
+    """One launch of the packing kernel."""
 
-    contents: PageContents
+    target: PackTarget
     source: Load | np.ndarray
     """A load whose table is the COLUMN records, or just those records if their features are on the device."""
-    row_ranges: np.ndarray
-    adds: bool
 
 
-class _Steps(NamedTuple):
+@dataclass
+class _Steps:
     """What it takes to serve one request."""
 
     packed_groups: np.ndarray
     packs: list[_PackStep]
     entry_loads: list[Load]
     resident_entries: list[Entries]
+    page: BinPage | None = None
+    """The page of `packed_groups` in the pack buffer, once it has been served."""
 
     def loads(self) -> list[Load]:
         return [step.source for step in self.packs if isinstance(step.source, Load)] + self.entry_loads
@@ -121,14 +125,16 @@ class StoredBins:
             return BinPage(self._device, np.empty(0, np.int64), groups, rows, entries)
         if not steps.packs:
             return BinPage(self._device, self._cache.pages.starts[span, groups], groups, rows)
-        target = request.into() if request.into else self._buffer.page(rows, places, steps.packed_groups)
-        for contents, source, row_ranges, adds in steps.packs:
+        page = steps.page = (
+            request.into() if request.into else steps.page or self._buffer.page(rows, places, steps.packed_groups)
+        )
+        for target, source in steps.packs:
             columns = next(arrivals).on_device if isinstance(source, Load) else self._device.put(source)
-            target.pack_columns(contents, columns, row_ranges, adds)
+            page.pack_columns(target, columns)
         if len(steps.packed_groups) == len(groups):
-            return target
+            return page
         locations = self._cache.pages.starts[span, groups]
-        locations[locations < 0] = target.locations
+        locations[locations < 0] = page.locations
         return BinPage(self._device, locations, groups, rows)
 
     def _steps(self, request: PageRequest) -> _Steps:
@@ -141,10 +147,12 @@ class StoredBins:
         else:
             groups = groups[self._cache.pages.starts[span, groups] < 0] if is_repeated else groups
             steps = _Steps(groups, list(self._pack_steps(span, places.contents(groups))) if len(groups) else [], [], [])
-        size = REMEMBERED_BYTES * sum(load.table.size for load in steps.loads())
-        if is_repeated and 0 < size <= self._pager.room_to_remember:
-            self._remembered[key] = steps
-            self._pager.room_to_remember -= size
+        if is_repeated and (loads := steps.loads()):
+            host_bytes = sum(_LOAD_BYTES + REMEMBERED_BYTES * load.table.size for load in loads)
+            if self._pager.may_remember(
+                host_bytes, (len(steps.packs) + 1) * (_TABLE_BYTES + _GROUP_TABLE_BYTES * len(groups))
+            ):
+                self._remembered[key] = steps
         return steps
 
     def _pack_steps(self, span: int, contents: PageContents) -> Iterator[_PackStep]:
@@ -153,7 +161,7 @@ class StoredBins:
         is_listed = self._has_directory and self._cache.pages.starts[span].min(initial=0) >= 0
         if is_listed and (columns := self._directory(span).take(contents.features, axis=1))["bits"].all():
             columns["target_bit"] = contents.first_bits % GROUP_BITS
-            yield _PackStep(contents, columns, self._row_ranges(span, self._plan.span_blocks[span]), False)
+            yield _PackStep(self._target(span, self._plan.span_blocks[span], contents, False), columns)
             return
         is_sparse, is_packed = self._store.features.is_sparse[contents.features], np.zeros(len(contents.features), bool)
         if self._cache.pages.buffers and not is_sparse.all():
@@ -164,7 +172,7 @@ class StoredBins:
             own = contents.take(is_packed)
             widths, own_bits = self.places.group_widths[groups[is_packed]], self._store.features.bits[own.features]
             columns = own.in_strips(starts[is_packed], widths, bits[is_packed], own_bits)
-            yield _PackStep(own, columns, np.array([[0, self._plan.span_rows[span]]]), False)
+            yield _PackStep(PackTarget(self._device, own, np.array([[0, self._plan.span_rows[span]]]), False), columns)
         # Sparse chunks come in loads of their own, which keeps their entries aligned.
         for chosen in (~(is_packed | is_sparse), is_sparse):
             if chosen.any():
@@ -179,7 +187,7 @@ class StoredBins:
             load = self._load(blocks, contents)
             parts = load.absent_bytes / self._pager.load_bytes
             if parts <= 1 or len(blocks) * count == 1:
-                yield _PackStep(contents, load, self._row_ranges(span, blocks), adds)
+                yield _PackStep(self._target(span, blocks, contents, adds), load)
                 return
         if len(blocks) > 1:
             length = max(int(len(blocks) / parts), 1)
@@ -212,6 +220,9 @@ class StoredBins:
             columns["entries"] = chunks.sizes[indices] // ENTRY_BYTES
             columns["fill"] = columns["omitted_bin"] = store.features.omitted_bin[features]
         return Load(chunks, self._cache.chunks, columns, indices)
+
+    def _target(self, span: int, blocks: range, contents: PageContents, adds: bool) -> PackTarget:
+        return PackTarget(self._device, contents, self._row_ranges(span, blocks), adds)
 
     def _row_ranges(self, span: int, blocks: range) -> np.ndarray:
         starts = self._store.block_starts[blocks.start : blocks.stop + 1] - self._plan.spans[span].start

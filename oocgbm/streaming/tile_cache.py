@@ -190,7 +190,7 @@ class TileCache:
                 while waiting and len(reading) < _SHELVES_IN_FLIGHT:
                     chunks, tier = waiting.popleft()
                     reading.append((ChunkShelf(chunks, tier, host_memory.allocate(chunks.nbytes)), []))
-                    pager.reader.start(chunks, reading[-1][0].buffer, reading[-1][1])
+                    pager.reader.start(self.store, pager.reader.jobs(chunks), reading[-1][0].buffer, reading[-1][1])
                 pager.reader.finish(reading[0][1])
                 shelf, _ = reading.popleft()
                 self.device.pin(shelf.buffer)

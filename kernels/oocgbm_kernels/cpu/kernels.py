@@ -304,7 +304,7 @@ class CpuKernels:
         sums = run_ranges(self._threads, words.shape[1], max(len(words) // 4, 1), partial(word_sums.sum_words, words))
         totals += sign * sum(sums) - (0 if expected is None else expected)
 
-    def checksum_ranges(self, extents: Buffer) -> Buffer:
+    def checksum_ranges(self, extents: Buffer, total: Buffer | None = None) -> Buffer:
         first, ends = int(extents["location"].min()), extents["location"] + extents["size"]
         memory = memoryview((ctypes.c_char * (int(ends.max()) - first)).from_address(first))
         ranges = list(map(slice, (extents["location"] - first).tolist(), (ends - first).tolist()))
@@ -313,4 +313,7 @@ class CpuKernels:
             return [xxhash.xxh3_64(memory[part]).intdigest() for part in ranges[start:stop]]
 
         parts = run_ranges(self._threads, len(ranges), int(extents["size"].mean()) // 16, checksum)
-        return np.array([value for part in parts for value in part], np.uint64)
+        checksums = np.array([value for part in parts for value in part], np.uint64)
+        if total is not None:
+            total += checksums.sum()
+        return checksums

@@ -88,13 +88,19 @@ __device__ __forceinline__ u64 stripe_term(const u8* stripe, int word, u64 key) 
   return (keyed & 0xffffffffull) * (keyed >> 32) + word_of(stripe, word ^ 1);
 }
 
+__device__ void report(u64 checksum, u64* checksums, u64* total) {
+  checksums[blockIdx.x] = checksum;
+  if (total) atomicAdd(total, checksum);
+}
+
 // One block hashes one range. `extents` holds each range's address and size.
-extern "C" __global__ void __launch_bounds__(THREADS) checksum_ranges(const i64* __restrict__ extents, u64* checksums) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    checksum_ranges(const i64* __restrict__ extents, u64* checksums, u64* total) {
   __shared__ u64 sums[THREADS];
   const u8* bytes = (const u8*)extents[2 * blockIdx.x];
   i64 size = extents[2 * blockIdx.x + 1], rounds = (size - 1) / ROUND_BYTES;
   if (size <= MOST_SHORT_BYTES) {
-    if (threadIdx.x == 0) checksums[blockIdx.x] = hash_short(bytes, size);
+    if (threadIdx.x == 0) report(hash_short(bytes, size), checksums, total);
     return;
   }
   int word = threadIdx.x % WORDS;
@@ -129,5 +135,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) checksum_ranges(const i64*
     u64 one = __shfl_sync(0xffu, keyed, pair), other = __shfl_sync(0xffu, keyed, pair + 1);
     hash += fold(one, other);
   }
-  if (threadIdx.x == 0) checksums[blockIdx.x] = avalanche(hash);
+  if (threadIdx.x == 0) report(avalanche(hash), checksums, total);
 }

@@ -302,7 +302,7 @@ class CudaKernels:
         grid = self._grid(items, min(lines, 4096), 8 * _THREADS)
         self._launch("word_sums.cu", "add_word_sums", grid, words, lines, items, words.itemsize, sign, expected, totals)
 
-    def checksum_ranges(self, extents: Buffer) -> Buffer:
+    def checksum_ranges(self, extents: Buffer, total: Buffer | None = None) -> Buffer:
         checksums = self._device.empty(len(extents), np.uint64)
-        self._launch("checksum.cu", "checksum_ranges", (len(extents),), extents, checksums)
+        self._launch("checksum.cu", "checksum_ranges", (len(extents),), extents, checksums, total)
         return checksums

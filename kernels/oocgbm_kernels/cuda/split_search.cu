@@ -6,6 +6,8 @@
 
 #include "gains.cuh"
 
+const int BINS_AT_ONCE = 4;
+
 __device__ __forceinline__ int direction_of(const FeatureLane& lane) {
   return lane.flags & INCREASING ? 1 : lane.flags & DECREASING ? -1 : 0;
 }
@@ -59,16 +61,22 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
   Split best = {};
   best.feature = NO_FEATURE;
   best.rows = node.rows;
-#pragma unroll 4
-  for (int bin = 0; bin < lane.num_bins; bin++) {
-    Cell cell = cells[bin * step_of(lane)];
-    if (sibling) {
-      Cell sibling_cell = sibling[bin * step_of(lane)];
-      cell = {cell.gradient - sibling_cell.gradient, cell.hessian - sibling_cell.hessian};
-      if (sibling_cell.gradient | sibling_cell.hessian) cells[bin * step_of(lane)] = cell;
+  for (int first = 0; first < lane.num_bins; first += BINS_AT_ONCE) {
+    // All the loads come before any store, so that they wait for memory together.
+    Cell own[BINS_AT_ONCE], other[BINS_AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < BINS_AT_ONCE; i++) {
+      bool exists = first + i < lane.num_bins;
+      own[i] = exists ? cells[(first + i) * step_of(lane)] : Cell{0, 0};
+      other[i] = exists && sibling ? sibling[(first + i) * step_of(lane)] : Cell{0, 0};
     }
-    best.gradient += cell.gradient;
-    best.hessian += cell.hessian;
+#pragma unroll
+    for (int i = 0; i < BINS_AT_ONCE; i++) {
+      Cell cell = {own[i].gradient - other[i].gradient, own[i].hessian - other[i].hessian};
+      if (other[i].gradient | other[i].hessian) cells[(first + i) * step_of(lane)] = cell;
+      best.gradient += cell.gradient;
+      best.hessian += cell.hessian;
+    }
   }
   if (lane.omitted_bin >= 0) {
     cells[lane.omitted_bin].gradient += search.gradient - best.gradient;
