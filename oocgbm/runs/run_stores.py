@@ -28,7 +28,8 @@ class RunStores:
         store = self._stores[number]
         for shape in self._tile_shapes if store.row_segments == 1 else ():
             if (key := (store.fingerprint, shape)) not in self._old_fingerprints:
-                with task("Comparing the data with the checkpoint's", store.rows * len(store.features), "bins") as bar:
+                size = 2 * store.rows * len(store.features)
+                with task("Comparing the data with the checkpoint's", size, "bytes") as bar:
                     self._old_fingerprints[key] = format_1_fingerprint(store, *shape, bar.advance)
             if self._old_fingerprints[key] == fingerprint:
                 return True

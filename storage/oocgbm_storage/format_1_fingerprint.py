@@ -30,7 +30,7 @@ def format_1_fingerprint(
 ) -> str:
     """Return the fingerprint of `store` as format 1 would have written it at once, with these two parameters.
 
-    It reads all the bins, and tells `advance` how many it has done.
+    It unpacks all the bins, at two bytes each, and tells `advance` those bytes.
     """
     store = Store(store.folder, store.manifest)  # A narrowed view lacks some edges.
     segments = store.features.segments()
@@ -120,7 +120,7 @@ class _Strips:
                 packed[places[shifts == shift]] |= bins[shifts == shift].astype(np.uint8) << shift
             is_wide = self._store.features.bits[features] == 16
             packed[places[is_wide] + 1] = bins[is_wide] >> 8
-            advance(bins.size)
+            advance(bins.nbytes)
         return packed
 
 

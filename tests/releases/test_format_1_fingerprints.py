@@ -60,4 +60,4 @@ def test_a_store_gives_the_fingerprint_that_its_table_had_in_format_1(case, tmp_
         monkeypatch.setattr(format_1_fingerprint, "_STEP_SIZE", 20_000)
     shape = params.get("chunk_rows"), params.get("chunk_features")
     assert format_1_fingerprint.format_1_fingerprint(store, *shape, done.append) == RELEASED[case]
-    assert sum(done) == store.rows * len(store.features)
+    assert sum(done) == 2 * store.rows * len(store.features)
