@@ -44,7 +44,11 @@ class TreeBatch:
     def draws_by_node(self) -> bool:
         return any(spec.settings.sampling.draws_by_node for spec in self.own_specs)
 
-    @property
+    @cached_property
+    def histogram_scales(self) -> list[list[float]]:
+        return self.scale_table("histogram").tolist()
+
+    @cached_property
     def total_leaves(self) -> int:
         """The most leaves that the batch's trees can have between them."""
         return sum(spec.settings.leaves for spec in self.own_specs)

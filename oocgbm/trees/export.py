@@ -26,23 +26,23 @@ def export_tree(
     `leaf_totals` is int64 [leaves, 3]: each leaf's gradient and hessian times `Scale.leaf`, and its number of rows.
     `renewed` has leaf values that the objective refitted, such as quantiles, or NaN to keep a leaf's usual value.
     """
-    splits, leaves = grown.splits, grown.leaves
+    splits, leaves, root = grown.splits, grown.leaves, grown.nodes[0]
     totals = dict(zip(leaves, leaf_totals.tolist(), strict=False))
     for node in reversed(splits):
-        totals[node] = [left + right for left, right in zip(*(totals[child] for child in node.children), strict=True)]
+        left, right = totals[node.children[0]], totals[node.children[1]]
+        totals[node] = [left[0] + right[0], left[1] + right[1], left[2] + right[2]]
     _check_totals(grown, totals, scales)
-    weights = {node: hessian / scales.hessian.leaf for node, (_, hessian, _) in totals.items()}
+    gradient_scale, hessian_scale = scales.gradient.leaf, scales.hessian.leaf
+    weights = {node: hessian / hessian_scale for node, (_, hessian, _) in totals.items()}
 
-    def output_of(node: Node, own_rules: SplitRules) -> float:
-        return plain_output(totals[node][0] / scales.gradient.leaf, weights[node] + EPSILON, own_rules)
-
-    outputs = {grown.nodes[0]: output_of(grown.nodes[0], rules) if splits else 0.0}
+    outputs = {root: plain_output(totals[root][0] / gradient_scale, weights[root] + EPSILON, rules) if splits else 0.0}
     for node in splits:
-        estimates = (node.split.left_rows, node.split.rows - node.split.left_rows)
-        own_rules = node.split.rules_for_children(rules)
-        for child, rows in zip(node.children, estimates, strict=True):
-            output = smoothed_output(output_of(child, own_rules), rows, outputs[node], rules)
-            outputs[child] = child.limits.clip(output)
+        split, own_rules = node.split, node.split.rules_for_children(rules)
+        for child, rows in ((node.children[0], split.left_rows), (node.children[1], split.rows - split.left_rows)):
+            output = plain_output(totals[child][0] / gradient_scale, weights[child] + EPSILON, own_rules)
+            if rules.path_smooth:
+                output = smoothed_output(output, rows, outputs[node], rules)
+            outputs[child] = child.limits.clip(output) if rules.is_monotone else output
     leaf_values = np.array([outputs[leaf] for leaf in leaves])
     if renewed is not None:
         leaf_values = np.where(np.isnan(renewed), leaf_values, renewed)
@@ -52,7 +52,7 @@ def export_tree(
     bins = np.array([node.split.threshold for node in splits], np.int64)
     missing_left = np.array([node.split.missing_left for node in splits], np.uint8)
     by_category = features.categorical[feature]
-    threshold = np.cumsum(by_category) - 1.0
+    threshold = by_category.cumsum() - 1.0
     threshold[~by_category] = features.edges[(features.edge_offsets[feature] + bins)[~by_category]]
     sets = [
         category_codes(features, node.split.feature)[np.array(node.split.categories) - 1]

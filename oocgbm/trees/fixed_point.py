@@ -37,13 +37,13 @@ def choose_scales(exponent_counts: np.ndarray) -> list[TreeScales]:
 
 def choose_scale(exponent_counts: np.ndarray) -> Scale:
     """Choose the powers of two that make finite float32s integers. `exponent_counts[e]` of them have exponent e."""
-    exponents = np.flatnonzero(exponent_counts[1:]) + 1
+    exponents = exponent_counts[1:].nonzero()[0] + 1
     if len(exponents) == 0:
         return Scale(1.0, 1.0)
     counts = exponent_counts[exponents]
     bound = sum(count << exponent for count, exponent in zip(counts.tolist(), exponents.tolist(), strict=True))
     finest = min(_SUM_BITS + _EXPONENT_BIAS - bound.bit_length(), _LARGEST_FLOAT32_SHIFT)
-    below = np.cumsum(counts)
-    median = int(exponents[np.searchsorted(below, (below[-1] + 1) // 2)])
+    below = counts.cumsum()
+    median = int(exponents[below.searchsorted((below[-1] + 1) // 2)])
     wanted = _EXPONENT_BIAS + max(_LARGEST_BITS - int(exponents[-1]), _MEDIAN_BITS - median)
     return Scale(2.0 ** min(wanted, finest), 2.0**finest)

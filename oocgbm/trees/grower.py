@@ -6,9 +6,8 @@ rivals, so a node that drops out of the replay never returns; and once the repla
 the tree that one-at-a-time growth gives. That takes about as many scans as the tree is deep.
 """
 
-import dataclasses
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from oocgbm.trees.batch import TreeBatch, TreeSpec
@@ -31,65 +30,82 @@ class SplitFinder(Protocol):
 
 
 class _GrowingTree:
-    """One tree while it grows: the nodes whose best splits are known, from which `replay` picks the tree's shape."""
+    """One tree while it grows: the nodes whose best splits are known, from which `_replay` picks the tree's shape."""
 
     def __init__(self, tree: int, spec: TreeSpec) -> None:
         self._settings, self._rules = spec.settings, spec.settings.rules
         self._scales, self._node_rules = spec.scales, spec.node_rules
         self.root = Node(tree, 0, 0, limits=spec.node_rules.of_root)
         self._nodes = [self.root]
+        self._splittable: list[Node] = []
+        # Only path smoothing and monotone constraints use a node's value in the search.
+        self._needs_outputs = bool(self._rules.path_smooth or self._rules.is_monotone)
 
     def record(self, node: Node, split: Split) -> None:
         node.split = split
+        if split.feature != NO_FEATURE:
+            self._splittable.append(node)
         if node is self.root:
             node.output = self._plain_output(*node.totals, 2 * EPSILON, self._rules)
 
-    def replay(self) -> GrownTree:
-        """Build a tree from the splits found so far, highest gain first. Ties go to the lower feature, then leaf."""
-        splits: list[Node] = []
-        leaves = [self.root]
-        open_leaves: list[tuple[float, int, int]] = []
-        new_leaves: tuple[int, ...] = (0,)
-        for last_leaf in range(1, self._settings.leaves):
-            for index in new_leaves:
-                if (split := leaves[index].split).feature != NO_FEATURE:
-                    heapq.heappush(open_leaves, (-split.gain, split.feature, index))
-            if not open_leaves:
-                break
-            index = heapq.heappop(open_leaves)[2]
-            node = leaves[index]
-            splits.append(node)
-            # A node without children yet stands in for both of them, and neither can be split further.
-            leaves[index], right = node.children or (node, node)
-            leaves.append(right)
-            new_leaves = (index, last_leaf) if node.children else ()
-        return GrownTree(self._nodes, splits, leaves)
-
     def open_parents(self) -> list[Node]:
-        """Add children to the nodes newly split by `replay`, if the children may split too. Return those nodes."""
+        """Add children to the nodes newly split by `_replay`, if the children may split too. Return those nodes."""
         deepest = self._settings.max_depth - 2 if self._settings.max_depth > 0 else self._settings.leaves
-        not_last = self.replay().splits[: self._settings.leaves - 2]
-        return self._with_children([node for node in not_last if not node.children and node.depth <= deepest])
+        parents = [node for node in self._splittable if not node.children and node.depth <= deepest]
+        # While the tree has room for every known split and one more, a replay would take them all.
+        if parents and len(self._splittable) > (all_but_last := self._settings.leaves - 2):
+            taken = self._replay(all_but_last)
+            parents = [node for node in parents if node in taken]
+        return self._with_children(sorted(parents, key=lambda node: -node.split.gain))
 
     def finish(self) -> GrownTree:
-        unapplied = self._with_children([node for node in self.replay().splits if not node.children])
-        return dataclasses.replace(self.replay(), unapplied=unapplied)
+        taken = self._replay(self._settings.leaves - 1)
+        unapplied = self._with_children([node for node in taken if not node.children])
+        leaves = [self.root]
+        for node, leaf in taken.items():
+            leaves[leaf], right = node.children
+            leaves.append(right)
+        return GrownTree(self._nodes, list(taken), leaves, unapplied)
+
+    def _replay(self, most_splits: int) -> dict[Node, int]:
+        """Take the splits found so far, highest gain first. Ties go to the lower feature, then leaf.
+
+        Returns the nodes that are split, in order, each with the number that it had as a leaf.
+        """
+        taken: dict[Node, int] = {}
+        open_leaves: list[tuple[float, int, int, Node]] = []
+        new_leaves: Iterable[tuple[int, Node]] = [(0, self.root)]
+        for last_leaf in range(1, most_splits + 1):
+            for leaf, node in new_leaves:
+                if (split := node.split).feature != NO_FEATURE:
+                    heapq.heappush(open_leaves, (-split.gain, split.feature, leaf, node))
+            if not open_leaves:
+                break
+            _, _, leaf, node = heapq.heappop(open_leaves)
+            taken[node] = leaf
+            new_leaves = ((leaf, node.children[0]), (last_leaf, node.children[1])) if node.children else ()
+        return taken
 
     def _with_children(self, parents: list[Node]) -> list[Node]:
         for parent in parents:
-            split = parent.split
-            left = (split.left_gradient, split.left_hessian, split.left_rows)
-            right = (split.gradient - left[0], split.hessian - left[1], split.rows - left[2])
-            outputs = [self._child_output(parent, *side) for side in (left, right)]
+            split, number, depth = parent.split, len(self._nodes), parent.depth + 1
+            left = (split.left_gradient, split.left_hessian)
+            right = (split.gradient - left[0], split.hessian - left[1])
+            outputs = (0.0, 0.0)
+            if self._needs_outputs:
+                outputs = (
+                    self._child_output(parent, *left, split.left_rows),
+                    self._child_output(parent, *right, split.rows - split.left_rows),
+                )
             limits = self._node_rules.of_children(parent, outputs)
-            for side, output, own in zip((left, right), outputs, limits, strict=True):
-                self._nodes.append(Node(parent.tree, len(self._nodes), parent.depth + 1, output, side[:2], own))
-            parent.children = tuple(self._nodes[-2:])
+            parent.children = (
+                Node(parent.tree, number, depth, outputs[0], left, limits[0]),
+                Node(parent.tree, number + 1, depth, outputs[1], right, limits[1]),
+            )
+            self._nodes += parent.children
         return parents
 
     def _child_output(self, parent: Node, gradient: int, hessian: int, rows: int) -> float:
-        if not (self._rules.path_smooth or self._rules.is_monotone):
-            return 0.0  # Only path smoothing and monotone constraints use a node's value in the search.
         output = self._plain_output(gradient, hessian, EPSILON, parent.split.rules_for_children(self._rules))
         return parent.limits.clip(smoothed_output(output, rows, parent.output, self._rules))
 

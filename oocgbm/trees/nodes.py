@@ -110,7 +110,7 @@ class GrownTree:
         """For each node, the number of the leaf at or above it. An inner node, where no row stays, has 0."""
         leaf_of = [0] * len(self.nodes)
         for index, leaf in enumerate(self.leaves):
-            for node in leaf.subtree():
+            for node in leaf.subtree() if leaf.children else (leaf,):
                 leaf_of[node.number] = index
         return leaf_of
 
