@@ -35,7 +35,7 @@ class FinishedTrees(NamedTuple):
         junctions = Junctions.of(
             [node.tree * nodes + node.number for node in splits],
             [node.tree * nodes + node.children[0].number for node in splits],
-            [node.split.cut for node in splits],
+            [node.split for node in splits],
         )
         return cls(junctions, nodes * np.arange(trees, dtype=np.int32)[None], done.node_values.reshape(-1))
 

@@ -36,7 +36,7 @@ class ScanOrder:
 
     def __init__(self, batch: TreeBatch, node_count: int) -> None:
         self._batch = batch
-        self._scales = batch.scale_table("histogram").tolist()
+        self._scales = batch.histogram_scales
         self.node_buckets = np.full((len(batch.trees), node_count), -1, np.int32)
         self.buckets: list[tuple[float, ...]] = []
         self.sums: list[tuple[int, int, int]] = []

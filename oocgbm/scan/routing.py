@@ -7,10 +7,13 @@ import numpy as np
 
 from oocgbm.streaming.bins import BinPage, Bins, PageRequest
 from oocgbm.streaming.places import Places
-from oocgbm.trees.nodes import Cut, Node
+from oocgbm.trees.nodes import Node, Split
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import ROUTE, Buffer, Routes
 from oocgbm_storage import MISSING_NONE, FeatureTable
+
+# NumPy copies a record field by field, and plain bytes at once.
+_ROUTE_BYTES = np.dtype((np.void, ROUTE.itemsize))
 
 
 class Junctions(NamedTuple):
@@ -26,11 +29,14 @@ class Junctions(NamedTuple):
     """Maps the index of each split that is not a plain threshold, as on categories, to the sorted bins that go left."""
 
     @classmethod
-    def of(cls, parents: Sequence[int], left_children: Sequence[int], cuts: Sequence[Cut]) -> "Junctions":
-        features, thresholds, missing_left = np.array([cut[:3] for cut in cuts], np.int64).reshape(-1, 3).T
-        left_sets = {index: cut.categories for index, cut in enumerate(cuts) if cut.categories}
-        places = np.array(parents, np.int64), np.array(left_children, np.int64)
-        return cls(*places, features, thresholds, missing_left, left_sets)
+    def of(cls, parents: Sequence[int], left_children: Sequence[int], splits: Sequence[Split]) -> "Junctions":
+        features, thresholds = [split.feature for split in splits], [split.threshold for split in splits]
+        missing_left = [split.missing_left for split in splits]
+        left_sets: dict[int, Sequence[int]] = {
+            index: split.categories for index, split in enumerate(splits) if split.categories
+        }
+        table = np.array([parents, left_children, features, thresholds, missing_left], np.int64)
+        return cls(table[0], table[1], table[2], table[3], table[4], left_sets)
 
 
 class RouteStep(NamedTuple):
@@ -67,9 +73,9 @@ class RouteStep(NamedTuple):
         return PageRequest(span, self.groups, self.places)
 
     def placed(self, device: Device) -> Routes:
-        table = np.zeros(self.shape, ROUTE)
-        table.reshape(-1)[self.entries] = self.routes
-        on_device = device.put(table)
+        table = np.zeros(self.shape, _ROUTE_BYTES)
+        table.put(self.entries, self.routes.view(_ROUTE_BYTES))
+        on_device = device.put(table.view(ROUTE))
         # Without sets any array will do, which saves an upload.
         return Routes(on_device, device.put(self.sets) if len(self.sets) > 1 else device.empty(1, np.int32))
 
@@ -96,7 +102,7 @@ class Router:
         junctions = Junctions.of(
             [(node.tree - trees.start) * nodes + node.number for node in parents],
             [node.children[0].number for node in parents],
-            [node.split.cut for node in parents],
+            [node.split for node in parents],
         )
         return RouteStep.of(junctions, (len(trees), nodes), self._features, places, groups)
 
@@ -104,11 +110,14 @@ class Router:
         """Pack the splits of `parents` into few steps of one page each, parents first. Only their features are read."""
         if not parents:
             return []
-        features, nested = split_features(parents), is_nested(parents)
+        features = split_features(parents)
         narrowed = self._bins.narrowed(np.array(sorted(set(features.tolist()))))
+        own_groups = narrowed.places.groups_of(features).tolist()
+        if len(needed := set(own_groups)) <= narrowed.page_groups:
+            return [self.step(parents, trees, nodes, narrowed.places, np.array(sorted(needed), np.int32))]
+        nested = is_nested(parents)
         pairs = sorted(
-            zip(narrowed.places.groups_of(features).tolist(), parents, strict=True),
-            key=lambda pair: (pair[1].depth if nested else 0, pair[0]),
+            zip(own_groups, parents, strict=True), key=lambda pair: (pair[1].depth if nested else 0, pair[0])
         )
         pages: list[tuple[set[int], list[Node]]] = []
         for group, parent in pairs:

@@ -13,6 +13,7 @@ from oocgbm.scan.finished_trees import FinishedTrees, features_of
 from oocgbm.scan.losses import ModelLoss
 from oocgbm.scan.routing import Router, RouteStep
 from oocgbm.scan.team_routing import TeamRouter
+from oocgbm.scan.uploads import put_together
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.gathered_bins import GatheredBins, GatheredSpan
@@ -182,7 +183,7 @@ class TrainingRows(ScoredRows):
         The sums cover the model's training rows that were not dropped, and if `is_bagged`, only those in the bag.
         """
         device, trees = self.device, batch.trees
-        scales, totals = device.put(batch.scale_table("histogram")), device.zeros((len(trees), 2), np.int64)
+        scales, totals = put_together(device, batch.scale_table("histogram"), np.zeros((len(trees), 2), np.int64))
         for span in self.spans:
             nodes, gradients = self.state["nodes"].blank(span, trees), self.state["gradients"].load(span, trees)
             numbers = self.numbers(span)
@@ -223,9 +224,9 @@ class TrainingRows(ScoredRows):
         table = np.zeros((len(trees), max(map(len, leaf_of))), np.int32)
         for line, leaves in zip(table, leaf_of, strict=True):
             line[: len(leaves)] = leaves
-        totals = device.zeros((len(trees), int(table.max()) + 1, 3), np.int64)
+        totals = np.zeros((len(trees), int(table.max()) + 1, 3), np.int64)
         steps = router.steps(self.apply_with_team(bins, parents, trees, table.shape[1]), trees, table.shape[1])
-        by_leaf = LeafTotals(device.put(table), device.put(scales), totals)
+        by_leaf = LeafTotals(*put_together(device, table, scales, totals))
         with bins.pages([step.request(span) for span in self.spans for step in steps]) as pages:
             for span in self.spans:
                 nodes = self.state["nodes"].load(span, trees)
@@ -234,7 +235,7 @@ class TrainingRows(ScoredRows):
                 gradients = self.state["gradients"].load(span, trees)
                 sums = self.state["gradients"].spend(span, trees) if is_last else None
                 device.kernels.sum_leaves(nodes, gradients, by_leaf, sums)
-        return self._total(totals)
+        return self._total(by_leaf.totals)
 
     def advance(self, node_values: np.ndarray | None = None) -> None:
         """Add `node_values[tree, row's node]` to the scores, if given. Then compute gradients, unless the user does."""

@@ -13,6 +13,7 @@ from oocgbm.scan.order import ScanOrder
 from oocgbm.scan.routing import Router, RouteStep
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.team_histograms import add_over_team, searched_by
+from oocgbm.scan.uploads import put_together
 from oocgbm.streaming.bins import NO_GROUPS, BinPage, Bins, PageRequest
 from oocgbm.streaming.plan import Panels
 from oocgbm.streaming.traffic import Traffic
@@ -32,6 +33,7 @@ from oocgbm_kernels.records import (
     Searches,
     no_splits,
 )
+from oocgbm_kernels.rules import SplitRules
 
 
 class Workspace(NamedTuple):
@@ -40,6 +42,15 @@ class Workspace(NamedTuple):
     histograms: Buffer
     """Room for histograms, as int64 [cells, 2]."""
     lists: RowLists
+
+
+class _Search(NamedTuple):
+    """The tables on the device for one scan's searches, and the launches that cover them."""
+
+    table: Buffer
+    launches: list[tuple[slice, SplitRules]]
+    allowed: Buffer | None
+    found: BestSplits
 
 
 class Scanner:
@@ -124,20 +135,21 @@ class Scanner:
             for span in spans
             for request in ([step.request(0) for step in steps] if index == 0 and not rides_along else []) + own
         ]
-        node_buckets, buckets = device.put(order.node_buckets), device.put(np.array(order.buckets, BUCKET))
-        searches, best = device.put(order.search_table()), device.put(no_splits(len(order.searches)))
-        launches = order.launches()
-        most_left = min(max(rules.most_left_categories for _, rules in launches), self._most_categories)
-        categories = device.empty((len(order.searches), most_left), np.int32) if most_left else None
+        node_buckets, buckets, bucket_rows = put_together(
+            device,
+            order.node_buckets,
+            np.array(order.buckets, BUCKET),
+            np.zeros(len(order.buckets) + len(order.sums), np.int64),
+        )
         sums = device.put(np.array(order.sums, np.int32)) if order.sums else None
-        masks, lists = (self._masks, self._allowed_masks(order)), self._workspace.lists
+        lists, search = self._workspace.lists, None
         with self.bins.pages(requests) as pages:
             for index, (panel, own) in enumerate(self._pages):
                 kernels.clear_histograms(buckets, panel, histograms)
                 # If there is only one span, its row lists serve every panel. Sparse features need no lists.
                 lists_anew = index == 0 or (len(spans) > 1 and not own[0].sparse)
-                if lists_anew:
-                    bucket_rows = device.zeros(len(order.buckets) + len(order.sums), np.int64)
+                if lists_anew and index > 0:
+                    device.clear(bucket_rows)
                 for span in spans:
                     span_pages = itertools.repeat(next(pages)) if rides_along else pages
                     if index == 0 or len(spans) > 1:
@@ -153,13 +165,15 @@ class Scanner:
                     counts = add_over_team(team, device, self.layout, panel, histograms, slots, bucket_rows)
                 if sums is not None:
                     kernels.add_histograms(sums, panel, histograms, counts)
+                # The search is prepared only now, while a GPU is busy with the histograms.
+                searches, launches, allowed, (best, categories, _) = search = search or self._prepare_search(order)
                 for run, rules in launches:
                     found = BestSplits(best[run], None if categories is None else categories[run], gains)
-                    question = Searches(searches[run], counts, rules, *masks)
+                    question = Searches(searches[run], counts, rules, self._masks, allowed)
                     kernels.find_splits(self._tables, panel, histograms, question, found)
         if self._traffic:
             self._traffic.passes += 1
-        return self._fetch(BestSplits(best, categories))
+        return self._fetch((search or self._prepare_search(order)).found)
 
     def best_of_team(self, splits: list[Split]) -> list[Split]:
         """Return each node's best split over all workers, given the best among the features that this one searched."""
@@ -175,6 +189,13 @@ class Scanner:
         """Return the `gains` that `scan` recorded, as float32 [lines, features]. Only owned features' are valid."""
         own = self._device.get(gains)[:, self.layout.feature_lanes]
         return functools.reduce(np.maximum, self.rows.share.with_other_rows.gather(own))
+
+    def _prepare_search(self, order: ScanOrder) -> _Search:
+        table, best = put_together(self._device, order.search_table(), no_splits(len(order.searches)))
+        launches = order.launches()
+        most_left = min(max(rules.most_left_categories for _, rules in launches), self._most_categories)
+        categories = self._device.empty((len(order.searches), most_left), np.int32) if most_left else None
+        return _Search(table, launches, self._allowed_masks(order), BestSplits(best, categories))
 
     def _allowed_masks(self, order: ScanOrder) -> Buffer | None:
         """Upload and return the masks of features that interaction constraints allow in `order`, or None if none."""

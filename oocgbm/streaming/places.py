@@ -20,13 +20,13 @@ def place_features(bits: np.ndarray, width: int = GROUP_BYTES) -> tuple[np.ndarr
     The widest come first, so that none straddles two words. A byte holds features of one width only.
     """
     first_bits, used_bytes = np.empty(len(bits), np.int64), 0
-    for size in sorted(set(bits.tolist()), reverse=True):
-        chosen = np.flatnonzero(bits == size)
-        first_bits[chosen] = 8 * used_bytes + size * np.arange(len(chosen))
-        used_bytes += (size * len(chosen) + 7) // 8
-    row_bytes = used_bytes + -used_bytes % WORD_BYTES
-    group, bit = np.divmod(first_bits, 8 * width)
-    return GROUP_BITS * group + bit, np.minimum(width, row_bytes - np.arange(0, row_bytes, width, np.int32))
+    for size, count in reversed(list(enumerate(np.bincount(bits).tolist()))):
+        if count:
+            first_bits[bits == size] = np.arange(8 * used_bytes, 8 * used_bytes + size * count, size)
+            used_bytes += (size * count + 7) // 8
+    full_groups, rest = divmod(used_bytes + -used_bytes % WORD_BYTES, width)
+    first_bits += first_bits // (8 * width) * (GROUP_BITS - 8 * width)
+    return first_bits, np.array([width] * full_groups + ([rest] if rest else []), np.int32)
 
 
 class PageContents(NamedTuple):
@@ -96,7 +96,7 @@ class Places:
         """Returns the bit at which each of these features starts, or -1 for one that is in no group."""
         if not len(self.features):
             return np.full(len(features), -1)
-        indices = np.minimum(self.features.searchsorted(features), len(self.features) - 1)
+        indices = self.features[:-1].searchsorted(features)
         return np.where(self.features[indices] == features, self.first_bits[indices], -1)
 
     def groups_of(self, features: np.ndarray) -> np.ndarray:
@@ -112,13 +112,18 @@ class Places:
         return self.sparse[slice(*self.sparse.searchsorted((features.start, features.stop)))]
 
     def in_page(self, groups: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns by feature: its group's index in `groups`, that group's width in bytes, and its first bit there."""
-        group, bit_offset = np.divmod(self.first_bits_of(features), GROUP_BITS)
+        """Returns by feature: its group's index in `groups`, that group's width in bytes, and its first bit there.
+
+        Each of `features` must be in one of `groups`.
+        """
+        group, bit_offset = np.divmod(self.first_bits[self.features.searchsorted(features)], GROUP_BITS)
         return groups.searchsorted(group), self.group_widths[group], bit_offset
 
     def contents(self, groups: np.ndarray) -> PageContents:
         """Returns what a page of these ascending `groups` holds."""
         features, first_bits = self._in_order
+        if len(groups) == len(self.group_widths):
+            return PageContents(features, first_bits, self.group_widths)
         within = slice(*first_bits.searchsorted((GROUP_BITS * int(groups[0]), GROUP_BITS * (int(groups[-1]) + 1))))
         group, bit = np.divmod(first_bits[within], GROUP_BITS)
         strips = groups.searchsorted(group)
@@ -127,5 +132,5 @@ class Places:
 
     @cached_property
     def _in_order(self) -> tuple[np.ndarray, np.ndarray]:
-        order = np.argsort(self.first_bits)
+        order = self.first_bits.argsort()
         return self.features[order], self.first_bits[order]

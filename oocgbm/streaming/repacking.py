@@ -21,13 +21,13 @@ class PackBuffer:
 
     def page_groups(self, rows: int, places: Places) -> int:
         """Returns how many groups of `places` fit the buffer, for `rows` rows."""
-        strips = strip_bytes(rows, places.group_widths)
-        return max(len(strips), 1) if strips.sum() <= self._size else self._size // int(strips.max())
+        strips = strip_bytes(rows, places.group_widths).tolist()
+        return max(len(strips), 1) if sum(strips) <= self._size else self._size // max(strips)
 
     def page(self, rows: int, places: Places, groups: np.ndarray) -> BinPage:
         """Returns a page of `groups` in the buffer, whose strips are yet to be written."""
         sizes = strip_bytes(rows, places.group_widths[groups])
-        return BinPage(self._device, self._device.locate(self._buffer, np.cumsum(sizes) - sizes), groups, rows)
+        return BinPage(self._device, self._device.locate(self._buffer, sizes.cumsum() - sizes), groups, rows)
 
     @cached_property
     def _buffer(self) -> Buffer:
