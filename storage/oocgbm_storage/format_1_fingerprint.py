@@ -51,7 +51,7 @@ def _pack_row(bits: np.ndarray) -> np.ndarray:
     """Return the bit of a packed row at which each feature starts. The widest come first, each width on a new byte."""
     first_bits, used_bytes = np.empty(len(bits), np.int64), 0
     for width in (16, 8, 4, 2, 1):
-        count = np.count_nonzero(bits == width)
+        count = int(np.count_nonzero(bits == width))
         first_bits[bits == width] = 8 * used_bytes + width * np.arange(count)
         used_bytes += ceil_divide(width * count, 8)
     return first_bits
@@ -105,7 +105,7 @@ class _Strips:
                         if start % self._block_rows == 0:
                             strip.reset()
                         group = packed[_GROUP_BYTES * index :][:_GROUP_BYTES, start - first_row : stop - first_row]
-                        strip.update(np.ascontiguousarray(group.T))
+                        strip.update(np.ascontiguousarray(group.T).data)
                         found[old_block, low // _GROUP_BYTES + index] = strip.intdigest()
         return found
 
