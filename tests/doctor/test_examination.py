@@ -73,7 +73,7 @@ def test_a_damaged_store_is_a_fault(tmp_path):
     for chunk in (tmp_path / "store").glob("bins-*/c/0/0"):
         chunk.unlink()
     _, findings = examine_disk(tmp_path / "store", Params())
-    assert (findings[0].level, findings[0].text[-10:]) == ("fault", "is missing")
+    assert (findings[0].level, "c/0/0 is missing" in findings[0].text) == ("fault", True)
 
 
 def test_aliased_memory_and_wrong_checksums_are_caught(monkeypatch):
