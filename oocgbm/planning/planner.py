@@ -5,6 +5,7 @@ holds bins and row state, first those that save the most traffic.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,13 +41,15 @@ DRAW_MARGIN = 1.1
 _LAUNCH_BYTES = 4096 * MIB
 _LAUNCH_BYTES_16_BIT = 256 * MIB
 _MOST_LISTED_ROWS = 1 << 26
+# The packing kernel takes a span's blocks along an axis of its grid, which has a limit.
+_MOST_SPAN_BLOCKS = 1 << 15
 
 # Pages this large hide the cost of launching; histograms this large, the cost of changing panels.
 _GPU_PAGE_BYTES, _CPU_PAGE_BYTES = 256 * MIB, 32 * MIB
 _GPU_PANEL_BYTES, _CPU_PANEL_BYTES = 512 * MIB, 32 * MIB
 _RESIDENT_SHELF_BYTES = 256 * MIB
 # A page that cannot hold whole rows has about this many groups, so that each block's part of it is one long read.
-_PAGE_GROUPS = 16
+_PAGE_GROUPS = 8
 # With this many bytes a row, one page takes the sparse features of a level's splits, or any one group.
 _SPARSE_PACKED_BYTES = 32
 
@@ -178,6 +181,10 @@ class _Planner:
         # If the device could keep only a small share of the bins anyway, larger pages cost little.
         bins = sum(table.page_bytes for table in self.job.tables)
         page_bytes = min(max(spare // 32, min(bins // 64, spare // 12)), _GPU_PAGE_BYTES)
+        # A page of whole rows also serves the splits, which saves a second fetch at every level.
+        training = self.job.tables[0]
+        if (whole_rows := int(strip_bytes(training.block_rows, training.group_widths).sum())) <= spare // 12:
+            page_bytes = max(page_bytes, min(whole_rows + whole_rows // 8, _GPU_PAGE_BYTES))
         buffers = self._with_ring(buffers, page_bytes if self.on_gpu else min(spare // 24, _CPU_PAGE_BYTES))
         if buffers.ring.slots == 1 and 2 * self.least_slot_bytes <= spare // 2:
             buffers = replace(buffers, ring=Ring(2, self.least_slot_bytes))
@@ -296,11 +303,8 @@ class _Planner:
         return replace(buffers, span_blocks=tuple(span_blocks))
 
     def _cut_table(self, shape: TableShape, most_blocks: int, buffers: _Buffers) -> TablePlan:
-        span_blocks = []
-        for live in runs_of_true(shape.live_blocks):
-            spans = -(-len(live) // most_blocks)
-            cuts = [live.start + len(live) * span // spans for span in range(spans + 1)]
-            span_blocks += list(map(range, cuts[:-1], cuts[1:]))
+        most_rows = most_blocks * shape.block_rows
+        span_blocks = [span for live in runs_of_true(shape.live_blocks) for span in _cut_spans(shape, live, most_rows)]
         rows = max(int(shape.block_starts[blocks.stop] - shape.block_starts[blocks.start]) for blocks in span_blocks)
 
         def groups_within(widths: np.ndarray, limit: int) -> int:
@@ -342,7 +346,8 @@ class _Planner:
         remembered = self._remembered_bytes(buffers)
         staging = read_ring.slots * read_ring.slot_bytes + remembered
         host_room = min(self.host_room - staging, most_pinned)
-        tables, on_device, on_host = fill_tiers(tables, room - working, host_room, self.on_gpu, self.job.scans_rarely)
+        rooms, may_page_state = (room - working, host_room), self.on_gpu and buffers.streams
+        tables, on_device, on_host = fill_tiers(tables, *rooms, self.on_gpu, self.job.scans_rarely, may_page_state)
         beside = staging + on_host if self.on_gpu else working + on_device
         return Plan(
             job=self.job,
@@ -359,3 +364,15 @@ class _Planner:
             device_bytes=working + on_device,
             host_bytes=self.budgets.host_bytes - self.host_room + beside,
         )
+
+
+def _cut_spans(shape: TableShape, blocks: range, most_rows: int) -> Iterator[range]:
+    """Cut consecutive `blocks`, which may differ in length, into few and even spans of at most `most_rows` rows."""
+    starts, first = shape.block_starts, blocks.start
+    while first < blocks.stop:
+        left = int(starts[blocks.stop] - starts[first])
+        even = int(starts.searchsorted(starts[first] + math.ceil(left / math.ceil(left / most_rows))))
+        longest = int(starts.searchsorted(starts[first] + most_rows, "right")) - 1
+        stop = min(even, longest, first + _MOST_SPAN_BLOCKS)
+        yield range(first, stop)
+        first = stop

@@ -19,9 +19,17 @@ _Claim = Callable[[Tier, int], int]
 
 
 def fill_tiers(
-    tables: Sequence[TablePlan], device_room: int, host_room: int, on_gpu: bool, scans_rarely: bool
+    tables: Sequence[TablePlan],
+    device_room: int,
+    host_room: int,
+    on_gpu: bool,
+    scans_rarely: bool,
+    may_page_state: bool,
 ) -> tuple[tuple[TablePlan, ...], int, int]:
-    """Put bins and row state on the device, then in RAM. Return the new plans, and the bytes put in each tier."""
+    """Put bins and row state on the device, then in RAM. Return the new plans, and the bytes put in each tier.
+
+    With `may_page_state`, bins get the device before the row state that is needed only once a tree.
+    """
     placements = [_Placement(table, on_gpu) for table in tables]
     hot: list[_Claim] = []
     cold: list[_Claim] = []
@@ -39,7 +47,7 @@ def fill_tiers(
 
     # Row state on disk would be written as well as read, so it gets RAM before the bins do.
     state_first, on_device, on_host = hot + cold + bins, 0, 0
-    for claim in state_first if cold_bytes <= device_room // 16 or not on_gpu else hot + bins + cold:
+    for claim in state_first if cold_bytes <= device_room // 16 or not may_page_state else hot + bins + cold:
         on_device += claim(Tier.DEVICE, max(device_room - on_device, 0))
     for claim in state_first:
         on_host += claim(Tier.HOST, max(host_room - on_host, 0))
@@ -59,8 +67,8 @@ class _Placement:
     def plan(self, unused_bytes: int) -> TablePlan:
         # The cache loads before the row state is allocated, and may borrow its room.
         spare_bytes = unused_bytes + self.table.array_bytes(Tier.DEVICE, self._shape.arrays)
-        sizes = {"chunk_bytes": self._chunk_bytes, "chunk_room": self._chunk_room}
-        return replace(self.table, **sizes, copied_entry_room=self._entry_room, spare_bytes=spare_bytes)
+        table = replace(self.table, chunk_bytes=self._chunk_bytes, chunk_room=self._chunk_room)
+        return replace(table, copied_entry_room=self._entry_room, spare_bytes=spare_bytes)
 
     def claim_copied_entries(self, tier: Tier, room: int) -> int:
         if tier != Tier.DEVICE:

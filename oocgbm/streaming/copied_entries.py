@@ -49,6 +49,8 @@ class CopiedEntries:
     def __init__(self, features: FeatureTable, plan: TablePlan, memory: Memory) -> None:
         self._features, self._rows, self._memory, self._device = features, plan.span_rows, memory, memory.device
         self._buffer = self._device.empty(plan.copied_entry_room, np.uint8)
+        self._resident: dict[int, np.ndarray]
+        self._spilled: dict[int, list[_Spilled]]
         self._offsets: list[int] = []
         """The parts of the scratch file that were set aside so far, each of `load_bytes`."""
         self._clear()
@@ -120,8 +122,7 @@ class CopiedEntries:
         return self._device.empty(self._memory.load_bytes, np.uint8)
 
     def _clear(self) -> None:
-        self._resident: dict[int, np.ndarray] = {}
-        self._spilled: dict[int, list[_Spilled]] = {}
+        self._resident, self._spilled = {}, {}
         self._filled = self._used_offsets = 0
         self._checksums = np.empty(0, np.uint64)
 

@@ -103,7 +103,7 @@ class TileCache:
 
         Chunks in RAM beside a GPU need no such check, since the pager checks each copy of them.
         """
-        damage = []
+        damage: list[str] = []
         with progress.task("Checking cached bins", self.held_bytes(Tier.DEVICE), "bytes") as bar:
             for page_shelf in list(self.pages.buffers):
                 damage += filter(None, [self.pages.drop_if_damaged(page_shelf)])

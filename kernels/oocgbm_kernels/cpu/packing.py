@@ -70,7 +70,7 @@ def _add_sparse(column: Any, first_row: int, rows: int, lines: np.ndarray) -> No
             line[row] |= column.fill << shift
             next_line[row] |= column.fill >> 8
     first_key = (np.int64(column.first) << ENTRY_ROW_BITS) + first_row
-    low, high = 0, np.int64(column.entries)
+    low, high = 0, int(column.entries)
     while low < high:
         middle = (low + high) // 2
         low, high = (
