@@ -276,7 +276,9 @@ class _Planner:
         """
         trees, job = buffers.trees_at_once, self.job
         widest = trees * max(job.leaves, job.survey_slots) * self._scanned_cells(job.cell_starts) * CELL_BYTES
-        panel = min(widest, panel_share, _GPU_PANEL_BYTES if self.on_gpu else _CPU_PANEL_BYTES)
+        # Each panel of sparse features looks up all the rows again, which outweighs fitting the processor's cache.
+        is_large = self.on_gpu or job.tables[0].entry_bytes > job.tables[0].dense_bytes
+        panel = min(widest, panel_share, _GPU_PANEL_BYTES if is_large else _CPU_PANEL_BYTES)
         all_slots = min(trees * job.leaves * self.group_histogram_bytes, slot_share)
         whole = trees * self._whole_histogram_bytes()
         wanted = max(buffers.histogram_bytes, panel, all_slots, whole if whole <= whole_share else 0)

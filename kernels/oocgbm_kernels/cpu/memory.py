@@ -95,6 +95,22 @@ def add_to_cell(context: Any, address: Any, gradient: Any, hessian: Any) -> Any:
 
 
 @intrinsic
+def add_pair_to_cell(context: Any, address: Any, pair: Any, shift: Any) -> Any:
+    """Like `add_to_cell`, for the two int32 at the address `pair`, shifted left by `shift` bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        cell, pair = _pointer(builder, arguments[0], _CELL), _pointer(builder, arguments[1], ir.VectorType(_INT32, 2))
+        shifts = ir.Constant(_CELL, None)
+        for part in (0, 1):
+            shifts = builder.insert_element(shifts, arguments[2], _INT32(part))
+        addend = builder.shl(builder.sext(builder.load(pair, align=4), _CELL), shifts)
+        builder.store(builder.add(builder.load(cell, align=8), addend), cell, align=8)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
 def prefetch(context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         byte_pointer = ir.IntType(8).as_pointer()

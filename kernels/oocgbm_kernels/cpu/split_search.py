@@ -65,12 +65,13 @@ def _sweep_bins(
     downward = direction < 0
     gradient = hessian = 0
     gradient_unit, hessian_unit = search.gradient_unit, search.hessian_unit
+    first_cell, cell_step = lane.first_cell, step_of(lane)
     for step in range(steps):
         bin = first_bin + direction * step
-        cell = u64(lane.first_cell + bin * step_of(lane))
+        cell = u64(first_cell + bin * cell_step)
         if bin == zero_bin:
             continue
-        if step and not (cells[cell, 0] or cells[cell, 1]) and only_threshold < 0:
+        if step and not (cells[cell, 0] | cells[cell, 1]) and only_threshold < 0:
             continue  # An empty bin only repeats the gain of the threshold before.
         gradient += cells[cell, 0]
         hessian += cells[cell, 1]
@@ -106,9 +107,9 @@ def _search_feature(
     If `search` has a sibling, `cells` starts as the parent's histogram, and `sibling` is subtracted from it in place.
     """
     total_gradient = total_hessian = 0
-    subtracts = search.sibling_slot >= 0
+    subtracts, first_cell, cell_step = search.sibling_slot >= 0, lane.first_cell, step_of(lane)
     for bin in range(lane.num_bins):
-        cell = u64(lane.first_cell + bin * step_of(lane))
+        cell = u64(first_cell + bin * cell_step)
         if subtracts:
             cells[cell, 0] -= sibling[cell, 0]
             cells[cell, 1] -= sibling[cell, 1]
