@@ -289,8 +289,13 @@ class Device(Protocol):
         """Waits for the kernels, uploads and downloads queued so far. It does not wait for a `CopyQueue`."""
 
 
-def checksums_of(device: Device, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Returns on the host the XXH3 of each range of `sizes[i]` bytes at `buffer[starts[i]]`."""
+def put_extents(device: Device, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> Buffer:
+    """Returns on the device the EXTENT of each range of `sizes[i]` bytes at `buffer[starts[i]]`."""
     extents = np.empty(len(sizes), EXTENT)
     extents["location"], extents["size"] = device.locate(buffer, starts), sizes
-    return device.get(device.kernels.checksum_ranges(device.put(extents)))
+    return device.put(extents)
+
+
+def checksums_of(device: Device, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Returns on the host the XXH3 of each range of `buffer`, given as for `put_extents`."""
+    return device.get(device.kernels.checksum_ranges(put_extents(device, buffer, starts, sizes)))

@@ -9,7 +9,7 @@ from oocgbm.runtime import progress
 from oocgbm.streaming.bins import BinPage
 from oocgbm.streaming.plan import TablePlan, strip_bytes
 from oocgbm_kernels import Device
-from oocgbm_kernels.protocol import checksums_of
+from oocgbm_kernels.protocol import put_extents
 from oocgbm_kernels.records import Buffer
 from oocgbm_storage import Store
 
@@ -33,6 +33,8 @@ class PageShelves:
         self._features = np.empty(0, np.int64)
         self._checksums: dict[int, np.ndarray] = {}
         """By block, the checksum that each group's part of its strip had when it was packed."""
+        self._extents: dict[PageShelf, Buffer] = {}
+        """Each shelf's table for the checksum kernel. It is kept, so that a GPU that is full can still be checked."""
 
     def adopt(self, plan: TablePlan, spare_bytes: int) -> None:
         """Switches to the shelves of `plan`, copying bins from the old shelves where it can.
@@ -47,11 +49,14 @@ class PageShelves:
             PageShelf(plan.span_blocks[span], groups[index * step : (index + 1) * step]): span
             for span, index in np.argwhere(plan.has_pages).tolist()
         }
-        old = self.buffers
+        old, self._extents = self.buffers, {}
         self.buffers = {shelf: old.pop(shelf) for shelf in self._spans if shelf in old}
         self._reshelve(old, spare_bytes)
         self.starts = np.full((len(plan.spans), len(groups)), -1)
         """The location of each [span, group] strip, or -1 if no shelf has it."""
+
+    def clear(self) -> None:
+        self.buffers, self._extents = {}, {}
 
     def missing(self) -> list[tuple[int, PageShelf]]:
         """Returns (span, shelf) for each of the plan's shelves that is not in memory."""
@@ -77,12 +82,13 @@ class PageShelves:
         for shelf, buffer in self.buffers.items():
             locations = self._device.locate(buffer, self._bounds(shelf)[:-1])
             self.starts[self._spans[shelf], shelf.groups.start : shelf.groups.stop] = locations
+            self._extents_of(shelf, buffer)
 
     def drop_if_damaged(self, shelf: PageShelf) -> str | None:
         """Checksums `shelf`. If it has changed, drops it and returns a message."""
         expected = [self._checksums[block][shelf.groups.start : shelf.groups.stop] for block in shelf.blocks]
         for index, position in np.argwhere(self._checksum(shelf, self.buffers[shelf]) != expected).tolist():
-            del self.buffers[shelf]
+            del self.buffers[shelf], self._extents[shelf]
             block, feature = shelf.blocks[index], self._places.contents(np.array([shelf.groups[position]])).features[:1]
             chunk = self._store.describe_chunk(block, int(self._store.find_chunks(block, feature).chunks[0]))
             return (
@@ -103,9 +109,15 @@ class PageShelves:
 
     def _checksum(self, shelf: PageShelf, buffer: Buffer) -> np.ndarray:
         """Returns the checksum of each block's part of each strip, as [blocks, groups]."""
-        rows, widths = self._row_starts(shelf)[:, None], self._widths(shelf)
-        starts, sizes = self._bounds(shelf)[:-1] + rows[:-1] * widths, np.diff(rows, axis=0) * widths
-        return checksums_of(self._device, buffer, starts.ravel(), sizes.ravel()).reshape(starts.shape)
+        found = self._device.kernels.checksum_ranges(self._extents_of(shelf, buffer))
+        return self._device.get(found).reshape(len(shelf.blocks), -1)
+
+    def _extents_of(self, shelf: PageShelf, buffer: Buffer) -> Buffer:
+        if shelf not in self._extents:
+            rows, widths = self._row_starts(shelf)[:, None], self._widths(shelf)
+            starts, sizes = self._bounds(shelf)[:-1] + rows[:-1] * widths, np.diff(rows, axis=0) * widths
+            self._extents[shelf] = put_extents(self._device, buffer, starts.ravel(), sizes.ravel())
+        return self._extents[shelf]
 
     def _reshelve(self, old: dict[PageShelf, Buffer], room: int) -> None:
         """Builds each missing shelf that the buffers in `old` cover, while `room` bytes allow. It empties `old`."""

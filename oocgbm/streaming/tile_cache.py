@@ -49,7 +49,7 @@ class TileCache:
         """Frees every cache that no run is using. Budgets are per process, so other Datasets' caches must make way."""
         for cache in list(_living):
             if not cache.in_use:
-                cache.pages.buffers.clear()
+                cache.pages.clear()
                 cache.chunks.replace([])
 
     def held_bytes(self, tier: Tier) -> int:
