@@ -68,8 +68,11 @@ class Renumberer:
         return source.batches((old >= 0) & (new >= 0) & (self._maps[self._map_starts[features] + old] == new), effort)
 
     def _moving_features(self, rows: range, effort: Effort) -> np.ndarray:
-        """Return the features, ascending, of which a bin that is stored for the store's `rows` gets a new number."""
-        is_moving = np.zeros(len(self._changed), bool)
+        """Return the features, ascending, of which a bin that is stored for the store's `rows` gets a new number.
+
+        A dense feature that loses bits is always among them, since no array may be wider than the feature table says.
+        """
+        is_moving = ((self.table.bits < self._store.features.bits) & ~self.table.is_sparse)[self._changed]
         for batch in self._old_batches(rows, self._changed, effort):
             differs = self._renumbered(batch).bins != batch.bins
             if isinstance(batch, DenseBatch):

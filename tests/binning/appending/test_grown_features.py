@@ -230,6 +230,20 @@ def test_a_validation_store_still_serves_after_its_own_append(binned, params):
     assert validation_loss(store, grown) == validation_loss(store, whole) > 0
 
 
+def test_a_validation_store_that_grew_wider_than_its_training_store_still_serves(binned):
+    def table(categories):
+        numbers = np.random.default_rng(0).integers(0, [12, categories, 12], (600, 3))
+        frame = pd.DataFrame(numbers, columns=["a", "text", "b"]).assign(y=numbers.sum(axis=1))
+        return frame.assign(text=[f"k{number}" for number in frame["text"]])
+
+    store, parts = binned(table(10), label="y"), [table(10), table(30), table(10)]
+    grown = binned(parts[0], reference=store.path)
+    for part in parts[1:]:  # The last rows are stored in 8 bits, although none of their bins needs a new number.
+        grown = append(part, grown, new_bins=True)
+    assert (store.features.bits.tolist(), grown.features.bits.tolist()) == ([4, 4, 4], [4, 8, 4])
+    assert validation_loss(store, grown) == validation_loss(store, binned(pd.concat(parts), reference=store.path))
+
+
 def test_outputs_are_as_private_as_a_validation_store_that_was_renumbered(binned, tmp_path, request):
     request.addfinalizer(functools.partial(os.umask, os.umask(0o022)))
     first, second = labelled([1, 2], [NAN])
