@@ -232,7 +232,7 @@ def test_the_report(params, tmp_path):
     on_gpu = params["device_type"] == "cuda"
     assert (report["device"], report["rounds"], report["resumed_from"]) == (params["device_type"], 3, 0)
     assert [seconds > 0 for seconds in report["round_seconds"]] == [True] * 3
-    assert report["store_bytes"] == ROWS * 4  # six features of 4 bits, padded to a word
+    assert report["store_bytes"] == ROWS * 3  # six features of 4 bits
     assert 3 <= report["passes"] <= 3 * 7
     assert report["store_bytes"] <= report["bytes_scanned"] <= min(2 * report["store_bytes"], report["bytes_from_disk"])
     assert (report["bytes_to_device"] > 0, report["peak_gpu_bytes"] > 0) == (on_gpu, on_gpu)

@@ -33,6 +33,8 @@ _MOST_LOOK_AHEAD_SHARE = 0.25
 # An automatic working set takes this share of the device's budget. It uses RAM beside a GPU only to reach the least
 # share of the store.
 _AUTO_SHARE_OF_BUDGET, _LEAST_AUTO_SHARE = 0.5, 0.02
+# Loading this much takes no longer than fetching the features of a few trees.
+_ALWAYS_CACHED_BYTES = 4 << 20
 _SAMPLE_STATE_BYTES = 48
 # Rows with many entries tend to have large gradients, so a sample has more entries than its share.
 _SAMPLE_ENTRY_MARGIN = 1.25
@@ -91,12 +93,7 @@ def design_run(workload: Workload, budgets: Budgets, sizes: WorkingSizes | None 
     """Choose a mode and plan its memory. A run that has begun passes `sizes`, to keep its working sets' sizes."""
     shapes = [table.shape(workload.usable_features, state_bytes(scores=workload.trees)) for table in workload.tables]
     layout = histogram_layout(workload.store.features, shapes[0].places, workload.constraints.directions)
-    # A validation set is kept in memory only if reading each tree's features afresh could add up to more.
-    splits = workload.rounds * workload.trees * (workload.settings.leaves - 1)
-    shapes[1:] = [
-        shape if budgets.is_warm or splits >= len(shape.places) else replace(shape, is_cached=False)
-        for shape in shapes[1:]
-    ]
+    shapes[1:] = [_cached_if_it_pays(shape, workload, budgets) for shape in shapes[1:]]
     job = _plain_job(workload, shapes, layout)
     design, sizes_within = partial(_design, workload, job, layout, budgets), partial(_working_sizes, workload, job)
     # An automatic working set shrinks until it fits, so that the budget which a "too small" error suggests works.
@@ -152,6 +149,13 @@ def _design(workload: Workload, job: Job, layout: HistogramLayout, budgets: Budg
         if may_look_ahead and not plan.job.tables[0].has_copies:
             plan, slots = _look_ahead_if_it_pays(plan, store, layout, budgets)
     return Design(workload, plan, layout, slots, sizes, samples_rows)
+
+
+def _cached_if_it_pays(shape: TableShape, workload: Workload, budgets: Budgets) -> TableShape:
+    """Keep a validation set in memory only if reading each tree's features afresh could cost more."""
+    splits = workload.rounds * workload.trees * (workload.settings.leaves - 1)
+    pays = budgets.is_warm or splits >= len(shape.places) or shape.stored_bytes <= _ALWAYS_CACHED_BYTES
+    return shape if pays else replace(shape, is_cached=False)
 
 
 def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLayout) -> Job:

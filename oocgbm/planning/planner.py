@@ -19,7 +19,6 @@ from oocgbm.streaming.plan import (
     COPIED_BINS,
     LOAD_TABLE_BYTES,
     REMEMBERED_BYTES,
-    REMEMBERED_SHARE,
     STRIP_ALIGNMENT,
     Budgets,
     Job,
@@ -180,7 +179,7 @@ class _Planner:
         buffers = self._with_histograms(buffers, whole_share, spare // 8, spare // 2)
         # If the device could keep only a small share of the bins anyway, larger pages cost little.
         bins = sum(table.page_bytes for table in self.job.tables)
-        page_bytes = min(max(spare // 32, min(bins // 64, spare // 12)), _GPU_PAGE_BYTES)
+        page_bytes = min(max(spare // 40, min(bins // 64, spare // 12)), _GPU_PAGE_BYTES)
         # A page of whole rows also serves the splits, which saves a second fetch at every level.
         training = self.job.tables[0]
         if (whole_rows := int(strip_bytes(training.block_rows, training.group_widths).sum())) <= spare // 12:
@@ -253,7 +252,7 @@ class _Planner:
         pages += buffers.streams * (1 + sum(COPIED_BINS in table.arrays for table in self.job.tables))
         tables = self.job.layout_bytes + buffers.trees_at_once * self._tree_bytes() + _POOL_BYTES * self.on_gpu
         tables += LOAD_TABLE_BYTES * chunks_in_load(buffers.ring.slot_bytes) * (buffers.ring.slots + 1)
-        tables += self.on_gpu * buffers.streams * buffers.ring.slot_bytes // REMEMBERED_SHARE
+        tables += self._remembered_table_bytes(buffers)
         return tables + spans + buffers.histogram_bytes + pages * buffers.ring.slot_bytes
 
     def _with_trees(self, buffers: _Buffers, share: int, histograms_each: int) -> _Buffers:
@@ -341,6 +340,9 @@ class _Planner:
             min(2 * REMEMBERED_BYTES * self.job.tables[0].chunks, self.host_spare // 32) * self.on_gpu * buffers.streams
         )
 
+    def _remembered_table_bytes(self, buffers: _Buffers) -> int:
+        return buffers.ring.slot_bytes // 16 if self.on_gpu and buffers.streams else 0
+
     def _place(self, buffers: _Buffers, room: int, most_pinned: int) -> Plan:
         pairs = zip(self.job.tables, buffers.span_blocks, strict=True)
         tables = tuple(self._cut_table(shape, blocks, buffers) for shape, blocks in pairs)
@@ -360,6 +362,7 @@ class _Planner:
             gpu_ring=buffers.ring if self.on_gpu else Ring(0, 0),
             pack_bytes=self._pack_bytes(buffers),
             remembered_bytes=remembered,
+            remembered_table_bytes=self._remembered_table_bytes(buffers),
             readers=self.readers,
             metric_bytes=self.metric_bytes,
             transfer_bytes=self.transfer_bytes,

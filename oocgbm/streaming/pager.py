@@ -16,7 +16,7 @@ from oocgbm.runtime.faults import Mismatch
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.chunk_shelves import ChunkShelves
 from oocgbm.streaming.loads import Arrival, Load
-from oocgbm.streaming.plan import LOAD_TABLE_BYTES, REMEMBERED_SHARE, Plan, chunks_in_load
+from oocgbm.streaming.plan import LOAD_TABLE_BYTES, Plan, chunks_in_load
 from oocgbm.streaming.reader import ChunkReader, Read, Staging, abandon
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
@@ -62,7 +62,7 @@ class Pager:
     def __init__(self, device: Device, plan: Plan, reader: ChunkReader, traffic: Traffic) -> None:
         self.device, self.reader, self._traffic = device, reader, traffic
         self.load_bytes, self.load_chunks = plan.read_ring.slot_bytes, chunks_in_load(plan.read_ring.slot_bytes)
-        self._room_to_remember = np.array([plan.remembered_bytes, plan.gpu_ring.slot_bytes // REMEMBERED_SHARE])
+        self._room_to_remember = np.array([plan.remembered_bytes, plan.remembered_table_bytes])
         self._copies, (slots, slot_bytes) = device.new_copy_queue(), plan.gpu_ring
         self._free = deque(_Slot(device, slot_bytes, LOAD_TABLE_BYTES * self.load_chunks) for _ in range(slots))
         self._sums = device.zeros((_CHECKS_AT_ONCE, 1), np.uint64)

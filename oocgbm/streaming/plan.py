@@ -23,9 +23,6 @@ LOAD_TABLE_BYTES = 40
 REMEMBERED_BYTES = 112
 """The bytes of RAM for each chunk of a load that is kept from one scan to the next."""
 
-REMEMBERED_SHARE = 16
-"""The tables of those loads on the GPU take at most this part of one buffer of its ring."""
-
 GPU_GRANULE = 2 << 20
 """The driver hands out GPU memory in units of this size. Smaller allocations share one."""
 
@@ -281,6 +278,8 @@ class Plan:
     """The size of the buffer on the device that pages are packed into."""
     remembered_bytes: int
     """The RAM for keeping the loads of a scan, so that they need not be planned again."""
+    remembered_table_bytes: int
+    """The room on the GPU for the tables of those loads."""
     readers: int
     metric_bytes: int
     transfer_bytes: int

@@ -58,8 +58,10 @@ def test_row_blocks_with_no_selected_row_are_not_read(mode, paged, device_type, 
 
     expected = run()
     for block in (0, 3, 4, 6):
-        for chunk in path.glob(f"bins-*/c/*/{block}/0"):
-            chunk.unlink()
+        tiles = list(path.glob(f"*/c/*/{block}"))
+        assert tiles
+        for tile in tiles:
+            tile.unlink()
     assert run() == expected
     with pytest.raises(StoreError):
         oocgbm.train(params, oocgbm.Dataset(path), 1)

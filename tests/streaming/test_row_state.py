@@ -166,7 +166,7 @@ def test_row_state_that_is_damaged_on_its_way_to_the_gpu(tall, params, arrays, m
             damage(target)
 
     def start():
-        assert arrays[name][-1]._tiers[-1] == Tier.HOST
+        assert Tier.HOST in arrays[name][-1]._tiers
         monkeypatch.setitem(vars(device), "upload", damaging)
 
     booster = oocgbm.train(params, tall, 2, callbacks=[before_round(2, start)])

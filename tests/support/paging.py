@@ -87,7 +87,7 @@ class Paging:
         plan = replace(
             plan, read_ring=ring._replace(slots=max(slots - 1, 1)), gpu_ring=Ring(0, 0) if device.is_host else ring
         )
-        plan = replace(plan, remembered_bytes=remembered_bytes)
+        plan = replace(plan, remembered_bytes=remembered_bytes, remembered_table_bytes=remembered_bytes)
         self.cache.adopt(self.plan)
         self.peak_of_adoption = device.peak_bytes
         with (
