@@ -10,7 +10,7 @@ from oocgbm.metrics.settings import MetricSettings
 from oocgbm.model import Tree
 from oocgbm.objectives.baseline import Baseline
 from oocgbm.objectives.objective import Objective
-from oocgbm.planning.workload import ModeChoice, ModelShape, Table, Workload
+from oocgbm.planning.workload import ModeChoice, ModelShape, Table, Workload, features_at_hand
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.sets import TrainingData
 from oocgbm.training_data.targets import Targets
@@ -66,7 +66,10 @@ class RunSpec:
         shapes = [ModelShape(model.rows.count, len(model.trees), model.settings) for model in self.models]
         is_weighted = any(targets.weights for targets in self.targets)
         labels = len(self.targets), is_weighted
-        return Workload(tables, self.usable_features, shapes, *labels, self.constraints, self.choice, self.rounds)
+        features = self.data.store.features
+        used = np.delete(np.arange(len(features)), np.asarray(self.data.ignored_features, np.int64))
+        at_hand = features_at_hand(features, self.usable_features, used)
+        return Workload(tables, at_hand, shapes, *labels, self.constraints, self.choice, self.rounds)
 
     def new_strategies(self) -> list[Strategy]:
         """Return a new `Strategy` for each model, in its state before the run's first round."""

@@ -12,6 +12,7 @@ from oocgbm.streaming.plan import COPIED_BINS, GPU_GRANULE, TablePlan, Tier, all
 _HOT_ARRAYS = ("nodes", "gradients", COPIED_BINS)
 # A chunk in memory is listed in the cache's index, and a sparse one in the kernels' tables too.
 _BYTES_PER_CHUNK = 80
+_SMALL_MIRROR_BYTES = 256 << 20
 _GOLDEN_RATIO = (5**0.5 + 1) / 2
 
 _Claim = Callable[[Tier, int], int]
@@ -51,6 +52,8 @@ def fill_tiers(
         on_device += claim(Tier.DEVICE, max(device_room - on_device, 0))
     for claim in state_first:
         on_host += claim(Tier.HOST, max(host_room - on_host, 0))
+    for placement in placements:
+        on_host += placement.claim_mirror(host_room - on_host)
     unused = max(device_room - on_device, 0) // len(tables)
     return tuple(placement.plan(unused) for placement in placements), on_device, on_host
 
@@ -62,12 +65,14 @@ class _Placement:
         self.table, self._shape, self._on_gpu = table, table.shape, on_gpu
         self._chunk_bytes = {Tier.DEVICE: 0, Tier.HOST: 0, Tier.DISK: table.shape.stored_bytes}
         self._chunk_room = {Tier.DEVICE: 0, Tier.HOST: 0}
-        self._entry_room = 0
+        self._entry_room, self._mirrors = 0, False
 
     def plan(self, unused_bytes: int) -> TablePlan:
         # The cache loads before the row state is allocated, and may borrow its room.
         spare_bytes = unused_bytes + self.table.array_bytes(Tier.DEVICE, self._shape.arrays)
-        table = replace(self.table, chunk_bytes=self._chunk_bytes, chunk_room=self._chunk_room)
+        table = replace(
+            self.table, chunk_bytes=self._chunk_bytes, chunk_room=self._chunk_room, mirrors_pages=self._mirrors
+        )
         return replace(table, copied_entry_room=self._entry_room, spare_bytes=spare_bytes)
 
     def claim_copied_entries(self, tier: Tier, room: int) -> int:
@@ -106,6 +111,17 @@ class _Placement:
         )
         self._chunk_bytes[Tier.DISK] -= self._chunk_bytes[tier]
         return taken
+
+    def claim_mirror(self, room: int) -> int:
+        """Keep the chunks of the pages in RAM too, if the rest of the store is there and they add little to it."""
+        shape, in_ram = self._shape, self._chunk_bytes[Tier.HOST]
+        packed = shape.stored_bytes - in_ram
+        needed = packed + _BYTES_PER_CHUNK * shape.chunks * packed // max(shape.stored_bytes, 1)
+        is_rest_in_ram = in_ram and not (self._chunk_bytes[Tier.DEVICE] or self._chunk_bytes[Tier.DISK])
+        if not is_rest_in_ram or needed > min(room, max(in_ram // 2, _SMALL_MIRROR_BYTES)):
+            return 0
+        self._mirrors, self._chunk_room[Tier.HOST] = True, shape.stored_bytes
+        return needed
 
 
 def _spread(tiers: np.ndarray, sizes: np.ndarray, tier: Tier, room: int) -> int:

@@ -53,6 +53,17 @@ class Table(NamedTuple):
         return TableShape(store.block_starts, live, places, state_bytes, False, *sizes, is_cached=self.is_cached)
 
 
+def features_at_hand(features: FeatureTable, usable: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """Return the `usable` features, and the dense ones of those `used` that only `feature_pre_filter` leaves out.
+
+    Runs that differ in `min_data_in_leaf` then pack the same pages, and so can share a cache.
+    """
+    is_kept = np.zeros(len(features), bool)
+    is_kept[used] = ~features.is_sparse[used] & (features.num_bins[used] > 1)
+    is_kept[usable] = True
+    return np.flatnonzero(is_kept)
+
+
 def scanned_features(features: FeatureTable, usable: np.ndarray) -> np.ndarray:
     """Return the features that a run lays out in pages and histograms: the `usable` ones, and at least one."""
     is_scanned, is_dense = np.zeros(len(features), bool), ~features.is_sparse
@@ -101,6 +112,7 @@ class Workload:
     tables: Sequence[Table]
     """The training data, and then the validation sets."""
     usable_features: np.ndarray
+    """The features that the run may need; see `features_at_hand`."""
     models: Sequence[ModelShape]
     label_lines: int
     """The number of labels that a row has: 1, or one for each model."""

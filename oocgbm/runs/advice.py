@@ -17,7 +17,7 @@ from oocgbm.planning.design import Design, design_run, find_budgets
 from oocgbm.planning.forecast import Cost, find_rates, forecast
 from oocgbm.planning.rates import Rates
 from oocgbm.planning.shares import Division, Offer, divide
-from oocgbm.planning.workload import Table, Workload
+from oocgbm.planning.workload import Table, Workload, features_at_hand
 from oocgbm.runs.setup import splittable_features
 from oocgbm.runtime.devices import GPU_ROW_LIST_BYTES, check_device, choose_device
 from oocgbm.runtime.resources import Resources, format_bytes, host_budget, thread_count
@@ -97,7 +97,9 @@ def assess(data: Dataset, params: Params) -> Outlook:
     params = params.updated({"num_workers": 0})
     sets, is_weighted = rows_to_plan(data, params)
     tables, store, resources = [Table(store, [rows]) for store, rows in sets], sets[0][0], Resources.from_params(params)
-    usable = np.intersect1d(splittable_features(params, store), used_features(store, params), assume_unique=True)
+    used = used_features(store, params)
+    usable = np.intersect1d(splittable_features(params, store), used, assume_unique=True)
+    usable = features_at_hand(store.features, usable, used)
     absent_gpu = _describes_absent_gpu(params)
     device = choose_device(params.updated({"device_type": "cpu"}) if absent_gpu else params)
     with device.activate():

@@ -204,6 +204,8 @@ class TablePlan:
     """The bytes of chunks in each tier."""
     chunk_room: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys((Tier.DEVICE, Tier.HOST), 0))
     """The memory that those chunks may take, with the rounding of their buffers."""
+    mirrors_pages: bool = False
+    """Whether RAM also keeps the chunks of the pages, so that a later run can have other pages without a read."""
     copied_entry_room: int = 0
     """The bytes on the device for the copy's entries. The rest go to the scratch file."""
     spare_bytes: int = 0

@@ -4,10 +4,11 @@ A scan is cyclic, so a cache that evicts would never hit. The plan fixes how muc
 once. A cache outlives its run, so that the next run on the same Dataset starts warm.
 """
 
+import contextlib
 import functools
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
@@ -84,19 +85,12 @@ class TileCache:
         wanted = list(self._choose_chunks(kept))
         pages = sum(self.pages.size_of(shelf) for _, shelf in self.pages.missing())
         with progress.task("Loading bins", pages + sum(chunks.nbytes for chunks, _ in wanted), "bytes") as bar:
-            for size in self._pack_pages(bins):
-                bar.advance(size)
-            self.pages.locate_all()
-            self.chunks.replace(shelves := [shelf for shelf in self.chunks if shelf in kept])
-            in_gpu = [chunks for chunks, tier in wanted if tier == Tier.DEVICE and not self.device.is_host]
-            in_ram = [(chunks, tier) for chunks, tier in wanted if tier == Tier.HOST or self.device.is_host]
-            try:
-                for loaded in (self._load_into_gpu(in_gpu, pager), self._load_into_ram(in_ram, pager, traffic)):
-                    for shelf in loaded:
-                        shelves.append(shelf)
-                        bar.advance(shelf.buffer.nbytes)
-            finally:
-                self.chunks.replace(shelves)
+            # Pages are packed after the chunks that mirror them are loaded, or before those they replace are dropped.
+            steps = [self._pack_pages(bins), self._load_chunks(kept, wanted, pager, traffic)]
+            for step in steps[::-1] if self.plan.mirrors_pages else steps:
+                with contextlib.closing(step):
+                    for size in step:
+                        bar.advance(size)
 
     def verify(self) -> None:
         """Checksums the bins on the device again. Raises `DamagedCache`, having dropped those that have changed.
@@ -118,8 +112,8 @@ class TileCache:
         return int(allocated_bytes(size)) if tier == Tier.DEVICE and not self.device.is_host else size
 
     def _unpacked_features(self, span: int) -> np.ndarray:
-        """Returns the dense features of a span that the plan does not keep as pages."""
-        places, has_pages = self.plan.shape.places, self.plan.has_pages[span]
+        """Returns the dense features of a span that the plan does not keep only as pages."""
+        places, has_pages = self.plan.shape.places, self.plan.has_pages[span] & (not self.plan.mirrors_pages)
         return places.features[~has_pages[places.groups_of(places.features) // self.plan.shelf_groups]]
 
     def _wanted_chunks(self) -> Iterator[Iterator[Chunks]]:
@@ -129,7 +123,7 @@ class TileCache:
             yield chunks_by_block(self.store, np.flatnonzero(plan.shape.live_blocks).tolist(), places.sparse)
         yield (
             chunks
-            for span in np.flatnonzero(~plan.has_pages.all(axis=1)).tolist()
+            for span in np.flatnonzero(~plan.has_pages.all(axis=1) | plan.mirrors_pages).tolist()
             for chunks in chunks_by_block(self.store, plan.span_blocks[span], self._unpacked_features(span))
         )
 
@@ -167,7 +161,7 @@ class TileCache:
                         yield chunks, tier
                         break
 
-    def _pack_pages(self, bins: Bins) -> Iterator[int]:
+    def _pack_pages(self, bins: Bins) -> Generator[int]:
         """Packs the missing shelves of pages, and yields the size of each."""
         missing, requests = self.pages.missing(), []
         buffers = {shelf: self.device.empty(self.pages.size_of(shelf), np.uint8) for _, shelf in missing}
@@ -182,8 +176,25 @@ class TileCache:
         for shelf, buffer in buffers.items():
             progress.beat()
             self.pages.add(shelf, buffer)
+        self.pages.locate_all()
 
-    def _load_into_ram(self, wanted: list[tuple[Chunks, Tier]], pager: Pager, traffic: Traffic) -> Iterator[ChunkShelf]:
+    def _load_chunks(
+        self, kept: set[ChunkShelf], wanted: list[tuple[Chunks, Tier]], pager: Pager, traffic: Traffic
+    ) -> Generator[int]:
+        """Drops the shelves of chunks that are not `kept`. Loads the `wanted` ones, and yields the size of each."""
+        self.chunks.replace(shelves := [shelf for shelf in self.chunks if shelf in kept])
+        in_gpu = [chunks for chunks, tier in wanted if tier == Tier.DEVICE and not self.device.is_host]
+        in_ram = [(chunks, tier) for chunks, tier in wanted if tier == Tier.HOST or self.device.is_host]
+        for loading in (self._load_into_gpu(in_gpu, pager), self._load_into_ram(in_ram, pager, traffic)):
+            with contextlib.closing(loading):
+                for shelf in loading:
+                    shelves.append(shelf)
+                    yield shelf.buffer.nbytes
+        self.chunks.replace(shelves)
+
+    def _load_into_ram(
+        self, wanted: list[tuple[Chunks, Tier]], pager: Pager, traffic: Traffic
+    ) -> Generator[ChunkShelf]:
         waiting, reading = deque(wanted), deque[tuple[ChunkShelf, list[Read]]]()
         try:
             while waiting or reading:
@@ -199,7 +210,7 @@ class TileCache:
         finally:
             abandon(read for _, reads in reading for read in reads)
 
-    def _load_into_gpu(self, wanted: list[Chunks], pager: Pager) -> Iterator[ChunkShelf]:
+    def _load_into_gpu(self, wanted: list[Chunks], pager: Pager) -> Generator[ChunkShelf]:
         cuts = [list(cut_by_size(chunks.sizes, pager.load_bytes, pager.load_chunks)) for chunks in wanted]
         loads = (Load(chunks.take(run), self.chunks) for chunks, runs in zip(wanted, cuts, strict=True) for run in runs)
         with pager.fetching(loads) as arrived:

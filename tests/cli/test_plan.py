@@ -20,6 +20,8 @@ STATE_BYTES = ROWS * (4 + 4 + 4 + 8 + 8)
 RATES = ("read_rate=2", "kernel_rate=5")
 CPU = ("device_type=cpu", *RATES)
 TIGHT = ("host_memory=8MB", "num_leaves=8")
+# The split's own column, one of 3,200, is read again to apply it.
+SCAN_AND_SPLIT = 1 + 1 / 3200
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +82,8 @@ def test_stumps_take_one_scan_of_what_is_on_disk(store):
     facts = plan(store, "device_type=cpu", "read_rate=0.001", "kernel_rate=1e6", "host_memory=8MB", "num_leaves=2")
     bins = facts["memory"]["bins"]
     assert (bins["ram"] + bins["disk"], bins["ram"] > 0, held(facts, "ram") <= 8e6) == (STORE_BYTES, True, True)
-    # The split's own group, one of a hundred, is read again to apply it.
-    assert facts["scans_per_round"] == pytest.approx(1.01 * bins["disk"] / STORE_BYTES)
-    assert facts["seconds_per_round"] == pytest.approx(1.01 * bins["disk"] / 1e6, rel=1e-3)
+    assert facts["scans_per_round"] == pytest.approx(SCAN_AND_SPLIT * bins["disk"] / STORE_BYTES)
+    assert facts["seconds_per_round"] == pytest.approx(SCAN_AND_SPLIT * bins["disk"] / 1e6, rel=1e-3)
     assert facts["limit"] == "read"
     assert "more host_memory" in facts["would_help"][0]
 
@@ -93,7 +94,7 @@ def test_an_absent_gpu_is_planned_from_its_memory_and_rates(store, no_gpu):
     bins = facts["memory"]["bins"]
     assert facts["device"] == "an absent GPU"
     assert (bins["gpu"] + bins["ram"], bins["disk"], held(facts, "gpu") <= 6e6) == (STORE_BYTES, 0, True)
-    assert facts["seconds_per_round"] == pytest.approx(1.01 * bins["ram"] / 1e6, rel=1e-3)
+    assert facts["seconds_per_round"] == pytest.approx(SCAN_AND_SPLIT * bins["ram"] / 1e6, rel=1e-3)
     assert facts["limit"] == "pcie"
     assert "more gpu_memory" in facts["would_help"][0]
 
