@@ -215,7 +215,8 @@ def _read(chunk: Chunk, targets: np.ndarray, columns: int) -> tuple[SparseRows, 
     loose, notes = np.empty((most, 3), np.int32), np.empty((chunk.rows, _NOTES), np.int64)
     count = _read_lines(chunk.text, _LIBSVM, targets, entries, loose, np.empty(0, np.int32), notes)
     if count < 0:
-        count = _read_lines(chunk.text, _LIBSVM, targets, entries, loose, np.full(columns, -1, np.int32), notes)
+        last_rows = np.full(max(columns, 1), -1, np.int32)  # An empty one would ask for ascending indices again.
+        count = _read_lines(chunk.text, _LIBSVM, targets, entries, loose, last_rows, notes)
     return SparseRows(starts, targeted[: starts[-1]], values[: starts[-1]], columns), loose[:count], notes
 
 

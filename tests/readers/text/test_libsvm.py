@@ -41,6 +41,11 @@ def test_columns_as_text_and_verbatim(read):
     assert (table.rows, table.verbatim) == ([["12", 1], ["1.5", 2]], [[5, 1], [0, 2]])
 
 
+def test_descending_indices_are_read_when_no_column_is_asked_for(read):
+    table = read("8\n\n-1 5:1 2:3\n0 1:1\n", columns=[])
+    assert [place[-6:] for place in table.places] == ["line 1", "line 3", "line 4"]
+
+
 def test_what_scikit_learn_writes_in_any_pieces(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     table = rng.normal(size=(300, 40)).round(9) * (rng.random((300, 40)) < 0.1)
