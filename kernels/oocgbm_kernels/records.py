@@ -58,12 +58,18 @@ WRONG_SUMS = 4
 """Marks a fault: the feature's bins do not add up to the node's totals. Its gain is infinite, so no split hides it."""
 
 
-def _record(**fields: str) -> np.dtype:
+def record(**fields: str) -> np.dtype:
+    """Returns the dtype of a C structure with these fields."""
     return np.dtype(list(fields.items()), align=True)
 
 
+def repeated(one: np.ndarray, count: int) -> np.ndarray:
+    """Returns `count` copies of the record in `one`. NumPy's own functions would copy it field by field, slowly."""
+    return np.frombuffer(bytearray(one.tobytes()) * count, one.dtype)
+
+
 # A GROUP says where one group of a packed row has its cells in a histogram.
-GROUP = _record(
+GROUP = record(
     first_cell="i8",
     cells="i4",
     width="i2",  # The group takes this many bytes of a row.
@@ -71,7 +77,7 @@ GROUP = _record(
 )
 
 # A FEATURE_LANE describes one feature to the split search.
-FEATURE_LANE = _record(
+FEATURE_LANE = record(
     feature="i4",  # An unused lane has NO_FEATURE.
     first_cell="i4",  # This counts from the band's first cell.
     num_bins="i4",
@@ -82,7 +88,7 @@ FEATURE_LANE = _record(
 )
 
 # A ROUTE is one node's split, in the form that sends the rows of a page to its children.
-ROUTE = _record(
+ROUTE = record(
     left_child="i4",  # The right child is the next node. With 0, the node has no split and its rows stay.
     strip="i4",  # The feature lies in this strip of the page.
     width="i4",  # The strip has this many bytes for each row.
@@ -94,7 +100,7 @@ ROUTE = _record(
 )
 
 # A MOVE copies some bits of a row from one page to another. Strips, widths and bits count as in a ROUTE.
-MOVE = _record(
+MOVE = record(
     source_strip="i4",
     source_width="i4",
     source_bit="i4",
@@ -105,10 +111,10 @@ MOVE = _record(
 )
 
 # An EXTENT is a range of bytes on the device.
-EXTENT = _record(location="i8", size="i8")
+EXTENT = record(location="i8", size="i8")
 
 # A COLUMN says where one feature's bins lie for a range of rows, and where `pack_columns` puts them.
-COLUMN = _record(
+COLUMN = record(
     location="i8",  # This comes from `Device.locate`.
     entries="i4",  # For a sparse feature, a chunk of this many sorted entries lies at `location`.
     first="i4",  # A dense feature's first row starts at this bit. A sparse feature has this number in its chunk.
@@ -121,7 +127,7 @@ COLUMN = _record(
 
 # A SPARSE_CHUNK holds the entries of some neighbouring sparse features in one block, sorted by feature and then row.
 # It has at least one.
-SPARSE_CHUNK = _record(
+SPARSE_CHUNK = record(
     location="i8",
     entries="i4",
     first_feature="i4",
@@ -130,14 +136,14 @@ SPARSE_CHUNK = _record(
 )
 
 # A BUCKET is the rows that are summed into one histogram: those of one node, or of several nodes of one tree.
-BUCKET = _record(
+BUCKET = record(
     slot="i4",  # The histogram is this line of `histograms`.
     gradient_scale="f4",  # Each value is multiplied by its scale, and then rounded to an integer.
     hessian_scale="f4",
 )
 
 # A NODE_SEARCH asks `find_splits` for the best split of one node.
-NODE_SEARCH = _record(
+NODE_SEARCH = record(
     parent_rows="i8",  # When a sibling is subtracted, the node has this many rows less the sibling's.
     gradient="i8",  # Each feature's bins must add up to these two totals.
     hessian="i8",
@@ -162,14 +168,14 @@ NODE_SEARCH = _record(
 
 # A KEY_RANGE is the values that one step of the search for a quantile counts. A value's *key* is an int64 that sorts
 # as the value does: the bits of its float64, with all but the sign flipped if it is negative.
-KEY_RANGE = _record(
+KEY_RANGE = record(
     low="i8",  # The range includes both of its ends.
     high="i8",
     shift="i8",  # A key goes into the bucket (key - low) >> shift.
 )
 
 # A KEY_BUCKET sums up the rows whose keys fell into one part of a KEY_RANGE.
-KEY_BUCKET = _record(
+KEY_BUCKET = record(
     weight="i8",
     lowest="i8",  # The rows' keys run from `lowest` to `highest`.
     highest="i8",
@@ -177,7 +183,7 @@ KEY_BUCKET = _record(
 )
 
 # A SPLIT is the answer to a NODE_SEARCH. Its sums are integers, as in the histograms.
-SPLIT = _record(
+SPLIT = record(
     gain="f8",
     left_gradient="i8",
     left_hessian="i8",
@@ -191,12 +197,13 @@ SPLIT = _record(
     kind="i4",
 )
 
+NO_SPLIT = np.zeros(1, SPLIT)
+NO_SPLIT["feature"] = NO_FEATURE
+
 
 def no_splits(count: int) -> np.ndarray:
     """Returns `count` SPLIT records that hold no split yet, for a search to improve on."""
-    splits = np.zeros(count, SPLIT)
-    splits["feature"] = NO_FEATURE
-    return splits
+    return repeated(NO_SPLIT, count)
 
 
 def empty_key_buckets(*shape: int) -> np.ndarray:
@@ -307,7 +314,7 @@ class Routes(NamedTuple):
     """The splits of some trees, in the form that `route_rows` and `add_trees` take."""
 
     table: Buffer
-    """Each node's split, as ROUTE [trees, nodes]. For `add_trees` it is flat, with all trees' nodes in one sequence."""
+    """Each node's split, as ROUTE [trees, nodes]. For `add_trees`, one line has the nodes of all the trees."""
     sets: Buffer
     """The bins that categorical splits send left, as int32: at `ROUTE.left_set` (never 0) a count, then sorted bins."""
 

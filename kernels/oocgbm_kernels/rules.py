@@ -1,6 +1,6 @@
-"""LightGBM's regularisation: what limits a split, and the value of a leaf."""
+"""LightGBM's regularisation: the parameters that limit a split and shrink a leaf's value."""
 
-import math
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -31,18 +31,10 @@ class SplitRules(NamedTuple):
         return self._replace(lambda_l2=self.lambda_l2 + self.cat_l2)
 
 
-def plain_output(gradient: float, hessian: float, rules: SplitRules) -> float:
-    """Returns the value of a leaf from its sums of gradients and hessians, without smoothing (as for a root)."""
-    shrunk = math.copysign(max(abs(gradient) - rules.lambda_l1, 0.0), gradient)
-    output = -shrunk / (hessian + rules.lambda_l2)
-    if rules.max_delta_step > 0.0 and abs(output) > rules.max_delta_step:
-        return math.copysign(rules.max_delta_step, output)
-    return output
+_RULES = np.dtype([(name, "i8" if kind is int else "f8") for name, kind in SplitRules.__annotations__.items()])
 
 
-def smoothed_output(output: float, rows: int, parent_output: float, rules: SplitRules) -> float:
-    """Applies `path_smooth` to a leaf's value: the fewer its rows, the nearer it moves to its parent's value."""
-    if rules.path_smooth <= 0.0:
-        return output
-    trust = rows / rules.path_smooth
-    return output * trust / (trust + 1.0) + parent_output / (trust + 1.0)
+@functools.lru_cache(64)
+def rule_records(*rules: SplitRules) -> np.ndarray:
+    """Returns `rules` as records with the same fields, which is how kernels take them. Do not change the result."""
+    return np.array(list(map(tuple, rules)), _RULES)

@@ -14,7 +14,7 @@ from oocgbm.planning.workload import ModeChoice, ModelShape, Table, Workload, fe
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.sets import TrainingData
 from oocgbm.training_data.targets import Targets
-from oocgbm.trees.node_rules import Constraints
+from oocgbm.trees.constraints import Constraints
 from oocgbm.trees.settings import TreeSettings
 
 

@@ -23,6 +23,7 @@ from oocgbm.planning.forecast import Expectation, expect
 from oocgbm.runtime.resources import Resources, thread_count
 from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees
+from oocgbm.scan.routing import Junctions
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.plan import Budgets, Tier
@@ -33,8 +34,7 @@ from oocgbm.training_data.targets import ColumnReader, RangeValues, Targets, cut
 from oocgbm.trees.batch import TreeBatch, TreeSpec
 from oocgbm.trees.export import export_tree
 from oocgbm.trees.fixed_point import choose_scales
-from oocgbm.trees.node_rules import NodeRules
-from oocgbm.trees.nodes import GrownTree, Round
+from oocgbm.trees.nodes import GrownTrees, Round
 from oocgbm.trees.settings import TreeSettings
 
 # After running out of GPU memory, the next plan gets at most this share of what the last one held.
@@ -112,16 +112,17 @@ class Trainer:
             for model, own, candidates in zip(models, settings, mode.candidates, strict=True)
             for number in self._tree_numbers(model)
         ]
-        grown: list[GrownTree] = []
+        grown: list[GrownTrees] = []
         trees: list[Tree] = []
         for batch in self._batches(settings, mode.scanner.rows, features):
-            grown += (new := mode.grow(batch))
-            trees += self._export(new, batch)
+            grown.append(mode.grow(batch))
+            trees += self._export(grown[-1])
 
-        node_values = np.zeros((len(trees), max(len(tree.nodes) for tree in grown)))
+        node_values = np.zeros((len(trees), max(some.nodes.widest for some in grown)))
+        node_leaves = (line for some in grown for line in some.node_leaves)
         additions = (tree for effect in take_round(self._strategies, trees) for tree in effect.additions)
-        for line, tree, added in zip(node_values, grown, additions, strict=True):
-            line[: len(tree.nodes)] = added.leaf_value[tree.leaf_of_each_node]
+        for line, leaves, added in zip(node_values, node_leaves, additions, strict=True):
+            line[: len(leaves)] = added.leaf_value[leaves]
         done = Round(grown, node_values)
         for rows in self._engine.others:
             rows.add_trees([FinishedTrees.of_round(done)])
@@ -201,22 +202,21 @@ class Trainer:
         for model, own in zip(self._spec.models, settings, strict=True):
             bag = own.sampling.bag(self._model_round)
             for tree, number in zip(model.trees, self._tree_numbers(model), strict=True):
-                specs.append(TreeSpec(own, scales[tree], features[tree], bag, NodeRules(own, constraints, number)))
+                specs.append(TreeSpec(own, scales[tree], features[tree], bag, number))
         step = self._engine.trees_at_once
         return [TreeBatch(rows.trees[first : first + step], specs, constraints) for first in rows.trees[::step]]
 
-    def _export(self, grown: list[GrownTree], batch: TreeBatch) -> list[Tree]:
-        scanner = self._engine.mode.scanner
-        rows, unapplied = scanner.rows, [node for tree in grown for node in tree.unapplied]
-        leaf_of = [tree.leaf_of_each_node for tree in grown]
-        totals = rows.sum_leaves(scanner.bins, unapplied, batch.trees, leaf_of, batch.scale_table("leaf"), is_last=True)
+    def _export(self, grown: GrownTrees) -> list[Tree]:
+        scanner, batch = self._engine.mode.scanner, grown.nodes.batch
+        rows, unapplied, scales = scanner.rows, Junctions.of(grown.nodes, grown.unapplied), batch.scale_table("leaf")
+        totals = rows.sum_leaves(scanner.bins, unapplied, batch.trees, grown.node_leaves, scales, is_last=True)
         trees = []
-        for tree, own, index in zip(grown, totals, batch.trees, strict=True):
-            model, (settings, scales, *_) = rows.model_of_tree[index], batch.specs[index]
+        for line, index in enumerate(batch.trees):
+            model = rows.model_of_tree[index]
             quantile = self._spec.models[model].objective.quantile
-            renewed = leaf_quantiles(rows, tree, quantile) if quantile and tree.splits else None
-            shrinkage = self._strategies[model].shrinkage(settings.learning_rate)
-            trees.append(export_tree(tree, own, scales, settings.rules, rows.features, shrinkage, renewed))
+            renewed = leaf_quantiles(rows, grown, line, quantile) if quantile and len(grown.inner[line]) else None
+            shrinkage = self._strategies[model].shrinkage(batch.specs[index].settings.learning_rate)
+            trees.append(export_tree(grown, line, totals[line], rows.features, shrinkage, renewed))
         return trees
 
 

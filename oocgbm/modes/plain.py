@@ -12,7 +12,7 @@ from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scanner import Scanner
 from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.grower import grow_trees
-from oocgbm.trees.nodes import GrownTree, Round
+from oocgbm.trees.nodes import GrownTrees, Round
 from oocgbm.trees.sampling import Sampling
 
 Batches = Callable[[TrainingRows, Sequence[np.ndarray]], list[TreeBatch]]
@@ -63,7 +63,7 @@ class Mode:
     def begin_round(self, sampling: Sampling, index: int, batches: Batches) -> None:
         pass
 
-    def grow(self, batch: TreeBatch) -> list[GrownTree]:
+    def grow(self, batch: TreeBatch) -> GrownTrees:
         self._narrow(batch, self.scanner)
         return grow_trees(ScanningFinder(self.scanner, batch), batch)
 

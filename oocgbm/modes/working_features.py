@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from oocgbm.modes.feature_slots import best_of
-from oocgbm.scan.finder import Question, survey
+from oocgbm.scan.routing import Junctions
 from oocgbm.scan.scanner import Scanner
+from oocgbm.scan.survey import Questions, survey
 from oocgbm.streaming.bins import Bins
 from oocgbm.trees.batch import TreeBatch
-from oocgbm.trees.node_rules import NodeRules
-from oocgbm.trees.nodes import UNSEARCHED, GrownTree, Node, Round
+from oocgbm.trees.nodes import Nodes, Round
 from oocgbm_kernels.records import LANES
 
 # These factors favour a feature that recent trees split on, whose gain they have used up, and one that is in the set
@@ -49,9 +49,10 @@ class WorkingFeatures:
 
     def note(self, done: Round) -> None:
         used = [set(features) for features in self._state["used"]]
-        for node in done.splits:
-            used[self._model_of_tree[node.tree]].add(node.split.feature)
-        latest = [_outline(tree.splits[: self._leaves - 1]) for tree in done.trees]
+        trees = [(grown.nodes, inner) for grown in done.batches for inner in grown.inner]
+        for model, (nodes, inner) in zip(self._model_of_tree, trees, strict=True):
+            used[model].update(nodes.splits["feature"][inner].tolist())
+        latest = [_outline(nodes, inner[: self._leaves - 1]) for nodes, inner in trees]
         self._state = self._state | {"used": list(map(sorted, used)), "latest": latest}
 
     def choose(self, batches: Sequence[TreeBatch], bins: Bins) -> None:
@@ -62,13 +63,11 @@ class WorkingFeatures:
         rows, layout, refreshes = self._surveyor.rows, self._surveyor.layout, self._state["refreshes"]
         gains = rows.device.zeros((len(self.chosen), layout.bands * LANES), np.float32)
         for batch in batches:
-            trees = self._latest_trees(batch, bins)
-            questions = [
-                Question(node, node.tree - batch.trees.start, len(trees) + index, self._model_of_tree[node.tree])
-                for index, node in enumerate(node for tree in trees for node in tree.nodes)
-            ]
-            self._surveyor.begin(batch, len(trees) + len(questions))
-            survey(self._surveyor, batch, trees, questions, gains)
+            nodes = self._latest_trees(batch, bins)
+            every, lines = np.arange(nodes.count), nodes.links["line"][: nodes.count]
+            models = np.take(self._model_of_tree, batch.trees.start + lines)
+            self._surveyor.begin(batch, len(batch.trees) + nodes.count)
+            survey(self._surveyor, nodes, Questions(every, lines, len(batch.trees) + every, models), gains)
         scores = self._surveyor.gains_of(gains)
         turnover = _FIRST_TURNOVERS[refreshes] if refreshes < len(_FIRST_TURNOVERS) else _TURNOVER
         chosen = []
@@ -79,18 +78,21 @@ class WorkingFeatures:
             chosen.append(self._renewed(members, own_scores * bonus, newcomers).tolist())
         self.state = self._state | {"refreshes": refreshes + 1, "chosen": chosen, "used": [[]] * len(chosen)}
 
-    def _latest_trees(self, batch: TreeBatch, bins: Bins) -> list[GrownTree]:
+    def _latest_trees(self, batch: TreeBatch, bins: Bins) -> Nodes:
         """Return the last round's trees for `batch`, with each node's current gradient sums. `bins` routes the rows."""
-        rows = self._surveyor.rows
-        trees = [_rebuilt(tree, self._state["latest"][tree], batch.specs[tree].node_rules) for tree in batch.trees]
+        rows, nodes = self._surveyor.rows, Nodes(batch, draws=False)
+        for root, tree in enumerate(batch.trees):
+            _rebuild(nodes, root, self._state["latest"][tree])
         rows.start_trees(batch, is_bagged=False)
-        parents, own = [node for tree in trees for node in tree.splits], [range(len(tree.nodes)) for tree in trees]
-        sums = rows.sum_leaves(bins, parents, batch.trees, own, batch.scale_table("histogram"))
-        for tree, totals in zip(trees, sums, strict=True):
-            for node in reversed(tree.nodes):
-                totals[node.number] += sum(totals[child.number] for child in node.children)
-                node.totals = tuple(totals[node.number, :2].tolist())
-        return trees
+        links, searches = nodes.links[: nodes.count], nodes.searches[: nodes.count]
+        junctions = Junctions.of(nodes, np.flatnonzero(links["left"]))
+        own_numbers = np.tile(np.arange(nodes.widest, dtype=np.int32), (len(batch.trees), 1))
+        sums = rows.sum_leaves(bins, junctions, batch.trees, own_numbers, batch.scale_table("histogram"))
+        totals = sums[links["line"], links["number"]]
+        for level in reversed(nodes.levels()[1:]):
+            np.add.at(totals, links["parent"][level], totals[level])
+        searches["gradient"], searches["hessian"], _ = totals.T
+        return nodes
 
     def _renewed(self, members: np.ndarray, scores: np.ndarray, newcomers: int) -> np.ndarray:
         """Return the next working set: the top features by `scores` among its `members` and `newcomers` outsiders."""
@@ -104,25 +106,28 @@ class WorkingFeatures:
         return np.sort(best_of(scores, np.union1d(members, challengers), self._count))
 
 
-def _outline(splits: Sequence[Node]) -> list[list[Any]]:
-    """Return `splits` as JSON: [node number, children's values, *`Cut`] each. Split k makes nodes 2k + 1 and 2k + 2."""
-    numbers = {
-        child: 2 * index + 1 + side for index, node in enumerate(splits) for side, child in enumerate(node.children)
-    }
-    return [[numbers.get(node, 0), [child.output for child in node.children], *node.split.cut] for node in splits]
+def _outline(nodes: Nodes, inner: np.ndarray) -> list[list[Any]]:
+    """Return the splits of `inner` as JSON. Split k makes nodes 2k + 1 and 2k + 2.
+
+    Each is [node, its children's values, feature, threshold, missing left, the categories' bins that go left].
+    """
+    links, splits = nodes.links.take(inner), nodes.splits.take(inner)
+    parents = nodes.links.take(links["parent"])
+    numbers = np.where(links["parent"] < 0, 0, 2 * parents["place"] + 1 + inner - parents["left"])
+    outputs = nodes.searches["output"][links["left"][:, None] + (0, 1)]
+    columns = (numbers, outputs, splits["feature"], splits["threshold"], splits["missing_left"])
+    outline: list[list[Any]] = [[*split, []] for split in zip(*(column.tolist() for column in columns), strict=True)]
+    for index in np.flatnonzero(links["left_set"]).tolist():
+        outline[index][-1] = nodes.categories_of(inner[index]).tolist()
+    return outline
 
 
-def _rebuilt(tree: int, outline: list[list[Any]], rules: NodeRules) -> GrownTree:
-    """Rebuild a round's tree number `tree` from its `_outline`, with the constraints of `rules` but no random draws."""
-    nodes, splits = [Node(tree, 0, 0, limits=rules.of_root._replace(path=()))], []
-    for number, outputs, feature, threshold, missing_left, categories in outline:
-        splits.append(node := nodes[number])
-        node.split = UNSEARCHED._replace(
-            feature=feature, threshold=threshold, missing_left=missing_left, categories=tuple(categories)
-        )
-        node.children = tuple(
-            Node(tree, len(nodes) + side, node.depth + 1, outputs[side], limits=limits)
-            for side, limits in enumerate(rules.of_children(node, outputs))
-        )
-        nodes += node.children
-    return GrownTree(nodes, splits, [node for node in nodes if not node.children])
+def _rebuild(nodes: Nodes, root: int, outline: list[list[Any]]) -> None:
+    """Add to `nodes` the tree below `root`, from its `_outline`."""
+    own = [root]
+    for number, outputs, *cut, categories in outline:
+        parent = np.array([own[number]])
+        nodes.splits[["feature", "threshold", "missing_left"]][own[number]] = tuple(cut)
+        nodes.set_categories(parent, np.array([len(categories)]), np.array(categories, np.int32))
+        nodes.add_children(parent, outputs)
+        own += nodes.newest

@@ -12,7 +12,7 @@ from oocgbm.selection import RowSelection
 from oocgbm.streaming.chunks import chunks_by_block
 from oocgbm.streaming.places import Places
 from oocgbm.streaming.plan import TableShape
-from oocgbm.trees.node_rules import Constraints
+from oocgbm.trees.constraints import Constraints
 from oocgbm.trees.settings import TreeSettings
 from oocgbm_storage import FeatureTable, Store
 

@@ -31,7 +31,7 @@ from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import thread_count
 from oocgbm.training_data.sets import Fold
 from oocgbm.training_data.targets import Targets
-from oocgbm.trees.node_rules import Constraints
+from oocgbm.trees.constraints import Constraints
 from oocgbm.trees.settings import TreeSettings
 from oocgbm_storage import Store
 

@@ -1,29 +1,14 @@
-"""Finds nodes' best splits by scanning: a level at a time for the grower, or all the nodes of whole trees at once."""
+"""Finds the best splits of a level's nodes by scanning, for the grower."""
 
-import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+import numpy as np
 
-from oocgbm.scan.order import NodeSearch, ScanOrder
-from oocgbm.scan.scanner import Scanner, unused
+from oocgbm.scan.order import ScanOrder
+from oocgbm.scan.routing import Junctions
+from oocgbm.scan.scanner import Scanner
 from oocgbm.trees.batch import TreeBatch
-from oocgbm.trees.nodes import GrownTree, Node, Split
-from oocgbm_kernels.records import MAX_BUCKETS, Buffer
-
-
-class _Held(NamedTuple):
-    """The numbers of a searched node's histogram slot, and of the mask of the features that had a valid split there."""
-
-    slot: int
-    mask: int
-
-
-class _Search(NamedTuple):
-    node: Node
-    parent_mask: int
-    parent: Node | None = None
-    sibling: Node | None = None
-    """If this and `parent` are set, the node's histogram is the parent's minus the sibling's."""
+from oocgbm.trees.nodes import Found, Nodes
+from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.records import BUCKET, MAX_BUCKETS, Buffer
 
 
 class ScanningFinder:
@@ -31,95 +16,88 @@ class ScanningFinder:
 
     If there is room for whole histograms, each stays until its node is split, and only the smaller child is built
     from rows. Otherwise every node is built, one panel of features at a time. A tree never has more than half its
-    leaves to split at once, so a slot for each leaf is enough.
+    leaves to split at once, so a slot for each leaf is enough, and so is a mask for each leaf on each of two levels.
     """
 
     def __init__(self, scanner: Scanner, batch: TreeBatch, gains: Buffer | None = None) -> None:
         self._scanner, self._batch, self._gains = scanner, batch, gains
         self._subtracts = scanner.holds_whole_histograms and scanner.slots >= batch.total_leaves
-        self._held: dict[Node, _Held] = {}
-        self._node_count = 1
-        self._masks = range(len(batch.trees), 2 * (batch.total_leaves + len(batch.trees)))
-        scanner.begin(batch, self._masks.stop)
+        self._first_masks = [len(batch.trees), len(batch.trees) + batch.total_leaves]
+        scanner.begin(batch, len(batch.trees) + 2 * batch.total_leaves)
 
-    def search_roots(self, roots: Sequence[Node]) -> list[Split]:
-        for root, totals in zip(roots, self._scanner.rows.start_trees(self._batch), strict=True):
-            root.totals = totals
-        return self._search([_Search(root, root.tree - self._batch.trees.start) for root in roots], [])
+    def search_roots(self, nodes: Nodes) -> Found:
+        roots = nodes.searches[: nodes.count]
+        roots["gradient"], roots["hessian"] = self._scanner.rows.start_trees(self._batch).T
+        roots["mask"] = np.arange(nodes.count)
+        return self._search(nodes, None, subtracts=False)
 
-    def search_children(self, parents: Sequence[Node]) -> list[Split]:
-        self._held = {parent: self._held[parent] for parent in parents}
-        self._node_count = max(self._node_count, *(parent.children[1].number + 1 for parent in parents))
-        searches = []
-        for parent in parents:
-            (left, right), mask = parent.children, self._held[parent].mask
-            larger = left if 2 * parent.split.left_rows > parent.split.rows else right
-            for child, sibling in ((left, right), (right, left)):
-                subtracts = self._subtracts and child is larger
-                searches.append(_Search(child, mask, parent, sibling) if subtracts else _Search(child, mask))
-        return self._search(searches, parents)
+    def search_children(self, nodes: Nodes, parents: np.ndarray) -> Found:
+        return self._search(nodes, Junctions.of(nodes, parents), self._subtracts)
 
-    def _search(self, searches: list[_Search], parents: Sequence[Node]) -> list[Split]:
-        """Send the rows of `parents` to their children, then find each search's best split: in one scan if all fit."""
-        slots, held = self._scanner.slots, self._held
-        free_masks = unused(self._masks, {place.mask for place in held.values()})
-        free_slots = unused(range(slots), {place.slot for place in held.values()})
-        step = MAX_BUCKETS if self._subtracts else min(slots, MAX_BUCKETS)
-        for index, (node, _, parent, _) in enumerate(searches):
-            slot = held[parent].slot if parent else next(free_slots) if self._subtracts else index % step
-            held[node] = _Held(slot, next(free_masks))
-        splits = []
-        for first in range(0, len(searches), step):
-            order = self._order(searches[first : first + step])
-            splits += self._scanner.scan(order, parents if first == 0 else (), self._gains)
-        return self._scanner.best_of_team(splits)
-
-    def _order(self, searches: list[_Search]) -> ScanOrder:
-        order, held = ScanOrder(self._batch, self._node_count), self._held
-        buckets = {node: order.build([node], held[node].slot) for node, _, parent, _ in searches if not parent}
-        for node, parent_mask, parent, sibling in searches:
-            slot, mask = held[node]
-            if parent and sibling:
-                subtraction = {"sibling_slot": held[sibling].slot, "parent_rows": parent.split.rows}
-                order.searches.append(NodeSearch(node, slot, buckets[sibling], parent_mask, mask, **subtraction))
-            else:
-                order.searches.append(NodeSearch(node, slot, buckets[node], parent_mask, mask))
-        return order
+    def _search(self, nodes: Nodes, junctions: Junctions | None, subtracts: bool) -> Found:
+        """Apply `junctions` to the rows, and then search the newest nodes: in one scan, if they all fit."""
+        scanner, level, parts = self._scanner, nodes.newest, []
+        step = MAX_BUCKETS if self._subtracts else min(scanner.slots, MAX_BUCKETS)
+        slots = scanner.slots if self._subtracts else step
+        self._first_masks.reverse()
+        tables = (nodes.links, nodes.searches, nodes.splits)
+        _place_level(*tables, level.start, level.stop, self._first_masks[0], slots, subtracts)
+        for first in range(level.start, level.stop, step):
+            some = slice(first, min(first + step, level.stop))
+            searches, links = nodes.searches[some], nodes.links[some]
+            node_buckets = np.empty((len(nodes.sizes), nodes.widest), np.int32)
+            buckets = np.empty(len(links) // 2 if subtracts else len(links), BUCKET)
+            _list_buckets(links, searches, self._batch.table, node_buckets, buckets)
+            parts.append(scanner.scan(ScanOrder(nodes, node_buckets, buckets, searches, links), junctions, self._gains))
+            junctions = None
+        return scanner.best_of_team(Found.joined(parts))
 
 
-class Question(NamedTuple):
-    """A node for `survey` to search. It tries the features of mask `parent_mask`, and records valid ones in `mask`."""
+@compiled
+def _place_level(
+    links: np.ndarray,
+    searches: np.ndarray,
+    splits: np.ndarray,
+    first: int,
+    stop: int,
+    first_mask: int,
+    slots: int,
+    subtracts: bool,
+) -> None:
+    """Give nodes [first, stop) a mask and a slot each. They come with their parents'.
 
-    node: Node
-    parent_mask: int
-    mask: int
-    gain_line: int = 0
-    """The line of `gains` in which the search raises each feature's best gain."""
-
-
-def survey(
-    scanner: Scanner, batch: TreeBatch, trees: Sequence[GrownTree], questions: Sequence[Question], gains: Buffer
-) -> dict[Node, Split]:
-    """Return the best split of each node in `questions`, from one scan. The nodes are those of grown `trees`.
-
-    Only the lowest nodes get their histograms from rows, and those add up to the others. So `questions` must hold both
-    of a node's children or neither, and each row must be at or below the nodes asked about. Call `scanner.begin(batch,
-    ...)` first. `gains` is as in `Scanner.scan`.
+    If it `subtracts`, the larger of two siblings keeps the parent's slot. Otherwise the nodes take `slots` in turn.
     """
-    questions = sorted(questions, key=lambda question: question.node.depth)
-    asked = {question.node for question in questions}
-    order = ScanOrder(batch, max(len(tree.nodes) for tree in trees))
-    slots: dict[Node, int] = {}
-    for node, *_ in questions:
-        if not asked.intersection(node.children):
-            slots[node] = order.build(node.subtree(), len(slots))
-    for node, *_ in reversed(questions):
-        if node not in slots:
-            slots[node] = len(slots)
-            order.sums.append((slots[node], slots[node.children[0]], slots[node.children[1]]))
-    for _, level in itertools.groupby(questions, lambda question: question.node.depth):
-        order.level_starts.add(len(order.searches))
-        for node, parent_mask, mask, gain_line in level:
-            order.searches.append(NodeSearch(node, slots[node], slots[node], parent_mask, mask, gain_line))
-    splits = scanner.best_of_team(scanner.scan(order, gains=gains))
-    return dict(zip((question.node for question in questions), splits, strict=True))
+    for index in range(stop - first):
+        search = searches[first + index]
+        search.parent_mask, search.mask, search.sibling_slot = search.mask, first_mask + index, -1
+        if not subtracts:
+            search.slot = index % slots
+    if subtracts:
+        is_used, free = np.zeros(slots, np.bool_), 0
+        for left in range(first, stop, 2):
+            is_used[searches[left].slot] = True
+        for left in range(first, stop, 2):
+            split = splits[links[left].parent]
+            side = int(2 * split.left_rows > split.rows)
+            smaller, larger = searches[left + side], searches[left + 1 - side]
+            while is_used[free]:
+                free += 1
+            smaller.slot, larger.sibling_slot, larger.parent_rows, free = free, free, split.rows, free + 1
+
+
+@compiled
+def _list_buckets(
+    links: np.ndarray, searches: np.ndarray, trees: np.ndarray, node_buckets: np.ndarray, buckets: np.ndarray
+) -> None:
+    """Give a bucket to each search whose histogram is built from rows. One that subtracts gets its sibling's."""
+    node_buckets.fill(-1)
+    count = 0
+    for index, search in enumerate(searches):
+        if search.sibling_slot >= 0:
+            search.bucket = index // 2
+        else:
+            link, bucket, tree = links[index], buckets[count], trees[links[index].line]
+            node_buckets[link.line, link.number] = search.bucket = count
+            bucket.slot, count = search.slot, count + 1
+            bucket.gradient_scale, bucket.hessian_scale = tree.gradient_scale, tree.hessian_scale

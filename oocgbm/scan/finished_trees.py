@@ -9,9 +9,9 @@ from oocgbm.model import Model, Tree
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_RULE, Forest
 from oocgbm.model.on_bins import own_forest_on_bins
 from oocgbm.model.tree import members_of
-from oocgbm.scan.routing import Junctions, RouteStep
+from oocgbm.scan.routing import JUNCTION, Junctions, RouteStep
 from oocgbm.streaming.bins import BinPage
-from oocgbm.trees.nodes import Round
+from oocgbm.trees.nodes import NO_SETS, Round
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer, TreeTables
 from oocgbm_storage import MISSING_NAN, FeatureTable
@@ -31,12 +31,16 @@ class FinishedTrees(NamedTuple):
 
     @classmethod
     def of_round(cls, done: Round) -> "FinishedTrees":
-        (trees, nodes), splits = done.node_values.shape, done.splits
-        junctions = Junctions.of(
-            [node.tree * nodes + node.number for node in splits],
-            [node.tree * nodes + node.children[0].number for node in splits],
-            [node.split for node in splits],
-        )
+        (trees, nodes), tables, sets = done.node_values.shape, [], NO_SETS
+        for grown in done.batches:
+            table, own_sets = Junctions.of(grown.nodes, np.concatenate(grown.inner))
+            first_nodes = (table["line"] + grown.nodes.batch.trees.start) * nodes
+            table["number"] += first_nodes
+            table["left_child"] += first_nodes
+            table["left_set"][table["left_set"] > 0] += len(sets) - 1
+            table["line"], sets = 0, np.concatenate([sets, own_sets[1:]])
+            tables.append(table.view(np.int32))
+        junctions = Junctions(np.concatenate(tables).view(JUNCTION), sets)
         return cls(junctions, nodes * np.arange(trees, dtype=np.int32)[None], done.node_values.reshape(-1))
 
     def add_to(
@@ -84,7 +88,7 @@ def _of_forest(forest: Forest, trees: range, lines: int, features: FeatureTable)
     parents[contents[~is_leaf] - first] = np.flatnonzero(~is_leaf)
 
     thresholds, missing_left = splits["threshold"].astype(np.int64), children[:, MISSING] == children[:, LEFT]
-    left_sets: dict[int, Sequence[int]] = {}
+    table, sets = np.zeros(len(splits), JUNCTION), [0]
     for index in np.flatnonzero(np.isin(splits["rule"], (CATEGORY_RULE, ZERO_RULE))).tolist():
         if splits["rule"][index] == CATEGORY_RULE:
             bins = members_of(forest.set_starts, forest.set_words, thresholds[index])
@@ -93,7 +97,9 @@ def _of_forest(forest: Forest, trees: range, lines: int, features: FeatureTable)
             goes_left[splits["zero"][index]] = missing_left[index]
             goes_left[-1] |= missing_left[index] and features.missing[feature[index]] == MISSING_NAN
             bins = np.flatnonzero(goes_left)
-        left_sets[index] = sorted(bins.tolist()) or [-1]
-    left_children = len(trees) + 2 * np.arange(len(splits))
-    junctions = Junctions(parents, left_children, feature, thresholds, missing_left, left_sets)
+        table["left_set"][index], members = len(sets), sorted(bins.tolist()) or [-1]
+        sets += [len(members), *members]
+    table["number"], table["left_child"] = parents, len(trees) + 2 * np.arange(len(splits))
+    table["feature"], table["threshold"], table["missing_left"] = feature, thresholds, missing_left
+    junctions = Junctions(table, np.array(sets, np.int32))
     return FinishedTrees(junctions, np.arange(len(trees), dtype=np.int32).reshape(-1, lines), values)

@@ -7,87 +7,101 @@ import numpy as np
 
 from oocgbm.streaming.bins import BinPage, Bins, PageRequest
 from oocgbm.streaming.places import Places
-from oocgbm.trees.nodes import Node, Split
+from oocgbm.trees.nodes import Nodes
 from oocgbm_kernels import Device
-from oocgbm_kernels.records import ROUTE, Buffer, Routes
+from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.records import ROUTE, Buffer, Routes, record
 from oocgbm_storage import MISSING_NONE, FeatureTable
 
-# NumPy copies a record field by field, and plain bytes at once.
-_ROUTE_BYTES = np.dtype((np.void, ROUTE.itemsize))
+# A JUNCTION is one split, in the terms that decide which way a row goes.
+JUNCTION = record(
+    line="i4",  # The split is of the node with this number in this tree.
+    number="i4",
+    left_child="i4",  # The right child has the next number.
+    stage="i4",  # The splits of a lower stage must be applied first.
+    feature="i4",
+    threshold="i4",
+    missing_left="i4",
+    left_set="i4",  # Unless this is 0, only the bins at this index of `Junctions.sets` go left.
+)
 
 
 class Junctions(NamedTuple):
-    """Some trees' splits, as arrays with an entry for each split. A right child's number is its sibling's plus 1."""
+    """Some trees' splits, as JUNCTION records, with their `sets` of bins in the form of `Routes.sets`."""
 
-    parents: np.ndarray
-    """For each split, the index of the node that it splits, counting through the nodes of all the trees."""
-    left_children: np.ndarray
-    features: np.ndarray
-    thresholds: np.ndarray
-    missing_left: np.ndarray
-    left_sets: dict[int, Sequence[int]]
-    """Maps the index of each split that is not a plain threshold, as on categories, to the sorted bins that go left."""
+    table: np.ndarray
+    sets: np.ndarray
 
     @classmethod
-    def of(cls, parents: Sequence[int], left_children: Sequence[int], splits: Sequence[Split]) -> "Junctions":
-        features, thresholds = [split.feature for split in splits], [split.threshold for split in splits]
-        missing_left = [split.missing_left for split in splits]
-        left_sets: dict[int, Sequence[int]] = {
-            index: split.categories for index, split in enumerate(splits) if split.categories
-        }
-        table = np.array([parents, left_children, features, thresholds, missing_left], np.int64)
-        return cls(table[0], table[1], table[2], table[3], table[4], left_sets)
+    def of(cls, nodes: Nodes, parents: np.ndarray) -> "Junctions":
+        table = np.empty(len(parents), JUNCTION)
+        _list_junctions(nodes.links, nodes.splits, parents, table)
+        return cls(table, nodes.sets)
+
+    def __bool__(self) -> bool:
+        return len(self.table) > 0
+
+    @property
+    def features(self) -> np.ndarray:
+        return self.table["feature"].astype(np.int64)
+
+    def take(self, chosen: np.ndarray) -> "Junctions":
+        return Junctions(self.table.take(chosen), self.sets)
 
 
 class RouteStep(NamedTuple):
     """Splits that can be applied to rows from one page of bins. `placed` uploads them as a table for the kernel."""
 
+    junctions: Junctions
+    shape: tuple[int, int]
+    """The (trees, nodes) of the table that `placed` makes anew, since keeping all could outgrow the budget."""
+    features: FeatureTable
     places: Places
     groups: np.ndarray
     """The groups of `places` that the step's page must hold."""
-    shape: tuple[int, ...]
-    """The shape of the table, with an entry a node, that `placed` makes anew: keeping all could outgrow the budget."""
-    entries: np.ndarray
-    """The flat index of each of `routes` in the table that `placed` makes."""
-    routes: np.ndarray
-    sets: np.ndarray
-
-    @classmethod
-    def of(
-        cls, junctions: Junctions, shape: tuple[int, ...], features: FeatureTable, places: Places, groups: np.ndarray
-    ) -> "RouteStep":
-        feature = junctions.features
-        missing_bins = features.nan_bins[feature]
-        is_flipped = (missing_bins <= junctions.thresholds) != (junctions.missing_left != 0)
-        is_flipped &= features.missing[feature] != MISSING_NONE
-        left_set, sets = np.zeros(len(feature), np.int64), [0]
-        for index, bins in junctions.left_sets.items():
-            left_set[index] = len(sets)
-            sets += [len(bins), *bins]
-        place = (*places.in_page(groups, feature), features.bits[feature])
-        sides = (junctions.thresholds, np.where(is_flipped, missing_bins, -1), left_set)
-        fields = np.array([junctions.left_children, *place, *sides], np.int32).T.copy()
-        return cls(places, groups, shape, junctions.parents, fields.view(ROUTE)[:, 0], np.array(sets, np.int32))
 
     def request(self, span: int) -> PageRequest:
         return PageRequest(span, self.groups, self.places)
 
     def placed(self, device: Device) -> Routes:
-        table = np.zeros(self.shape, _ROUTE_BYTES)
-        table.put(self.entries, self.routes.view(_ROUTE_BYTES))
-        on_device = device.put(table.view(ROUTE))
+        (junctions, sets), features, table = self.junctions, self.features, np.zeros(self.shape, ROUTE)
+        place = self.places.in_page(self.groups, junctions["feature"])
+        _fill_routes(junctions, *place, features.bits, features.nan_bins, features.missing, table)
         # Without sets any array will do, which saves an upload.
-        return Routes(on_device, device.put(self.sets) if len(self.sets) > 1 else device.empty(1, np.int32))
+        return Routes(device.put(table), device.put(sets) if len(sets) > 1 else device.empty(1, np.int32))
 
 
-def split_features(parents: Sequence[Node]) -> np.ndarray:
-    return np.array([node.split.feature for node in parents], np.int64)
+@compiled
+def _list_junctions(links: np.ndarray, splits: np.ndarray, parents: np.ndarray, table: np.ndarray) -> None:
+    is_nested = False
+    for node in parents:
+        is_nested |= links[links[node].left].left + links[links[node].left + 1].left > 0
+    for index, node in enumerate(parents):
+        junction, link, split = table[index], links[node], splits[node]
+        junction.line, junction.number, junction.left_child = link.line, link.number, links[link.left].number
+        junction.stage, junction.feature, junction.threshold = is_nested * link.depth, split.feature, split.threshold
+        junction.missing_left, junction.left_set = split.missing_left, link.left_set
 
 
-def is_nested(parents: Sequence[Node]) -> bool:
-    """Return whether one of these nodes is the child of another, so that their splits must be applied in order."""
-    members = set(parents)
-    return any(child in members for node in parents for child in node.children)
+@compiled
+def _fill_routes(
+    junctions: np.ndarray,
+    strips: np.ndarray,
+    widths: np.ndarray,
+    bit_offsets: np.ndarray,
+    bits: np.ndarray,
+    nan_bins: np.ndarray,
+    missing: np.ndarray,
+    table: np.ndarray,
+) -> None:
+    """Write `junctions` into `table`. The next three arrays go by junction, and the three after by feature."""
+    for index, junction in enumerate(junctions):
+        route, feature = table[junction.line, junction.number], junction.feature
+        route.left_child, route.threshold, route.left_set = junction.left_child, junction.threshold, junction.left_set
+        route.strip, route.width, route.bit_offset = strips[index], widths[index], bit_offsets[index]
+        is_flipped = (nan_bins[feature] <= junction.threshold) != (junction.missing_left != 0)
+        route.flipped_bin = nan_bins[feature] if is_flipped and missing[feature] != MISSING_NONE else -1
+        route.bits = bits[feature]
 
 
 class Router:
@@ -97,37 +111,28 @@ class Router:
         self._device, self._features, self._bins = device, features, bins
         self._placed: tuple[RouteStep, Routes] | None = None
 
-    def step(self, parents: Sequence[Node], trees: range, nodes: int, places: Places, groups: np.ndarray) -> RouteStep:
-        """Return the splits of `parents` as a step on a page of `groups`. Each of `trees` has up to `nodes` nodes."""
-        junctions = Junctions.of(
-            [(node.tree - trees.start) * nodes + node.number for node in parents],
-            [node.children[0].number for node in parents],
-            [node.split for node in parents],
-        )
-        return RouteStep.of(junctions, (len(trees), nodes), self._features, places, groups)
+    def steps(self, junctions: Junctions | None, shape: tuple[int, int]) -> list[RouteStep]:
+        """Pack `junctions` into few steps of one page each, parents first. Only their features are read.
 
-    def steps(self, parents: Sequence[Node], trees: range, nodes: int) -> list[RouteStep]:
-        """Pack the splits of `parents` into few steps of one page each, parents first. Only their features are read."""
-        if not parents:
+        `shape` is the number of trees, and the most nodes in one.
+        """
+        if not junctions:
             return []
-        features = split_features(parents)
-        narrowed = self._bins.narrowed(np.array(sorted(set(features.tolist()))))
-        own_groups = narrowed.places.groups_of(features).tolist()
-        if len(needed := set(own_groups)) <= narrowed.page_groups:
-            return [self.step(parents, trees, nodes, narrowed.places, np.array(sorted(needed), np.int32))]
-        nested = is_nested(parents)
-        pairs = sorted(
-            zip(own_groups, parents, strict=True), key=lambda pair: (pair[1].depth if nested else 0, pair[0])
-        )
-        pages: list[tuple[set[int], list[Node]]] = []
-        for group, parent in pairs:
-            if not pages or (len(pages[-1][0]) == narrowed.page_groups and group not in pages[-1][0]):
-                pages.append((set(), []))
-            pages[-1][0].add(group)
-            pages[-1][1].append(parent)
+        features = junctions.features
+        narrowed = self._bins.narrowed(_distinct(features))
+        places, groups = narrowed.places, narrowed.places.groups_of(features).astype(np.int32)
+        if len(needed := _distinct(groups)) <= narrowed.page_groups:
+            return [RouteStep(junctions, shape, self._features, places, needed)]
+        order = np.lexsort((groups, junctions.table["stage"]))
+        starts, held = [], set[int]()
+        for start in np.flatnonzero(np.diff(groups[order], prepend=-1)).tolist():
+            if len(held | (group := {int(groups[order[start]])})) > narrowed.page_groups:
+                starts.append(start)
+                held = set()
+            held |= group
         return [
-            self.step(splits, trees, nodes, narrowed.places, np.array(sorted(groups), np.int32))
-            for groups, splits in pages
+            RouteStep(junctions.take(own), shape, self._features, places, _distinct(groups[own]))
+            for own in np.split(order, starts)
         ]
 
     def apply(self, steps: Sequence[RouteStep], pages: Iterator[BinPage], nodes: Buffer, sums: Buffer) -> None:
@@ -140,3 +145,8 @@ class Router:
             self._placed = None  # The old table is freed first, to make room.
             self._placed = step, step.placed(self._device)
         return self._placed[1]
+
+
+def _distinct(numbers: np.ndarray) -> np.ndarray:
+    """Return `np.unique(numbers)`, several times as fast for a few."""
+    return np.array(sorted(set(numbers.tolist())), numbers.dtype)

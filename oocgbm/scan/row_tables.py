@@ -11,7 +11,7 @@ from oocgbm.runtime import progress
 from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees, features_of
 from oocgbm.scan.losses import ModelLoss
-from oocgbm.scan.routing import Router, RouteStep
+from oocgbm.scan.routing import Junctions, Router, RouteStep
 from oocgbm.scan.team_routing import TeamRouter
 from oocgbm.scan.uploads import put_together
 from oocgbm.streaming import host_memory
@@ -21,7 +21,6 @@ from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm.training_data.targets import ColumnReader, RangeValues, cut_rows
 from oocgbm.trees.batch import TreeBatch
-from oocgbm.trees.nodes import Node
 from oocgbm_kernels.records import EXPONENTS, Bag, Buffer, LeafTotals, RowDraw, RowInputs
 from oocgbm_storage import FeatureTable
 
@@ -131,9 +130,8 @@ class ScoredRows:
 
     def adding_trees(self, trees: Sequence[FinishedTrees], bins: GatheredBins) -> Iterator[tuple[int, GatheredSpan]]:
         """Add `trees` to the scores, span by span. After each, yield its index and its bins, loaded from `bins`."""
-        steps = [
-            RouteStep.of(some.junctions, some.values.shape, self.features, bins.places, bins.groups) for some in trees
-        ]
+        layout = (self.features, bins.places, bins.groups)
+        steps = [RouteStep(some.junctions, (1, len(some.values)), *layout) for some in trees]
         with contextlib.closing(bins.spans(self.plan.span_rows[: len(self.spans)])) as spans:
             for span, held in enumerate(spans):
                 scores, sums = self.state["scores"].load(span), self.state["scores"].sums(span)
@@ -177,7 +175,7 @@ class TrainingRows(ScoredRows):
         self.exponent_counts = np.zeros((len(self.trees), 2, EXPONENTS), np.int64)
         """How many of the current gradients and hessians have each float32 exponent."""
 
-    def start_trees(self, batch: TreeBatch, is_bagged: bool = True) -> list[tuple[int, int]]:
+    def start_trees(self, batch: TreeBatch, is_bagged: bool = True) -> np.ndarray:
         """Put all rows in the roots of `batch`. Return each root's (gradient, hessian) sums, times `Scale.histogram`.
 
         The sums cover the model's training rows that were not dropped, and if `is_bagged`, only those in the bag.
@@ -195,38 +193,36 @@ class TrainingRows(ScoredRows):
                 sums = self.state["nodes"].sums(span, shared)
                 device.kernels.start_trees(nodes[own], draw, gradients[own], scales[own], totals[own], sums)
             self.state["nodes"].save(span, trees)
-        return [(gradient, hessian) for gradient, hessian in self._total(totals).tolist()]
+        return self._total(totals)
 
-    def apply_with_team(self, bins: Bins, parents: Sequence[Node], trees: range, node_count: int) -> Sequence[Node]:
-        """Return the `parents` whose splits are still to apply: none if workers own features, as this applies them."""
-        if (team := self.share.with_other_features).size == 1:
-            return parents
-        TeamRouter(team, self.device, self.features, self.plan, self.state["nodes"]).apply(
-            bins, parents, trees, node_count
-        )
-        return ()
+    def apply_with_team(
+        self, bins: Bins, junctions: Junctions | None, trees: range, node_count: int
+    ) -> Junctions | None:
+        """Return the `junctions` that are still to apply: none if workers own features, as this applies them."""
+        if not junctions or (team := self.share.with_other_features).size == 1:
+            return junctions
+        router = TeamRouter(team, self.device, self.features, self.plan, self.state["nodes"])
+        router.apply(bins, junctions, trees, node_count)
+        return None
 
     def sum_leaves(
         self,
         bins: Bins,
-        parents: Sequence[Node],
+        junctions: Junctions,
         trees: range,
-        leaf_of: Sequence[Sequence[int]],
+        node_leaves: np.ndarray,
         scales: np.ndarray,
         is_last: bool = False,
     ) -> np.ndarray:
-        """Apply the splits of `parents`, and total the rows by leaf. `leaf_of[tree][node]` is a node's leaf.
+        """Apply `junctions`, and total the rows by leaf. The int32 `node_leaves[tree, node]` is a node's leaf.
 
         Returns int64 [trees, leaves, 3]: the sums of gradients and of hessians, times `scales`, and the row count.
         `is_last` says that nothing reads these gradients again.
         """
-        device, router = self.device, Router(self.device, self.features, bins)
-        table = np.zeros((len(trees), max(map(len, leaf_of))), np.int32)
-        for line, leaves in zip(table, leaf_of, strict=True):
-            line[: len(leaves)] = leaves
-        totals = np.zeros((len(trees), int(table.max()) + 1, 3), np.int64)
-        steps = router.steps(self.apply_with_team(bins, parents, trees, table.shape[1]), trees, table.shape[1])
-        by_leaf = LeafTotals(*put_together(device, table, scales, totals))
+        device, router, node_count = self.device, Router(self.device, self.features, bins), node_leaves.shape[1]
+        totals = np.zeros((len(trees), int(node_leaves.max()) + 1, 3), np.int64)
+        steps = router.steps(self.apply_with_team(bins, junctions, trees, node_count), (len(trees), node_count))
+        by_leaf = LeafTotals(*put_together(device, node_leaves, scales, totals))
         with bins.pages([step.request(span) for span in self.spans for step in steps]) as pages:
             for span in self.spans:
                 nodes = self.state["nodes"].load(span, trees)

@@ -3,14 +3,14 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm.runtime.faults import Mismatch
 from oocgbm.scan.order import ScanOrder
-from oocgbm.scan.routing import Router, RouteStep
+from oocgbm.scan.routing import Junctions, Router, RouteStep
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.team_histograms import add_over_team, searched_by
 from oocgbm.scan.uploads import put_together
@@ -18,11 +18,9 @@ from oocgbm.streaming.bins import NO_GROUPS, BinPage, Bins, PageRequest
 from oocgbm.streaming.plan import Panels
 from oocgbm.streaming.traffic import Traffic
 from oocgbm.trees.batch import TreeBatch
-from oocgbm.trees.nodes import Node, Split
+from oocgbm.trees.nodes import Found
 from oocgbm_kernels.histogram_layout import HistogramLayout, LayoutTables
 from oocgbm_kernels.records import (
-    BUCKET,
-    ONE_CATEGORY,
     SPLIT,
     WRONG_SUMS,
     BestSplits,
@@ -120,28 +118,24 @@ class Scanner:
             pages += [(panel, requests)] if requests else []
         return pages
 
-    def scan(self, order: ScanOrder, parents: Sequence[Node] = (), gains: Buffer | None = None) -> list[Split]:
-        """Return the best split for each of the order's searches, after applying the splits of `parents`.
+    def scan(self, order: ScanOrder, junctions: Junctions | None = None, gains: Buffer | None = None) -> Found:
+        """Return the best split for each of the order's searches, after sending the rows down any `junctions`.
 
         If `gains` is given, each feature's entry in it is raised to the best gain that the feature reaches.
         """
         device, kernels, spans, histograms = self._device, self._kernels, self.rows.spans, self._histograms
         node_count, team = order.node_buckets.shape[1], self.rows.share.with_other_rows
-        parents = self.rows.apply_with_team(self.bins, parents, self._batch.trees, node_count)
-        steps, rides_along = self._plan_routing(parents, node_count)
+        junctions = self.rows.apply_with_team(self.bins, junctions, self._batch.trees, node_count)
+        steps, rides_along = self._plan_routing(junctions, node_count)
         requests = [
             PageRequest(span, *request[1:])
             for index, (_, own) in enumerate(self._pages)
             for span in spans
             for request in ([step.request(0) for step in steps] if index == 0 and not rides_along else []) + own
         ]
-        node_buckets, buckets, bucket_rows = put_together(
-            device,
-            order.node_buckets,
-            np.array(order.buckets, BUCKET),
-            np.zeros(len(order.buckets) + len(order.sums), np.int64),
-        )
-        sums = device.put(np.array(order.sums, np.int32)) if order.sums else None
+        no_rows = np.zeros(len(order.buckets) + (0 if order.sums is None else len(order.sums)), np.int64)
+        node_buckets, buckets, bucket_rows = put_together(device, order.node_buckets, order.buckets, no_rows)
+        sums = None if order.sums is None else device.put(order.sums)
         lists, search = self._workspace.lists, None
         with self.bins.pages(requests) as pages:
             for index, (panel, own) in enumerate(self._pages):
@@ -161,7 +155,7 @@ class Scanner:
                         next(span_pages).build_histograms(self._tables, bucketed, lists, panel, histograms)
                 counts = bucket_rows
                 if team.size > 1:
-                    slots = [int(slot) for slot, *_ in order.buckets]
+                    slots = order.buckets["slot"].tolist()
                     counts = add_over_team(team, device, self.layout, panel, histograms, slots, bucket_rows)
                 if sums is not None:
                     kernels.add_histograms(sums, panel, histograms, counts)
@@ -175,15 +169,14 @@ class Scanner:
             self._traffic.passes += 1
         return self._fetch((search or self._prepare_search(order)).found)
 
-    def best_of_team(self, splits: list[Split]) -> list[Split]:
+    def best_of_team(self, found: Found) -> Found:
         """Return each node's best split over all workers, given the best among the features that this one searched."""
         if self.rows.share.team.size == 1:
-            return splits
-        everyones = self.rows.share.team.gather(splits)
-        return [
-            max(rivals, key=lambda split: (split.gain, -split.feature, split.rows))
-            for rivals in zip(*everyones, strict=True)
-        ]
+            return found
+        everyones, count = Found.joined(self.rows.share.team.gather(found)), len(found.splits)
+        rivals = everyones.splits.reshape(-1, count)
+        winners = np.lexsort((-rivals["rows"], rivals["feature"], -rivals["gain"]), axis=0)[0]
+        return everyones.take(winners * count + np.arange(count))
 
     def gains_of(self, gains: Buffer) -> np.ndarray:
         """Return the `gains` that `scan` recorded, as float32 [lines, features]. Only owned features' are valid."""
@@ -191,39 +184,37 @@ class Scanner:
         return functools.reduce(np.maximum, self.rows.share.with_other_rows.gather(own))
 
     def _prepare_search(self, order: ScanOrder) -> _Search:
-        table, best = put_together(self._device, order.search_table(), no_splits(len(order.searches)))
+        searches, allowed = order.searches, None
+        if choices := order.nodes.rules.choices:
+            searches = searches.copy()
+            used, searches["allowed_mask"] = np.unique(searches["allowed_mask"], return_inverse=True)
+            allowed = self._allowed_masks([choices[choice] for choice in used.tolist()])
+        table, best = put_together(self._device, searches, no_splits(len(searches)))
         launches = order.launches()
         most_left = min(max(rules.most_left_categories for _, rules in launches), self._most_categories)
-        categories = self._device.empty((len(order.searches), most_left), np.int32) if most_left else None
-        return _Search(table, launches, self._allowed_masks(order), BestSplits(best, categories))
+        categories = self._device.empty((len(searches), most_left), np.int32) if most_left else None
+        return _Search(table, launches, allowed, BestSplits(best, categories))
 
-    def _allowed_masks(self, order: ScanOrder) -> Buffer | None:
-        """Upload and return the masks of features that interaction constraints allow in `order`, or None if none."""
+    def _allowed_masks(self, choices: list[frozenset[int]]) -> Buffer:
+        """Upload and return a mask for each of `choices`, of the features in those sets of interaction constraints."""
         known, features_in = self._allowed, self._batch.constraints.features_in
         self._allowed = {
-            sets: known[sets] if sets in known else self.layout.mask_of(features_in(sets)) for sets in order.allowed
+            sets: known[sets] if sets in known else self.layout.mask_of(features_in(sets)) for sets in choices
         }
-        return self._device.put(np.stack(list(self._allowed.values()))) if self._allowed else None
+        return self._device.put(np.stack(list(self._allowed.values())))
 
-    def _fetch(self, found: BestSplits) -> list[Split]:
-        splits = [Split(*fields) for fields in self._device.get(found.splits).view(SPLIT).reshape(-1).tolist()]
-        for split in splits:
-            if split.kind == WRONG_SUMS:
-                raise Mismatch("a histogram does not add up to the totals of its node", split.feature)
-        if found.categories is not None:
-            for index, (split, bins) in enumerate(zip(splits, self._device.get(found.categories), strict=True)):
-                if split.is_on_many_categories:
-                    splits[index] = split._replace(categories=tuple(sorted(bins[: split.threshold].tolist())))
-                elif split.kind == ONE_CATEGORY:
-                    splits[index] = split._replace(categories=(split.threshold,))
-        return splits
+    def _fetch(self, found: BestSplits) -> Found:
+        splits = self._device.get(found.splits).view(SPLIT).reshape(-1)
+        if splits["kind"][worst := splits["kind"].argmax()] == WRONG_SUMS:
+            raise Mismatch("a histogram does not add up to the totals of its node", int(splits["feature"][worst]))
+        return Found(splits, None if found.categories is None else self._device.get(found.categories))
 
-    def _plan_routing(self, parents: Sequence[Node], node_count: int) -> tuple[list[RouteStep], bool]:
-        """Return the steps that apply the splits of `parents`, and whether the histograms' one page serves them too."""
-        pages = [request for _, own in self._pages for request in own]
-        if parents and len(pages) == 1 and not pages[0].sparse:
-            return [self._router.step(parents, self._batch.trees, node_count, self.bins.places, pages[0].groups)], True
-        return self._router.steps(parents, self._batch.trees, node_count), False
+    def _plan_routing(self, junctions: Junctions | None, node_count: int) -> tuple[list[RouteStep], bool]:
+        """Return the steps that apply `junctions`, and whether the histograms' one page serves them too."""
+        pages, shape = [request for _, own in self._pages for request in own], (len(self._batch.trees), node_count)
+        if junctions and len(pages) == 1 and not pages[0].sparse:
+            return [RouteStep(junctions, shape, self.rows.features, self.bins.places, pages[0].groups)], True
+        return self._router.steps(junctions, shape), False
 
     def _route(self, span: int, steps: list[RouteStep], pages: Iterator[BinPage]) -> tuple[Buffer, Buffer]:
         """Move a span's rows down the splits of `steps`, and return the span's "nodes" and "gradients" arrays."""
@@ -233,7 +224,3 @@ class Scanner:
             self._router.apply(steps, pages, nodes, state["nodes"].sums(span, trees))
             state["nodes"].save(span, trees)
         return nodes, state["gradients"].load(span, trees)
-
-
-def unused(numbers: range, used: set[int]) -> Iterator[int]:
-    return (number for number in numbers if number not in used)

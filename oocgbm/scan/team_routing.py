@@ -1,16 +1,12 @@
 """Applies splits where workers own features: each split's owner tells the others, in a bit a row, who goes right."""
 
-import itertools
-from collections.abc import Sequence
-
 import numpy as np
 
 from oocgbm.runtime.team import Team
-from oocgbm.scan.routing import Router, is_nested, split_features
+from oocgbm.scan.routing import Junctions, Router
 from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import RowArray
-from oocgbm.trees.nodes import Node
 from oocgbm_kernels import Device
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_storage import FeatureTable
@@ -22,26 +18,23 @@ class TeamRouter:
     def __init__(self, team: Team, device: Device, features: FeatureTable, plan: TablePlan, nodes: RowArray) -> None:
         self._team, self._device, self._features, self._plan, self._nodes = team, device, features, plan, nodes
 
-    def apply(self, bins: Bins, parents: Sequence[Node], trees: range, node_count: int) -> None:
-        nested = is_nested(parents)
-        for _, level in itertools.groupby(
-            sorted(parents, key=lambda node: node.depth), lambda node: nested and node.depth
-        ):
-            self._apply_level(bins, list(level), trees, node_count)
+    def apply(self, bins: Bins, junctions: Junctions, trees: range, node_count: int) -> None:
+        stages = junctions.table["stage"]
+        for stage in np.unique(stages).tolist():
+            self._apply_stage(bins, junctions.take(np.flatnonzero(stages == stage)), trees, node_count)
 
-    def _apply_level(self, bins: Bins, parents: list[Node], trees: range, node_count: int) -> None:
+    def _apply_stage(self, bins: Bins, junctions: Junctions, trees: range, node_count: int) -> None:
         device, spans = self._device, self._plan.spans
         # For each node, these say which node its rows would be in had they all gone left, and if it is a right child.
         on_left = np.tile(np.arange(node_count, dtype=np.int32), (len(trees), 1))
         is_right = np.zeros(on_left.shape, np.uint8)
-        for parent in parents:
-            line, (left, right) = parent.tree - trees.start, parent.children
-            on_left[line, [parent.number, right.number]], is_right[line, right.number] = left.number, 1
+        lines, parents, lefts = (junctions.table[name] for name in ("line", "number", "left_child"))
+        on_left[lines, parents], on_left[lines, lefts + 1], is_right[lines, lefts + 1] = lefts, lefts, 1
 
         goes_right = np.zeros((len(trees), -(-spans[-1].stop // 64)), np.int64)
         router = Router(device, self._features, bins)
-        own = list(itertools.compress(parents, bins.places.holds(split_features(parents))))
-        if steps := router.steps(own, trees, node_count):
+        own = junctions.take(np.flatnonzero(bins.places.holds(junctions.features)))
+        if steps := router.steps(own, (len(trees), node_count)):
             with bins.pages([step.request(span) for span in range(len(spans)) for step in steps]) as pages:
                 for span, rows in enumerate(spans):
                     nodes = self._nodes.load(span, trees)

@@ -149,7 +149,7 @@ class Job:
     """How many trees a round grows, over all its models."""
     leaves: int
     survey_slots: int
-    """The histograms needed to search a grown tree's nodes in one scan (`scan.finder.survey`), or 0 if never done."""
+    """The histograms needed to search a grown tree's nodes in one scan (`scan.survey`), or 0 if never done."""
     scans_rarely: bool
     """Whether trees grow on a working set, so that the store is scanned only to refresh that."""
     tree_share: float = 1

@@ -7,20 +7,30 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from oocgbm.trees.constraints import Constraints
 from oocgbm.trees.fixed_point import TreeScales
-from oocgbm.trees.node_rules import Constraints, NodeRules
 from oocgbm.trees.settings import TreeSettings
-from oocgbm_kernels.records import Bag
+from oocgbm_kernels.records import Bag, record
+from oocgbm_kernels.rules import rule_records
+
+# A TREE is what compiled code needs to know of one tree of a batch.
+TREE = record(
+    gradient_scale="f8",  # These two are `Scale.histogram`.
+    hessian_scale="f8",
+    leaves="i8",
+    deepest_parent="i8",  # The children of a deeper node are not searched, since they cannot be split.
+)
 
 
 class TreeSpec(NamedTuple):
-    """The settings, scales, features, bag of rows and node rules with which one tree is grown."""
+    """The settings, scales, features and bag of rows with which one tree is grown."""
 
     settings: TreeSettings
     scales: TreeScales
     features: np.ndarray
     bag: Bag
-    node_rules: NodeRules
+    number: int
+    """The tree's index in its model, which seeds the random draws of its nodes."""
 
 
 @dataclass(frozen=True)
@@ -37,16 +47,28 @@ class TreeBatch:
         return self.specs[self.trees.start : self.trees.stop]
 
     @cached_property
+    def table(self) -> np.ndarray:
+        """A TREE record for each tree of the batch."""
+        lines = [
+            (gradient.histogram, hessian.histogram, own.leaves, own.max_depth - 2 if own.max_depth > 0 else own.leaves)
+            for own, (gradient, hessian), *_ in self.own_specs
+        ]
+        return np.array(lines, TREE)
+
+    @cached_property
+    def rule_table(self) -> np.ndarray:
+        """Each tree's `SplitRules`, and then its rules for splits on many categories, as records [trees, 2]."""
+        rules = (spec.settings.rules for spec in self.own_specs)
+        return rule_records(*(one for own in rules for one in (own, own.for_many_categories()))).reshape(-1, 2)
+
+    @cached_property
     def has_mixed_rules(self) -> bool:
         return len({spec.settings.rules for spec in self.own_specs}) > 1
 
     @cached_property
-    def draws_by_node(self) -> bool:
-        return any(spec.settings.sampling.draws_by_node for spec in self.own_specs)
-
-    @cached_property
-    def histogram_scales(self) -> list[list[float]]:
-        return self.scale_table("histogram").tolist()
+    def needs_outputs(self) -> bool:
+        """Whether a search uses its node's value, as only path smoothing and monotone constraints do."""
+        return any(spec.settings.rules.path_smooth or spec.settings.rules.is_monotone for spec in self.own_specs)
 
     @cached_property
     def total_leaves(self) -> int:

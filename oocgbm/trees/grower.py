@@ -6,125 +6,138 @@ rivals, so a node that drops out of the replay never returns; and once the repla
 the tree that one-at-a-time growth gives. That takes about as many scans as the tree is deep.
 """
 
-import heapq
-from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from oocgbm.trees.batch import TreeBatch, TreeSpec
-from oocgbm.trees.nodes import GrownTree, Node, Split
+import numpy as np
+
+from oocgbm.trees.batch import TreeBatch
+from oocgbm.trees.nodes import Found, GrownTrees, Nodes
+from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.records import NO_FEATURE
-from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
 
 
 class SplitFinder(Protocol):
-    """Answers "what is the best split of each of these nodes?", wherever the rows and bins may be."""
+    """Answers "what is the best split of each of `nodes.newest`?", wherever the rows and bins may be."""
 
-    def search_roots(self, roots: Sequence[Node]) -> Sequence[Split]:
-        """Put every row in the roots, set each root's `totals`, and return each root's best split."""
+    def search_roots(self, nodes: Nodes) -> Found:
+        """Put every row in the roots, write the roots' sums into `nodes.searches`, and return their best splits."""
 
-    def search_children(self, parents: Sequence[Node]) -> Sequence[Split]:
-        """Send the parents' rows to their children, and return the best split of each left and right child in turn.
+    def search_children(self, nodes: Nodes, parents: np.ndarray) -> Found:
+        """Send the rows of `parents` to their children, and return the best split of each left and right child in turn.
 
-        A node that was searched before, and is not among `parents`, will never be a parent later.
+        The parents are among the nodes of the last search. The others of those will never be parents.
         """
 
 
-class _GrowingTree:
-    """One tree while it grows: the nodes whose best splits are known, from which `_replay` picks the tree's shape."""
-
-    def __init__(self, tree: int, spec: TreeSpec) -> None:
-        self._settings, self._rules = spec.settings, spec.settings.rules
-        self._scales, self._node_rules = spec.scales, spec.node_rules
-        self.root = Node(tree, 0, 0, limits=spec.node_rules.of_root)
-        self._nodes = [self.root]
-        self._splittable: list[Node] = []
-        # Only path smoothing and monotone constraints use a node's value in the search.
-        self._needs_outputs = bool(self._rules.path_smooth or self._rules.is_monotone)
-
-    def record(self, node: Node, split: Split) -> None:
-        node.split = split
-        if split.feature != NO_FEATURE:
-            self._splittable.append(node)
-        if node is self.root:
-            node.output = self._plain_output(*node.totals, 2 * EPSILON, self._rules)
-
-    def open_parents(self) -> list[Node]:
-        """Add children to the nodes newly split by `_replay`, if the children may split too. Return those nodes."""
-        deepest = self._settings.max_depth - 2 if self._settings.max_depth > 0 else self._settings.leaves
-        parents = [node for node in self._splittable if not node.children and node.depth <= deepest]
-        # While the tree has room for every known split and one more, a replay would take them all.
-        if parents and len(self._splittable) > (all_but_last := self._settings.leaves - 2):
-            taken = self._replay(all_but_last)
-            parents = [node for node in parents if node in taken]
-        return self._with_children(sorted(parents, key=lambda node: -node.split.gain))
-
-    def finish(self) -> GrownTree:
-        taken = self._replay(self._settings.leaves - 1)
-        unapplied = self._with_children([node for node in taken if not node.children])
-        leaves = [self.root]
-        for node, leaf in taken.items():
-            leaves[leaf], right = node.children
-            leaves.append(right)
-        return GrownTree(self._nodes, list(taken), leaves, unapplied)
-
-    def _replay(self, most_splits: int) -> dict[Node, int]:
-        """Take the splits found so far, highest gain first. Ties go to the lower feature, then leaf.
-
-        Returns the nodes that are split, in order, each with the number that it had as a leaf.
-        """
-        taken: dict[Node, int] = {}
-        open_leaves: list[tuple[float, int, int, Node]] = []
-        new_leaves: Iterable[tuple[int, Node]] = [(0, self.root)]
-        for last_leaf in range(1, most_splits + 1):
-            for leaf, node in new_leaves:
-                if (split := node.split).feature != NO_FEATURE:
-                    heapq.heappush(open_leaves, (-split.gain, split.feature, leaf, node))
-            if not open_leaves:
-                break
-            _, _, leaf, node = heapq.heappop(open_leaves)
-            taken[node] = leaf
-            new_leaves = ((leaf, node.children[0]), (last_leaf, node.children[1])) if node.children else ()
-        return taken
-
-    def _with_children(self, parents: list[Node]) -> list[Node]:
-        for parent in parents:
-            split, number, depth = parent.split, len(self._nodes), parent.depth + 1
-            left = (split.left_gradient, split.left_hessian)
-            right = (split.gradient - left[0], split.hessian - left[1])
-            outputs = (0.0, 0.0)
-            if self._needs_outputs:
-                outputs = (
-                    self._child_output(parent, *left, split.left_rows),
-                    self._child_output(parent, *right, split.rows - split.left_rows),
-                )
-            limits = self._node_rules.of_children(parent, outputs)
-            parent.children = (
-                Node(parent.tree, number, depth, outputs[0], left, limits[0]),
-                Node(parent.tree, number + 1, depth, outputs[1], right, limits[1]),
-            )
-            self._nodes += parent.children
-        return parents
-
-    def _child_output(self, parent: Node, gradient: int, hessian: int, rows: int) -> float:
-        output = self._plain_output(gradient, hessian, EPSILON, parent.split.rules_for_children(self._rules))
-        return parent.limits.clip(smoothed_output(output, rows, parent.output, self._rules))
-
-    def _plain_output(self, gradient: int, hessian: int, guard: float, rules: SplitRules) -> float:
-        gradient_scale, hessian_scale = self._scales.gradient.histogram, self._scales.hessian.histogram
-        return plain_output(gradient / gradient_scale, hessian / hessian_scale + guard, rules)
-
-
-def grow_trees(finder: SplitFinder, batch: TreeBatch) -> list[GrownTree]:
+def grow_trees(finder: SplitFinder, batch: TreeBatch) -> GrownTrees:
     """Grow the batch's trees side by side, so that they share each scan."""
-    growing = {tree: _GrowingTree(tree, batch.specs[tree]) for tree in batch.trees}
-    nodes = [tree.root for tree in growing.values()]
-    splits = finder.search_roots(nodes)
+    nodes, splittable = Nodes(batch), np.zeros(len(batch.trees), np.int64)
+    nodes.record(finder.search_roots(nodes))
     while True:
-        for node, split in zip(nodes, splits, strict=True):
-            growing[node.tree].record(node, split)
-        parents = [parent for tree in growing.values() for parent in tree.open_parents()]
-        if not parents:
+        parents = _choose_parents(nodes.links, nodes.splits, batch.table, splittable, nodes.newest.start, nodes.count)
+        if not len(parents):
             break
-        nodes = [child for parent in parents for child in parent.children]
-        splits = finder.search_children(parents)
-    return [tree.finish() for tree in growing.values()]
+        nodes.add_children(parents)
+        nodes.record(finder.search_children(nodes, parents))
+    inner = [_replay(nodes.links, nodes.splits, root, own.leaves - 1) for root, (own, *_) in enumerate(batch.own_specs)]
+    return finish_trees(nodes, inner)
+
+
+def finish_trees(nodes: Nodes, inner: list[np.ndarray]) -> GrownTrees:
+    """Return the trees in which the `inner` nodes are split, in that order. Those without children get them here."""
+    every = np.concatenate(inner)
+    unapplied = every[nodes.links["left"][every] == 0]
+    nodes.add_children(unapplied, are_searched=False)
+    leaves = [_number_leaves(nodes.links, root, own) for root, own in enumerate(inner)]
+    node_leaves = np.zeros((len(inner), nodes.widest), np.int32)
+    _find_leaves(nodes.links, nodes.count, node_leaves)
+    return GrownTrees(nodes, inner, leaves, unapplied, node_leaves)
+
+
+@compiled
+def _choose_parents(
+    links: np.ndarray, splits: np.ndarray, trees: np.ndarray, splittable: np.ndarray, first: int, stop: int
+) -> np.ndarray:
+    """Return those of the newly searched nodes [first, stop) whose children are worth searching.
+
+    The nodes are in the order of their trees. `splittable` counts each tree's nodes with a split, and is updated.
+    """
+    is_chosen, line = np.zeros(stop - first, np.bool_), np.int64(-1)
+    for node in range(first, stop):
+        splittable[links[node].line] += splits[node].feature != NO_FEATURE
+    for node in range(first, stop):
+        tree = trees[links[node].line]
+        if splits[node].feature == NO_FEATURE or links[node].depth > tree.deepest_parent:
+            continue
+        # While the tree has room for every known split and one more, a replay would take them all.
+        if splittable[links[node].line] <= tree.leaves - 2:
+            is_chosen[node - first] = True
+        elif line != links[node].line:
+            line = np.int64(links[node].line)
+            for taken in _replay(links, splits, line, tree.leaves - 2):
+                if taken >= first:
+                    is_chosen[taken - first] = True
+    parents, count = np.empty(stop - first, np.int64), 0
+    for node in range(first, stop):
+        parents[count], count = node, count + is_chosen[node - first]
+    return parents[:count]
+
+
+@inlined
+def _precedes(splits: np.ndarray, node_of_leaf: np.ndarray, leaf: int, other_leaf: int) -> bool:
+    """Return whether one leaf is split before another: by the higher gain, then the lower feature, then leaf."""
+    one, other = splits[node_of_leaf[leaf]], splits[node_of_leaf[other_leaf]]
+    if one.gain != other.gain:
+        return one.gain > other.gain
+    return one.feature < other.feature if one.feature != other.feature else leaf < other_leaf
+
+
+@compiled
+def _replay(links: np.ndarray, splits: np.ndarray, root: int, most_splits: int) -> np.ndarray:
+    """Return the nodes below `root` that best-first growth splits, in order, going by the splits found so far."""
+    most_splits = min(most_splits, len(links))
+    taken, node_of_leaf = np.empty(most_splits, np.int64), np.empty(most_splits + 1, np.int64)
+    heap, waiting = np.zeros(most_splits + 1, np.int64), int(splits[root].feature != NO_FEATURE)
+    node_of_leaf[0], count = root, 0
+    while waiting and count < most_splits:
+        # The best leaf leaves the top of the heap, and the last one sinks from there.
+        best, waiting, place = heap[0], waiting - 1, 0
+        while 2 * place + 1 < waiting:
+            below = 2 * place + 1
+            below += below + 1 < waiting and _precedes(splits, node_of_leaf, heap[below + 1], heap[below])
+            if _precedes(splits, node_of_leaf, heap[waiting], heap[below]):
+                break
+            heap[place], place = heap[below], below
+        heap[place], taken[count], count = heap[waiting], node_of_leaf[best], count + 1
+
+        left = links[node_of_leaf[best]].left
+        for side in range(2 if left else 0):
+            leaf = count if side else best
+            node_of_leaf[leaf] = left + side
+            if splits[left + side].feature != NO_FEATURE:
+                place, waiting = waiting, waiting + 1
+                while place and _precedes(splits, node_of_leaf, leaf, heap[(place - 1) // 2]):
+                    heap[place], place = heap[(place - 1) // 2], (place - 1) // 2
+                heap[place] = leaf
+    return taken[:count]
+
+
+@compiled
+def _number_leaves(links: np.ndarray, root: int, inner: np.ndarray) -> np.ndarray:
+    """Set the `place` of a tree's nodes, and return its leaves. A left child keeps its parent's number as a leaf."""
+    leaves = np.empty(len(inner) + 1, np.int64)
+    leaves[0], links[root].place = root, ~0
+    for index, node in enumerate(inner):
+        leaf, left = ~links[node].place, links[node].left
+        links[node].place, links[left].place, links[left + 1].place = index, ~leaf, ~(index + 1)
+        leaves[leaf], leaves[index + 1] = left, left + 1
+    return leaves
+
+
+@compiled
+def _find_leaves(links: np.ndarray, count: int, node_leaves: np.ndarray) -> None:
+    """Fill `GrownTrees.node_leaves`. A node below a leaf gets that leaf's `place`."""
+    for link in links[:count]:
+        if link.parent >= 0 and links[link.parent].place < 0:
+            link.place = links[link.parent].place
+        node_leaves[link.line, link.number] = max(~link.place, 0)

@@ -1,105 +1,84 @@
-"""The limits on one node's split: monotone and interaction constraints, and its random features and thresholds.
+"""The limits on nodes' splits: interaction constraints, the monotone penalty, and random features and thresholds.
 
-These limits follow from the path to the node, so the order in which nodes are searched changes nothing.
+These limits follow from the path to a node, so the order in which nodes are searched changes nothing.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 
-from oocgbm.errors import ParameterError
-from oocgbm.params import Params
-from oocgbm.trees.nodes import Limits, Node
-from oocgbm.trees.sampling import feature_limit
-from oocgbm.trees.settings import TreeSettings
+from oocgbm.trees.batch import TreeBatch, TreeSpec
+from oocgbm.trees.sampling import feature_limits
 from oocgbm_kernels.rules import EPSILON
-from oocgbm_storage import FeatureTable
 
 ANY_HASH = 2**64 - 1
 
 
-class Constraints:
-    """The monotone and interaction constraints of a run. They cannot change during it."""
-
-    def __init__(self, directions: np.ndarray, interaction_sets: Sequence[np.ndarray] = ()) -> None:
-        """`directions` is each feature's monotone constraint (-1, 0 or 1). A branch keeps to one interaction set."""
-        self.directions, self.is_monotone = directions, bool(directions.any())
-        self._sets = interaction_sets
-        self._sets_of: dict[int, frozenset[int]] = {}
-        self.every_set = frozenset(range(len(self._sets))) if self._sets else None
-
-    @classmethod
-    def from_params(cls, params: Params, features: FeatureTable) -> Self:
-        """Read the constraints from `params`. Raises `ParameterError` if they do not fit the features."""
-        given = params.monotone_constraints
-        if any(given) and len(given) != len(features):
-            raise ParameterError(f"monotone_constraints has {len(given)} entries for {len(features)} features")
-        directions = np.array(given, np.int8) if any(given) else np.zeros(len(features), np.int8)
-        for feature in np.flatnonzero(features.categorical & (directions != 0))[:1].tolist():
-            name = features.names[feature]
-            raise ParameterError(
-                f"monotone_constraints: feature {feature} ({name!r}) is categorical, so it has no order"
-            )
-        sets = [np.unique(members) for members in params.interaction_constraints]
-        if sets and (highest := max(int(members[-1]) for members in sets)) >= len(features):
-            raise ParameterError(
-                f"interaction_constraints names feature {highest}, but the features are 0 to {len(features) - 1}"
-            )
-        return cls(directions, sets)
-
-    def sets_with(self, feature: int) -> frozenset[int]:
-        if feature not in self._sets_of:
-            self._sets_of[feature] = frozenset(index for index, members in enumerate(self._sets) if feature in members)
-        return self._sets_of[feature]
-
-    def features_in(self, sets: frozenset[int]) -> np.ndarray:
-        """Return the features in the interaction sets numbered `sets`. A feature in several of them is repeated."""
-        return np.concatenate([self._sets[index] for index in sets])
-
-
 class NodeRules:
-    """Constraints and random draws for the nodes of one tree."""
+    """Writes the limits of a batch's new nodes into their NODE_SEARCH records. `links` are their LINK records."""
 
-    def __init__(self, settings: TreeSettings, constraints: Constraints, tree_number: int) -> None:
-        """`tree_number` is the tree's index in its model, which seeds the random draws of its nodes."""
-        self._sampling, self._penalty, self.constraints = settings.sampling, settings.monotone_penalty, constraints
-        self.of_root = Limits(sets=constraints.every_set, path=(tree_number,) if self._sampling.draws_by_node else ())
+    def __init__(self, batch: TreeBatch, draws: bool) -> None:
+        self._specs, self._constraints = batch.own_specs, batch.constraints
+        self._draws = draws and any(spec.settings.sampling.draws_by_node for spec in self._specs)
+        self._is_penalised = batch.constraints.is_monotone and any(
+            spec.settings.monotone_penalty for spec in self._specs
+        )
+        every_set = batch.constraints.every_set
+        self.choices = [every_set] if every_set else []
+        """By a node's `allowed_mask`, the sets of `interaction_constraints` that hold every feature split on above."""
+        self._choice_numbers = dict.fromkeys(self.choices, 0)
+        self.is_needed = self._draws or self._is_penalised or bool(every_set)
 
-    def of_children(self, parent: Node, outputs: Sequence[float]) -> list[Limits]:
-        """Return the children's `Limits`. A monotone split bounds each by the mean of `outputs`, their two values."""
-        limits, feature = parent.limits, parent.split.feature
-        if limits.sets is not None:
-            limits = limits._replace(sets=limits.sets & self.constraints.sets_with(feature))
-        sides = [limits._replace(path=(*limits.path, side)) for side in (0, 1)] if limits.path else [limits, limits]
-        if self.constraints.is_monotone and (direction := self.constraints.directions[feature]):
-            low, middle = int(direction < 0), (outputs[0] + outputs[1]) / 2
-            sides[low], sides[1 - low] = sides[low]._replace(upper=middle), sides[1 - low]._replace(lower=middle)
-        return sides
+    def of_roots(self, searches: np.ndarray, links: np.ndarray) -> None:
+        if self.choices:
+            searches["allowed_mask"] = 0
+        if self._draws:
+            keys = [spec.settings.sampling.root_keys(spec.number) for spec in self._specs]
+            searches["feature_key"], links["threshold_seed"] = np.array(keys, np.uint64).T
+        self._penalise_and_draw(searches, links)
 
-    def draws_of(self, limits: Limits, features: np.ndarray) -> tuple[int, int, int]:
-        """Return the random draws of the node with `limits`, as (feature key, feature limit, threshold key).
+    def of_children(self, searches: np.ndarray, links: np.ndarray, split_features: np.ndarray) -> None:
+        """The nodes are pairs of siblings, all of one depth. They start with their parents' limits."""
+        if self.choices:
+            steps = list(zip(searches["allowed_mask"][::2].tolist(), split_features.tolist(), strict=True))
+            narrowed = {step: self._narrowed(*step) for step in set(steps)}
+            searches["allowed_mask"] = np.repeat(list(map(narrowed.__getitem__, steps)), 2)
+        self._penalise_and_draw(searches, links)
 
-        The node may use those of its tree's `features` whose hash under the feature key is at most the limit. The
-        threshold key picks the thresholds of `extra_trees`, and is 0 without that.
-        """
-        if not limits.path:
-            return 0, ANY_HASH, 0
-        sampling, limit = self._sampling, ANY_HASH
-        feature_key, threshold_key = sampling.node_keys(limits.path)
-        count = max(int(len(features) * sampling.feature_fraction_bynode + 0.5), 1)
-        if count < len(features) and limits.sets is not None:
-            features = features[np.isin(features, self.constraints.features_in(limits.sets), kind="table")]
-        if count < len(features):
-            limit = feature_limit(feature_key, features, count)
-        return feature_key, limit, threshold_key | 1 if sampling.extra_trees else 0
+    def _narrowed(self, choice: int, feature: int) -> int:
+        sets = self.choices[choice] & self._constraints.sets_with(feature)
+        if sets not in self._choice_numbers:
+            self._choice_numbers[sets] = len(self.choices)
+            self.choices.append(sets)
+        return self._choice_numbers[sets]
 
-    def monotone_factor(self, depth: int) -> float:
-        """Return the share of its gain that `monotone_penalty` leaves to a monotone feature at this depth."""
-        penalty = self._penalty
-        if penalty == 0:
-            return 1.0
-        if penalty >= depth + 1:
-            return EPSILON
-        return 1 - (math.ldexp(penalty, -depth) if penalty <= 1 else 2 ** (penalty - 1 - depth)) + EPSILON
+    def _penalise_and_draw(self, searches: np.ndarray, links: np.ndarray) -> None:
+        lines = links["line"]
+        if self._is_penalised:
+            factors = [_monotone_factor(spec.settings.monotone_penalty, int(links["depth"][0])) for spec in self._specs]
+            searches["monotone_factor"] = np.take(factors, lines)
+        if self._draws:
+            draws_thresholds = np.take([spec.settings.sampling.extra_trees for spec in self._specs], lines)
+            searches["threshold_key"] = (links["threshold_seed"] | np.uint64(1)) * draws_thresholds
+            choices = searches["allowed_mask"]
+            for line, choice in set(zip(lines.tolist(), choices.tolist(), strict=True)):
+                alike = (lines == line) & (choices == choice)
+                limits = self._feature_limits(self._specs[line], choice, searches["feature_key"][alike])
+                searches["feature_limit"][alike] = limits
+
+    def _feature_limits(self, spec: TreeSpec, choice: int, keys: np.ndarray) -> np.ndarray | int:
+        """Return the highest hash, under each of `keys`, of the features that `feature_fraction_bynode` draws."""
+        features = spec.features
+        count = max(int(len(features) * spec.settings.sampling.feature_fraction_bynode + 0.5), 1)
+        if count < len(features) and choice >= 0:
+            features = features[np.isin(features, self._constraints.features_in(self.choices[choice]), kind="table")]
+        return feature_limits(keys, features, count) if count < len(features) else ANY_HASH
+
+
+def _monotone_factor(penalty: float, depth: int) -> float:
+    """Return the share of its gain that `monotone_penalty` leaves to a monotone feature at this depth."""
+    if penalty == 0:
+        return 1.0
+    if penalty >= depth + 1:
+        return EPSILON
+    return 1 - (math.ldexp(penalty, -depth) if penalty <= 1 else 2 ** (penalty - 1 - depth)) + EPSILON

@@ -1,7 +1,6 @@
 """Bagging and feature sampling. A draw follows from the seed and the round, tree or row, never from earlier draws."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -72,9 +71,12 @@ class Sampling:
     def working_rows_key(self, round_index: int) -> int:
         return _key(self.bagging_seed, _WORKING_ROWS, round_index)
 
-    def node_keys(self, path: Sequence[int]) -> tuple[int, int]:
-        """Return the random keys for a node's features and for its thresholds. `path` is the node's `Limits.path`."""
-        return _key(self.feature_fraction_seed, _NODE_FEATURES, *path), _key(self.extra_seed, _THRESHOLDS, *path)
+    def root_keys(self, tree: int) -> tuple[int, int]:
+        """Return the random keys for the features and the thresholds of the root of a model's tree number `tree`.
+
+        A child's keys are the hashes of 0 (left) or 1 under its parent's.
+        """
+        return _key(self.feature_fraction_seed, _NODE_FEATURES, tree), _key(self.extra_seed, _THRESHOLDS, tree)
 
     def features_of_tree(self, candidates: np.ndarray, tree_number: int) -> np.ndarray:
         """Return the `feature_fraction` of `candidates` that LightGBM would draw for a model's tree `tree_number`."""
@@ -87,32 +89,37 @@ class Sampling:
         return candidates[draw(state_after(self.feature_fraction_seed, (tree_number + 1) * steps), total, count)]
 
 
-def feature_limit(key: int, features: np.ndarray, count: int) -> int:
-    """Return the `count`-th lowest hash of `features` under `key`. A node may use the features up to that hash.
+def feature_limits(keys: np.ndarray, features: np.ndarray, count: int) -> np.ndarray | int:
+    """Return the `count`-th lowest hash of `features` under each key. A node may use the features up to that hash.
 
     For a large `count` it is an estimate, which admits `count` features give or take about 3%.
     """
     if count >= _LEAST_ROUGH_COUNT:
         return (count << 64) // len(features)
-    hashes, lower = _hashes_around(np.uint64(key), features, count)
-    return int(np.sort(hashes)[count - 1 - lower])
+    return _ranked_hashes(keys, features, count)
 
 
 @compiled
-def _hashes_around(key: np.uint64, features: np.ndarray, count: int) -> tuple[np.ndarray, int]:
-    """Hash `features`. Return the hashes with the same top byte as the `count`-th lowest, and how many are lower."""
-    sizes, shift = np.zeros(256, np.int64), np.uint64(56)
-    for feature in features:
-        sizes[hash_row(key, feature) >> shift] += 1
-    top, lower = np.int64(0), np.int64(0)
-    while lower + sizes[top] < count:
-        lower, top = lower + sizes[top], top + 1
-    hashes, found = np.empty(sizes[top], np.uint64), 0
-    for feature in features:
-        value = hash_row(key, feature)
-        if value >> shift == top:
-            hashes[found], found = value, found + 1
-    return hashes, int(lower)
+def _ranked_hashes(keys: np.ndarray, features: np.ndarray, count: int) -> np.ndarray:
+    """Return the `count`-th lowest hash of `features` under each key, by narrowing the rivals down a byte at a time."""
+    ranked, hashes, sizes = np.empty_like(keys), np.empty(len(features), np.uint64), np.empty(256, np.int64)
+    for index, key in enumerate(keys):
+        for place, feature in enumerate(features):
+            hashes[place] = hash_row(key, feature)
+        rivals, rank, shift = len(features), count, 56
+        while rivals > 1:
+            sizes[:] = 0
+            for place in range(rivals):
+                sizes[np.int64(hashes[place]) >> shift & 255] += 1
+            byte = kept = 0
+            while sizes[byte] < rank:
+                rank, byte = rank - sizes[byte], byte + 1
+            for place in range(rivals):
+                if np.int64(hashes[place]) >> shift & 255 == byte:
+                    hashes[kept], kept = hashes[place], kept + 1
+            rivals, shift = kept, shift - 8
+        ranked[index] = hashes[0]
+    return ranked
 
 
 @compiled

@@ -149,7 +149,7 @@ def test_a_dask_array_is_binned_and_trained_on_the_workers(client):
 
 def test_a_workers_error_is_the_message_of_one_machine(client, tmp_path):
     oocgbm.build_store(mixed_table(900, 6, seed=3), tmp_path / "store", QUIET | {"chunk_rows": 128})
-    chunk = sorted(tmp_path.glob("store/bins-*/c/0/5"))[0]
+    chunk = max(tmp_path.glob("store/bins-*/c/0/5"), key=lambda path: path.stat().st_size)
     chunk.write_bytes(chunk.read_bytes()[::-1])
     messages = []
     for used in (None, client):

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from oocgbm.scan.finder import Question, ScanningFinder, survey
+from oocgbm.scan.finder import ScanningFinder
+from oocgbm.scan.survey import Questions, survey
 from oocgbm.trees.grower import grow_trees
-from oocgbm.trees.nodes import Node
+from oocgbm.trees.nodes import Nodes
 from oocgbm_kernels.records import LANES, NO_FEATURE
 from tiny_engine import nodes_of_rows, scanner_and_batch
 
@@ -17,14 +18,13 @@ LEFT_GAIN, RIGHT_GAIN = 2**2 / 2 + 6**2 / 2 - 8**2 / 4, 20**2 / 2 + 28**2 / 2 - 
 
 def root_split(columns, labels, **settings):
     with scanner_and_batch(columns, labels, **settings) as (scanner, batch):
-        root = Node(0, 0, 0, limits=batch.specs[0].node_rules.of_root)
-        (split,) = ScanningFinder(scanner, batch).search_roots([root])
-    return root, split, batch.specs[0].scales
+        (split,) = ScanningFinder(scanner, batch).search_roots(nodes := Nodes(batch)).splits.view(np.recarray)
+    return nodes.searches[0], split, batch.specs[0].scales
 
 
 def test_the_root_gets_its_totals_and_its_best_split(device_type):
     root, split, (gradient, hessian) = root_split(COLUMNS, LABELS, device_type=device_type)
-    assert root.totals == (-56 * gradient.histogram, 8 * hessian.histogram)
+    assert (root["gradient"], root["hessian"]) == (-56 * gradient.histogram, 8 * hessian.histogram)
     assert (split.left_gradient, split.left_hessian) == (-8 * gradient.histogram, 4 * hessian.histogram)
     assert (split.feature, split.threshold, split.left_rows, split.rows) == (0, 0, 4, 8)
     assert split.gain == pytest.approx(ROOT_GAIN) == 200
@@ -57,22 +57,19 @@ def test_missing_values_go_to_the_side_that_they_resemble(device_type, label_of_
 def test_children_get_the_same_splits_with_or_without_subtraction(device_type, subtracts, slots, scans):
     with scanner_and_batch(COLUMNS, LABELS, device_type=device_type, num_leaves=4, max_depth=2) as (scanner, batch):
         scanner.holds_whole_histograms, scanner.slots = subtracts, slots
-        (tree,) = grow_trees(ScanningFinder(scanner, batch), batch)
+        grown = grow_trees(ScanningFinder(scanner, batch), batch)
         assert nodes_of_rows(scanner) == [1, 1, 1, 1, 2, 2, 2, 2]
         assert scanner._traffic.passes == scans
-    found = [(node.number, node.split.feature, node.split.rows, node.split.gain) for node in tree.splits]
+    found = [(node, *grown.nodes.splits[["feature", "rows", "gain"]][node]) for node in grown.inner[0]]
     expected = [(0, 0, 8, ROOT_GAIN), (2, 2, 4, RIGHT_GAIN), (1, 1, 4, LEFT_GAIN)]
     assert found == list(map(pytest.approx, expected))
 
 
 def test_a_survey_searches_a_parent_and_its_children_in_one_scan_and_notes_each_features_best_gain(device_type):
     with scanner_and_batch(COLUMNS, LABELS, device_type=device_type, num_leaves=3) as (scanner, batch):
-        (tree,) = grow_trees(ScanningFinder(scanner, batch), batch)
-        (root, left, right), scans = tree.nodes[:3], scanner._traffic.passes
+        nodes, scans = grow_trees(ScanningFinder(scanner, batch), batch).nodes, scanner._traffic.passes
         gains = scanner.rows.device.zeros((1, scanner.layout.bands * LANES), np.float32)
-        splits = survey(
-            scanner, batch, [tree], [Question(root, 0, 1), Question(left, 1, 2), Question(right, 1, 3)], gains
-        )
+        splits = survey(scanner, nodes, Questions(*np.array([[0, 1, 2], [0, 1, 1], [1, 2, 3]])), gains)
         assert scanner._traffic.passes == scans + 1
         assert scanner.gains_of(gains).tolist() == [[ROOT_GAIN, LEFT_GAIN, RIGHT_GAIN]]
-    assert [splits[node].feature for node in (root, left, right)] == [0, 1, 2]
+    assert splits["feature"].tolist() == [0, 1, 2]

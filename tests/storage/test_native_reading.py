@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from oocgbm_storage import Store, native_reading
-from store_samples import Sample, break_reads, read_chunks
+from oocgbm_storage.files import OpenFile
+from store_samples import Sample, read_chunks
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,7 @@ def test_a_sound_store_is_read_without_python_and_no_file_stays_open(tmp_path, m
     store = sample.write(tmp_path / "störe", chunk_rows=256, chunk_features=3)
     sample.assert_stored_in(store)
     expected, files = read_chunks(store), psutil.Process().num_fds()
-    break_reads(monkeypatch, "EACCES", lambda number: True)
+    monkeypatch.setattr(OpenFile, "_read_some", lambda *_: pytest.fail("Python has read a file"))
     assert read_chunks(store) == expected
     assert psutil.Process().num_fds() <= files
 

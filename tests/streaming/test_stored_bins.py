@@ -106,7 +106,7 @@ def test_a_load_holds_a_limited_number_of_chunks(device, tmp_path, place):
         paging.assert_pages(bins)
 
 
-@pytest.mark.parametrize("room", [20_000, 10**7], ids=["some", "all"])
+@pytest.mark.parametrize("room", [200_000, 10**7], ids=["some", "all"])
 @pytest.mark.parametrize("place", ["host", "mixed"])
 def test_loads_that_are_remembered_are_planned_once_and_serve_later_scans(mixed, monkeypatch, place, room):
     loads, counts, create = [], [], Load.__init__
@@ -116,7 +116,7 @@ def test_loads_that_are_remembered_are_planned_once_and_serve_later_scans(mixed,
             loads.clear()
             mixed.assert_pages(bins, mixed.scan(bins, spans))
             counts.append(len(loads))
-    assert 0 < counts[1] < counts[0] if room < 10**7 else counts[0] > counts[1] == counts[2] == 0
+    assert 0 < counts[1] < counts[0] if room < 10**7 else counts[0] > counts[1] == counts[2] == 0, counts
 
 
 def test_direct_reads_give_the_same_pages(mixed):

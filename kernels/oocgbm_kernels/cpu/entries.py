@@ -64,7 +64,7 @@ def _describe_rows(
 @inlined
 def _add_wanted(
     entries: np.ndarray,
-    bits: u64,
+    bits: np.uint64,
     first_number: int,
     first_cells: np.ndarray,
     end_cell: int,

@@ -8,9 +8,7 @@ import numpy as np
 from oocgbm_kernels.cpu.partition import hash_row
 from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.records import LANES
-from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
-
-_plain_output, _smoothed_output = compiled(plain_output), compiled(smoothed_output)
+from oocgbm_kernels.rules import EPSILON, SplitRules
 
 Side = tuple[float, float, int]
 """The sum of gradients, the sum of hessians and the row count of a node or of one side of a split, unscaled."""
@@ -30,7 +28,7 @@ class NodeSums(NamedTuple):
 def node_sums(search: Any, bucket_rows: np.ndarray, rules: SplitRules) -> NodeSums:
     rows = search.parent_rows - bucket_rows[search.bucket] if search.sibling_slot >= 0 else bucket_rows[search.bucket]
     gradient, hessian = search.gradient * search.gradient_unit, search.hessian * search.hessian_unit + 2.0 * EPSILON
-    output = _plain_output(gradient, hessian, rules) if search.is_root else search.output
+    output = plain_output(gradient, hessian, rules) if search.is_root else search.output
     return NodeSums(gradient, hessian, rows / hessian * search.hessian_unit, output, rows)
 
 
@@ -52,8 +50,29 @@ def gain_at(gradient: float, hessian: float, output: float, rules: SplitRules) -
 
 
 @compiled
-def _output_of(side: Side, parent_output: float, rules: SplitRules) -> float:
-    return _smoothed_output(_plain_output(side[0], side[1], rules), side[2], parent_output, rules)
+def plain_output(gradient: float, hessian: float, rules: SplitRules) -> float:
+    """Returns the value of a leaf from its sums of gradients and hessians, without smoothing (as for a root)."""
+    output = -_shrink(gradient, rules) / (hessian + rules.lambda_l2)
+    if rules.max_delta_step > 0.0 and abs(output) > rules.max_delta_step:
+        return math.copysign(rules.max_delta_step, output)
+    return output
+
+
+@compiled
+def smoothed_output(side: Side, parent_output: float, rules: SplitRules) -> float:
+    """Returns the value of a leaf. With `path_smooth`, the fewer its rows, the nearer it is to its parent's value."""
+    output = plain_output(side[0], side[1], rules)
+    if rules.path_smooth <= 0.0:
+        return output
+    trust = side[2] / rules.path_smooth
+    return output * trust / (trust + 1.0) + parent_output / (trust + 1.0)
+
+
+@inlined
+def clipped(output: float, search: Any) -> float:
+    """Returns `output` within the bounds that monotone constraints set in the NODE_SEARCH `search`."""
+    raised = search.lower if search.lower > output else output
+    return search.upper if search.upper < raised else raised
 
 
 @inlined
@@ -63,7 +82,7 @@ def leaf_gain(side: Side, parent_output: float, rules: SplitRules) -> float:
     if rules.max_delta_step <= 0.0 and rules.path_smooth <= 0.0:
         shrunk = _shrink(gradient, rules)
         return shrunk * shrunk / (hessian + rules.lambda_l2)
-    return gain_at(gradient, hessian, _output_of(side, parent_output, rules), rules)
+    return gain_at(gradient, hessian, smoothed_output(side, parent_output, rules), rules)
 
 
 @inlined
@@ -74,8 +93,8 @@ def split_gain(one: Side, other: Side, direction: int, parent_output: float, sea
     """
     if not rules.is_monotone:
         return leaf_gain(one, parent_output, rules) + leaf_gain(other, parent_output, rules)
-    one_output = min(max(_output_of(one, parent_output, rules), search.lower), search.upper)
-    other_output = min(max(_output_of(other, parent_output, rules), search.lower), search.upper)
+    one_output = clipped(smoothed_output(one, parent_output, rules), search)
+    other_output = clipped(smoothed_output(other, parent_output, rules), search)
     if direction * (one_output - other_output) > 0.0:
         return -math.inf
     return gain_at(one[0], one[1], one_output, rules) + gain_at(other[0], other[1], other_output, rules)

@@ -159,8 +159,8 @@ class CpuKernels:
         node_sums += sum(self._over_rows(nodes, partial(partition.route_rows, page.strips, *routes, nodes)))
 
     def add_trees(self, page: Page, trees: TreeTables, scores: Buffer, first_row: int, score_sums: Buffer) -> None:
-        routes, roots, node_values = trees
-        work = partial(partition.add_trees, page.strips, *routes, roots, node_values, scores, first_row)
+        (table, sets), roots, node_values = trees
+        work = partial(partition.add_trees, page.strips, table.reshape(-1), sets, roots, node_values, scores, first_row)
         score_sums += sum(run_ranges(self._threads, page.rows, 8 * roots.size, work))
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:

@@ -33,7 +33,7 @@ from oocgbm_kernels.records import (
     Weighing,
     empty_key_buckets,
 )
-from oocgbm_kernels.rules import SplitRules
+from oocgbm_kernels.rules import rule_records
 
 i32, i64 = np.int32, np.int64
 
@@ -61,8 +61,6 @@ _LEAF_TOTAL_BYTES = 20
 _PLAIN_SHARED_BYTES = 48 * 1024
 _BLOCK_SUM_BYTES = 8 * _WARP
 
-_RULES = np.dtype([(name, "i8" if kind is int else "f8") for name, kind in SplitRules.__annotations__.items()])
-
 
 def histogram_shared_bytes(columns: int) -> int:
     """Returns the shared memory that the histogram kernel needs to sum `columns` bytes of a group at a time."""
@@ -76,11 +74,6 @@ def _ceil_divide(count: int, size: int) -> int:
 def _columns(inputs: RowInputs) -> tuple[Buffer, ...]:
     """Returns (scores, step, labels, weights) for a kernel. The step is 0 if all rows share one score, or else 1."""
     return inputs.scores, i32(inputs.scores.shape[1] > 1), inputs.labels, inputs.weights
-
-
-@functools.lru_cache(16)
-def _rules_record(rules: SplitRules) -> np.ndarray:
-    return np.array([tuple(rules)], _RULES)
 
 
 def _numbering(row_numbers: Buffer | int) -> tuple[np.int64, Buffer | None]:
@@ -244,7 +237,7 @@ class CudaKernels:
         inputs = (
             *(layout.lanes, layout.band_cells, i32(panel.bands.start), i32(panel.bands.stop)),
             *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
-            *(searches.table, searches.bucket_rows, _rules_record(searches.rules)),
+            *(searches.table, searches.bucket_rows, rule_records(searches.rules)),
         )
         masks = (searches.splittable, searches.allowed, i64(searches.splittable.shape[1]))
 
