@@ -3,18 +3,35 @@
 Entries may have been damaged in memory before a checksum says so. So no entry is trusted to point into a buffer.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from oocgbm_kernels.cpu.memory import add_pair_to_cell, array_at, load_uint32
+from oocgbm_kernels.cpu.memory import address_of, array_at, load_uint8, load_uint32, load_uint64, lowest_bit, prefetch
 from oocgbm_kernels.cpu.partition import to_fixed_point
 from oocgbm_kernels.cpu.threads import compiled, inlined
-from oocgbm_kernels.records import CELL_BYTES, ENTRY_ROW_BITS
+from oocgbm_kernels.records import CELL_BYTES, ENTRY_BYTES, ENTRY_ROW_BITS
 
 _BLOCK_ROWS = 1 << ENTRY_ROW_BITS
-_ENTRIES_AT_ONCE = 2048
+_WORD_BITS = 64
+_ROW_BYTES, _PENDING_BYTES, _MOST_PENDING = 12, 16, 128
 _FEATURE_RANGES = 4096
 
 u32, u64 = np.uint32, np.uint64
+
+
+class _Target(NamedTuple):
+    """Where one thread adds entries. It holds addresses, since counting references to arrays would slow each chunk."""
+
+    first_feature: int
+    features: int
+    first_cells: int
+    """The address of the int64 first cell of each of those features."""
+    end_cell: int
+    histograms: int
+    """The address of the int64 address of each bucket's histogram."""
+    rows: int
+    pending: int
 
 
 @compiled
@@ -62,25 +79,66 @@ def _describe_rows(
 
 
 @inlined
-def _add_wanted(
-    entries: np.ndarray,
-    bits: np.uint64,
-    first_number: int,
-    first_cells: np.ndarray,
-    end_cell: int,
-    rows: np.ndarray,
-    shift: int,
-    addresses: np.ndarray,
-) -> None:
-    """Adds `entries`, whose rows are all wanted. `first_cells` starts with their chunk's feature `first_number`."""
-    bin_mask, table = (u64(1) << bits) - u64(1), np.int64(rows.ctypes.data)
-    for index in range(len(entries)):
-        key = u64(entries[index]) >> bits
-        number, row = u64(np.int64(key >> u64(ENTRY_ROW_BITS)) - first_number), key & u64(_BLOCK_ROWS - 1)
-        if number < u64(len(first_cells)) and first_cells[number] >= 0:
-            cell, record = first_cells[number] + np.int64(u64(entries[index]) & bin_mask), table + 12 * np.int64(row)
-            if cell < end_cell:
-                add_pair_to_cell(addresses[u64(load_uint32(record + 8))] + cell * CELL_BYTES, record, shift)
+def _flag_wanted(entries: int, count: int, bits: np.uint64, is_wanted: int) -> int:
+    """Returns a bit for each of `count` entries at the address `entries`, set if the entry's row `is_wanted`."""
+    flags = 0
+    for index in range(count):
+        row = u64(load_uint32(entries + index * ENTRY_BYTES)) >> bits & u64(_BLOCK_ROWS - 1)
+        flags |= load_uint8(is_wanted + np.int64(row)) << index
+    return flags
+
+
+@inlined
+def _add_pending(pending: int, count: int, shift: int) -> None:
+    """Adds `count` pairs of int32 to their cells. At the address `pending`, each pair follows its cell's address."""
+    for item in range(pending, pending + count * _PENDING_BYTES, _PENDING_BYTES):
+        cell, pair = array_at(load_uint64(item), 2, np.int64), load_uint64(item + 8)
+        cell[0] += np.int64(np.int32(pair)) << shift
+        cell[1] += pair >> 32 << shift
+
+
+@inlined
+def _take_chunk(chunk: Any, target: _Target, is_wanted: int, count: int, shift: int) -> int:
+    """Puts the entries of `chunk` after the `count` pending ones, adds those in batches, and returns their new count.
+
+    `is_wanted` is the address of the block's flags, or 0 for all rows. The processor cannot predict those, so 64
+    entries at a time are flagged without a branch. The cells are fetched from RAM while their entries are pending.
+    """
+    bits, first_number = u64(chunk.bin_bits), chunk.first_feature - target.first_feature
+    bin_mask = (u64(1) << bits) - u64(1)
+    for first in range(0, chunk.entries, _WORD_BITS):
+        entries, listed = chunk.location + first * ENTRY_BYTES, min(chunk.entries - first, _WORD_BITS)
+        if not is_wanted:
+            flags = np.int64(~u64(0) >> u64(_WORD_BITS - listed))
+        elif listed == _WORD_BITS:
+            flags = _flag_wanted(entries, _WORD_BITS, bits, is_wanted)  # The compiler unrolls this one.
+        else:
+            flags = _flag_wanted(entries, listed, bits, is_wanted)
+        while flags:
+            entry, flags = u64(load_uint32(entries + lowest_bit(flags) * ENTRY_BYTES)), flags & flags - 1
+            number = u64(first_number + np.int64(entry >> bits >> u64(ENTRY_ROW_BITS)))
+            first_cell = load_uint64(target.first_cells + 8 * np.int64(number)) if number < u64(target.features) else -1
+            cell = first_cell + np.int64(entry & bin_mask)
+            if first_cell >= 0 and cell < target.end_cell:
+                record = target.rows + _ROW_BYTES * np.int64(entry >> bits & u64(_BLOCK_ROWS - 1))
+                address = load_uint64(target.histograms + 8 * load_uint32(record + 8)) + cell * CELL_BYTES
+                item = array_at(target.pending + count * _PENDING_BYTES, 2, np.int64)
+                item[0], item[1], count = address, load_uint64(record), count + 1
+                prefetch(address)
+        if count >= _MOST_PENDING:
+            _add_pending(target.pending, count, shift)
+            count = 0
+    return count
+
+
+@inlined
+def _overlaps(chunk: Any, target: _Target) -> bool:
+    """Returns whether `chunk` may hold some of the target's features. It reads the chunk only if it must."""
+    before = target.first_feature - chunk.first_feature
+    if not -target.features < before < 1 << 32 - ENTRY_ROW_BITS - chunk.bin_bits:
+        return False
+    last = chunk.location + (chunk.entries - 1) * ENTRY_BYTES
+    return before <= 0 or load_uint32(last) >> ENTRY_ROW_BITS + chunk.bin_bits >= before
 
 
 @compiled
@@ -95,41 +153,39 @@ def add_entries(
     end_cell: int,
     first_feature: int,
     end_feature: int,
+    rows: np.ndarray,
+    is_wanted: np.ndarray,
+    pending: np.ndarray,
 ) -> None:
     """Adds the entries of some features to the histograms, whose cell 0 would be at each bucket's of `addresses`.
 
     An entry costs least if its row's values are at hand in one small record. So those are int32, and the rare ones that
-    are larger add their high bits in a second sweep. The processor cannot predict which entries are in wanted rows, so
-    those are first collected without a branch.
+    are larger add their high bits in a second sweep.
     """
-    rows, is_wanted = np.empty((_BLOCK_ROWS, 3), np.int32), np.empty(_BLOCK_ROWS, np.uint8)
-    wanted = np.empty(_ENTRIES_AT_ONCE + 1, u32)
+    features, first_cells = end_feature - first_feature, address_of(sparse_cells) + 8 * first_feature
+    places = (address_of(addresses), address_of(rows), address_of(pending))
+    target = _Target(first_feature, features, first_cells, end_cell, *places)
     for tree in range(len(nodes)):
         has_wide_values = False
         for shift in range(0, 64, 32):
-            first_row, wants_all, wants_any = -1, False, False
+            first_row, wants_all, wants_any, count = -1, False, False, 0
             for chunk in chunks[: len(chunks) * (shift == 0 or has_wide_values)]:
-                entries, bits = array_at(chunk.location, chunk.entries, u32), u64(chunk.bin_bits)
-                last_feature = chunk.first_feature + np.int64(entries[-1] >> bits >> u64(ENTRY_ROW_BITS))
-                if chunk.first_feature >= end_feature or last_feature < first_feature:
+                if not _overlaps(chunk, target):
                     continue
                 if chunk.first_row != first_row:
                     first_row = chunk.first_row
                     words, values = nodes[tree][first_row:][:_BLOCK_ROWS], gradients[tree][first_row:]
-                    count, is_wide = _describe_rows(words, values, word_buckets[tree], buckets, shift, rows, is_wanted)
-                    wants_all, wants_any, has_wide_values = count == len(words), count > 0, has_wide_values or is_wide
+                    wanted, is_wide = _describe_rows(words, values, word_buckets[tree], buckets, shift, rows, is_wanted)
+                    wants_all, wants_any, has_wide_values = wanted == len(words), wanted > 0, has_wide_values or is_wide
+                if wants_any:
+                    count = _take_chunk(chunk, target, 0 if wants_all else address_of(is_wanted), count, shift)
+            _add_pending(target.pending, count, shift)
 
-                own_first = max(first_feature, chunk.first_feature)
-                cells = own_first - chunk.first_feature, sparse_cells[own_first:end_feature], end_cell
-                for first in range(0, len(entries) * wants_any, _ENTRIES_AT_ONCE):
-                    some = entries[first : first + _ENTRIES_AT_ONCE]
-                    if not wants_all:
-                        kept = u64(0)
-                        for index in range(len(some)):
-                            wanted[kept] = entry = some[index]
-                            kept += is_wanted[u64(entry) >> bits & u64(_BLOCK_ROWS - 1)]
-                        some = wanted[:kept]
-                    _add_wanted(some, bits, *cells, rows, shift, addresses)
+
+def new_scratch() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the arrays `rows`, `is_wanted` and `pending` for one call of `add_entries`."""
+    pending = np.empty((_MOST_PENDING + _WORD_BITS) * _PENDING_BYTES, np.uint8)
+    return np.empty((_BLOCK_ROWS, _ROW_BYTES // 4), np.int32), np.empty(_BLOCK_ROWS, np.uint8), pending
 
 
 @compiled

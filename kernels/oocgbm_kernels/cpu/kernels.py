@@ -229,7 +229,7 @@ class CpuKernels:
         # Threads take different features, so that no two add to one cell.
         parts = count_parts(self._threads, int(chunks["entries"].sum()) * len(nodes))
         bounds = entries.cut_features(chunks, panel.sparse.start, panel.sparse.stop, parts).tolist()
-        run_parts(self._threads, parts, lambda part: add(bounds[part], bounds[part + 1]))
+        run_parts(self._threads, parts, lambda part: add(bounds[part], bounds[part + 1], *entries.new_scratch()))
 
     def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
         run_ranges(self._threads, len(panel.cells), len(sums), partial(histogram.add_slots, sums, histograms))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -28,7 +29,7 @@ def _loader(bits: int) -> Any:
     return intrinsic(load)
 
 
-load_uint8, load_uint16, load_uint32 = _loader(8), _loader(16), _loader(32)
+load_uint8, load_uint16, load_uint32, load_uint64 = map(_loader, (8, 16, 32, 64))
 
 
 @intrinsic
@@ -37,6 +38,12 @@ def _as_pointer(context: Any, address: Any) -> Any:
         return _pointer(builder, arguments[0], ir.IntType(8))
 
     return types.voidptr(types.int64), generate
+
+
+@inlined
+def address_of(array: Any) -> int:
+    """Returns where `array` starts. numba frees an array after its last use by name, so it should be an argument."""
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
 @inlined
@@ -95,22 +102,6 @@ def add_to_cell(context: Any, address: Any, gradient: Any, hessian: Any) -> Any:
 
 
 @intrinsic
-def add_pair_to_cell(context: Any, address: Any, pair: Any, shift: Any) -> Any:
-    """Like `add_to_cell`, for the two int32 at the address `pair`, shifted left by `shift` bits."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        cell, pair = _pointer(builder, arguments[0], _CELL), _pointer(builder, arguments[1], ir.VectorType(_INT32, 2))
-        shifts = ir.Constant(_CELL, None)
-        for part in (0, 1):
-            shifts = builder.insert_element(shifts, arguments[2], _INT32(part))
-        addend = builder.shl(builder.sext(builder.load(pair, align=4), _CELL), shifts)
-        builder.store(builder.add(builder.load(cell, align=8), addend), cell, align=8)
-        return context.get_dummy_value()
-
-    return types.none(types.int64, types.int64, types.int64), generate
-
-
-@intrinsic
 def prefetch(context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         byte_pointer = ir.IntType(8).as_pointer()
@@ -129,3 +120,13 @@ def float_from_bits(context: Any, bits: Any) -> Any:
         return builder.bitcast(arguments[0], ir.DoubleType())
 
     return types.float64(types.int64), generate
+
+
+@intrinsic
+def lowest_bit(context: Any, word: Any) -> Any:
+    """Returns the number of the lowest bit that is set in `word`, which must not be 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), generate

@@ -17,9 +17,11 @@ from oocgbm_kernels.cpu.gains import (
     split_gain,
     step_of,
 )
-from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.cpu.memory import add_to_cell, array_at, lowest_bit
+from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.records import (
     BY_THRESHOLD,
+    CELL_BYTES,
     DECREASING,
     FIRST_BIN_IS_COMMONEST,
     HAS_NAN_BIN,
@@ -35,115 +37,140 @@ from oocgbm_kernels.rules import EPSILON, SplitRules
 
 u64 = np.uint64
 
+_FEW_BINS, _WORD_BITS, _MOST_BINS = 4, 64, 1 << 16
+# A split is passed over only if its rough gain falls short by more than this factor, which rounding cannot explain.
+_MARGIN = 1 - 1e-9
 
-@compiled
+
+@inlined
 def _direction_of(lane: Any) -> int:
     return 1 if lane.flags & INCREASING else -1 if lane.flags & DECREASING else 0
 
 
-@compiled
+@inlined
+def _cell_of(cells: int, lane: Any, bin: int) -> np.ndarray:
+    """Returns the gradient and hessian of a feature's `bin`. `cells` is the address of its first."""
+    return array_at(cells + bin * step_of(lane) * CELL_BYTES, 2, np.int64)
+
+
+@inlined
+def _collect_bins(cells: int, sibling: int, lane: Any, search: Any, bins: np.ndarray) -> tuple[int, int, int]:
+    """Lists in `bins` a feature's bins that are worth trying. Returns their count, and their gradient and hessian.
+
+    `cells` is the address of the feature's first bin. If `sibling` is one too, it is first subtracted in place. The
+    processor cannot predict which bins are empty, so they are flagged 64 at a time without a branch.
+    """
+    count = gradient = hessian = 0
+    keeps_from = 0 if search.threshold_key or lane.num_bins <= _FEW_BINS else lane.num_bins - 2
+    for first in range(0, lane.num_bins, _WORD_BITS):
+        some, flags = min(lane.num_bins - first, _WORD_BITS), 0
+        for index in range(some):
+            cell = _cell_of(cells, lane, first + index)
+            own_gradient, own_hessian = cell[0], cell[1]
+            if sibling:
+                other = _cell_of(sibling, lane, first + index)
+                cell[0], cell[1] = own_gradient, own_hessian = own_gradient - other[0], own_hessian - other[1]
+            gradient, hessian = gradient + own_gradient, hessian + own_hessian
+            flags |= int(own_gradient | own_hessian != 0) << index
+        # A sweep may start at the first bin or at one of the last two, and the omitted bin is yet to be filled.
+        flags |= int(first == 0)
+        if keeps_from < first + some:
+            flags |= -1 << max(keeps_from - first, 0) & ~(-2 << some - 1)
+        if first <= lane.omitted_bin < first + some:
+            flags |= 1 << lane.omitted_bin - first
+        while flags:
+            bins[u64(count)], count, flags = first + lowest_bit(flags), count + 1, flags & flags - 1
+    if lane.omitted_bin < 0:
+        return count, gradient, hessian
+    add_to_cell(cells + lane.omitted_bin * CELL_BYTES, search.gradient - gradient, search.hessian - hessian)
+    return count, search.gradient, search.hessian
+
+
+@inlined
 def _sweep_bins(
-    cells: np.ndarray,
+    cells: int,
+    bins: np.ndarray,
     lane: Any,
-    direction: int,
-    first_bin: int,
-    steps: int,
+    places: tuple[int, int, int],
     rows: int,
-    rows_per_hessian: float,
+    node: NodeSums,
     search: Any,
-    output: float,
     rules: SplitRules,
+    rival_gain: float,
     best: Any,
 ) -> None:
-    """Tries thresholds by moving `steps` bins, from `first_bin` on, one by one to the *near* side of the split.
+    """Tries thresholds by moving the `bins` at `range(*places)`, one by one, to the *near* side of the split.
 
-    The near side is the right one when `direction` is -1. It starts with `rows` rows. If zero counts as missing, its
-    bin stays on the far side. `best` holds the node's totals, and takes each split that beats its gain.
+    The near side is the right one if the step is -1. It starts with `rows` rows. If zero counts as missing, its bin
+    stays on the far side. `best` takes each split that beats its gain. Once it has one, those that are clearly below
+    `rival_gain` are passed over, since another feature wins anyway.
     """
+    first, stop, direction = places
     zero_bin = lane.flags >> ZERO_BIN_SHIFT if lane.flags & ZERO_IS_MISSING else -1
     only_threshold, slope = only_split(search, lane.feature, lane.num_bins - 2), direction * _direction_of(lane)
-    downward = direction < 0
-    gradient = hessian = 0
+    is_plain = not rules.is_monotone and rules.max_delta_step <= 0.0 and rules.path_smooth <= 0.0
     gradient_unit, hessian_unit = search.gradient_unit, search.hessian_unit
-    first_cell, cell_step = lane.first_cell, step_of(lane)
-    for step in range(steps):
-        bin = first_bin + direction * step
-        cell = u64(first_cell + bin * cell_step)
+    total_gradient, total_hessian, downward = search.gradient, search.hessian, direction < 0
+    bar = _MARGIN * (best.gain if best.feature == NO_FEATURE else max(best.gain, rival_gain))
+    gradient = hessian = 0
+    for step in range((stop - first) * direction):
+        bin = np.int64(bins[u64(first + step * direction)])
         if bin == zero_bin:
             continue
-        if step and not (cells[cell, 0] | cells[cell, 1]) and only_threshold < 0:
-            continue  # An empty bin only repeats the gain of the threshold before.
-        gradient += cells[cell, 0]
-        hessian += cells[cell, 1]
-        rows += estimate_rows(cells[cell, 1], rows_per_hessian)
+        bin_gradient, bin_hessian = _cell_of(cells, lane, bin)[0], _cell_of(cells, lane, bin)[1]
+        gradient, hessian = gradient + bin_gradient, hessian + bin_hessian
+        rows += estimate_rows(bin_hessian, node.rows_per_hessian)
         near_hessian = hessian * hessian_unit + EPSILON
         if rows < rules.min_rows or near_hessian < rules.min_hessian:
             continue
-        far_hessian = (best.hessian - hessian) * hessian_unit + EPSILON
-        if best.rows - rows < rules.min_rows or far_hessian < rules.min_hessian:
+        far_hessian = (total_hessian - hessian) * hessian_unit + EPSILON
+        if node.rows - rows < rules.min_rows or far_hessian < rules.min_hessian:
             break
-        threshold = bin - 1 if downward else bin
-        if only_threshold >= 0 and threshold != only_threshold:
-            continue
         near = (gradient * gradient_unit, near_hessian, rows)
-        far = ((best.gradient - gradient) * gradient_unit, far_hessian, best.rows - rows)
-        gain = split_gain(near, far, slope, output, search, rules)
+        far = ((total_gradient - gradient) * gradient_unit, far_hessian, node.rows - rows)
+        # This bound on the gain needs no division.
+        near_weight, far_weight = near_hessian + rules.lambda_l2, far_hessian + rules.lambda_l2
+        if is_plain and near[0] * near[0] * far_weight + far[0] * far[0] * near_weight < bar * near_weight * far_weight:
+            continue
+        threshold = bin - 1 if downward else bin
+        if threshold != only_threshold if only_threshold >= 0 else step and not (bin_gradient | bin_hessian):
+            continue  # An empty bin only repeats the gain of the threshold before.
+        gain = split_gain(near, far, slope, node.output, search, rules)
         if gain > best.gain:
-            best.gain = gain
-            best.feature = lane.feature
-            best.threshold = threshold
-            best.missing_left = downward
-            best.left_gradient = best.gradient - gradient if downward else gradient
-            best.left_hessian = best.hessian - hessian if downward else hessian
-            best.left_rows = best.rows - rows if downward else rows
+            best.gain, bar = gain, _MARGIN * max(gain, rival_gain)
+            best.feature, best.threshold, best.missing_left = lane.feature, threshold, downward
+            best.left_gradient = total_gradient - gradient if downward else gradient
+            best.left_hessian = total_hessian - hessian if downward else hessian
+            best.left_rows = node.rows - rows if downward else rows
 
 
-@compiled
-def _search_feature(
-    cells: np.ndarray, sibling: np.ndarray, lane: Any, node: NodeSums, search: Any, rules: SplitRules, best: Any
+@inlined
+def _search_thresholds(
+    cells: int,
+    bins: np.ndarray,
+    count: int,
+    lane: Any,
+    node: NodeSums,
+    search: Any,
+    rules: SplitRules,
+    rival: float,
+    best: Any,
 ) -> None:
-    """Fills `best` with the best split of the feature `lane`. For a categorical one it only checks the totals.
+    """Fills `best` with the best split of the numerical feature `lane`, from the first `count` of its `bins`.
 
-    If `search` has a sibling, `cells` starts as the parent's histogram, and `sibling` is subtracted from it in place.
+    If no split gains as much as `rival`, it may give any valid one.
     """
-    total_gradient = total_hessian = 0
-    subtracts, first_cell, cell_step = search.sibling_slot >= 0, lane.first_cell, step_of(lane)
-    for bin in range(lane.num_bins):
-        cell = u64(first_cell + bin * cell_step)
-        if subtracts:
-            cells[cell, 0] -= sibling[cell, 0]
-            cells[cell, 1] -= sibling[cell, 1]
-        total_gradient += cells[cell, 0]
-        total_hessian += cells[cell, 1]
-    if lane.omitted_bin >= 0:
-        cells[lane.first_cell + lane.omitted_bin, 0] += search.gradient - total_gradient
-        cells[lane.first_cell + lane.omitted_bin, 1] += search.hessian - total_hessian
-        total_gradient, total_hessian = search.gradient, search.hessian
-    best.gradient, best.hessian, best.rows = total_gradient, total_hessian, node.rows
-    best.left_gradient = best.left_hessian = best.left_rows = best.threshold = best.missing_left = 0
-    best.gain, best.feature, best.kind = 0.0, NO_FEATURE, BY_THRESHOLD
-    if total_gradient != search.gradient or total_hessian != search.hessian:
-        best.gain, best.feature, best.kind = math.inf, lane.feature, WRONG_SUMS
-        return
-    if lane.flags & IS_CATEGORICAL:
-        return
-    gradient, hessian, rows_per_hessian, output, rows = node
-    unsplit_gain = leaf_gain((gradient, hessian, rows), output, rules)
-    best.gain = unsplit_gain + rules.min_gain
-
-    nan_picks_side = lane.flags & HAS_NAN_BIN != 0 and lane.num_bins > 2
-    top_bin = lane.num_bins - 1 - nan_picks_side
-    down, up, zero = np.int64(-1), np.int64(1), np.int64(0)  # With literals, numba would compile `_sweep_bins` twice.
-    _sweep_bins(cells, lane, down, top_bin, top_bin, zero, rows_per_hessian, search, output, rules, best)
-    if nan_picks_side or lane.flags & ZERO_IS_MISSING:
+    unsplit_gain = leaf_gain((node.gradient, node.hessian, node.rows), node.output, rules)
+    best.gain, nan_picks_side = unsplit_gain + rules.min_gain, lane.flags & HAS_NAN_BIN != 0 and lane.num_bins > 2
+    for sweep in range(2 if nan_picks_side or lane.flags & ZERO_IS_MISSING else 1):
+        places, uncounted = (0, count - 1, 1) if sweep else (count - 1 - nan_picks_side, 0, -1), 0
         # If the first bin is the commonest, LightGBM gives it all the rows that the other bins' estimates leave.
-        uncounted = zero
-        if nan_picks_side and lane.flags & FIRST_BIN_IS_COMMONEST:
-            uncounted += rows
-            for bin in range(lane.num_bins):
-                uncounted -= estimate_rows(cells[lane.first_cell + bin * step_of(lane), 1], rows_per_hessian)
-        _sweep_bins(cells, lane, up, zero, lane.num_bins - 1, uncounted, rows_per_hessian, search, output, rules, best)
-    elif lane.flags & HAS_NAN_BIN:
+        if sweep and nan_picks_side and lane.flags & FIRST_BIN_IS_COMMONEST:
+            uncounted = node.rows
+            for place in range(count):
+                uncounted -= estimate_rows(_cell_of(cells, lane, bins[place])[1], node.rows_per_hessian)
+        _sweep_bins(cells, bins, lane, places, uncounted, node, search, rules, unsplit_gain + rival, best)
+    if lane.flags & HAS_NAN_BIN and not (nan_picks_side or lane.flags & ZERO_IS_MISSING):
         best.missing_left = 0
     best.gain = 0.0 if best.feature == NO_FEATURE else best.gain - unsplit_gain
     if best.feature != NO_FEATURE and _direction_of(lane) and search.monotone_factor != 1.0:
@@ -171,28 +198,38 @@ def search_bands(
 
     It runs tasks [start, stop), each one band for one node of `searches`. It also raises any `feature_gains`.
     """
-    spare = len(searches)
-    for task in range(start, stop):
-        band, index = first_band + task // len(searches), task % len(searches)
+    found, bins = best[len(searches)], np.empty(_MOST_BINS, np.uint16)
+    first_cell, slot_bytes = np.int64(histograms.ctypes.data) - panel_first_cell * CELL_BYTES, histograms.strides[0]
+    band, index = first_band + start // len(searches), start % len(searches) - 1
+    for _ in range(start, stop):
+        band, index = (band + 1, 0) if index + 1 == len(searches) else (band, index + 1)
         search = searches[index]
-        if masks[search.parent_mask, band] == 0:
-            masks[search.mask, band] = 0
-            continue
-        node = node_sums(search, bucket_rows, rules)
-        cells = histograms[search.slot, band_cells[band] - panel_first_cell :]
-        sibling = histograms[search.sibling_slot, band_cells[band] - panel_first_cell :]
-        mask = 0
-        for lane in range(LANES):
-            if masks[search.parent_mask, band] >> lane & 1:
-                _search_feature(cells, sibling, lanes[band, lane], node, search, rules, best[spare])
-                found = best[spare]
-                mask |= (found.feature != NO_FEATURE) << lane
-                if found.kind != WRONG_SUMS and not may_win(search, lanes[band, lane].feature, allowed, band, lane):
-                    continue
-                if found.feature != NO_FEATURE:
-                    raise_gain(feature_gains, search.gain_line, band * LANES + lane, found.gain)
-                if beats(found, best[index]):
-                    best[index] = found
+        waiting, mask, node = np.int64(masks[search.parent_mask, band]), 0, node_sums(search, bucket_rows, rules)
+        while waiting:
+            place, waiting = lowest_bit(waiting), waiting & waiting - 1
+            lane = lanes[band, place]
+            offset = first_cell + (band_cells[band] + lane.first_cell) * CELL_BYTES
+            sibling = offset + search.sibling_slot * slot_bytes if search.sibling_slot >= 0 else 0
+            cells = offset + search.slot * slot_bytes
+            count, gradient, hessian = _collect_bins(cells, sibling, lane, search, bins)
+            found.gradient, found.hessian, found.rows = gradient, hessian, node.rows
+            is_sound = gradient == search.gradient and hessian == search.hessian
+            found.left_gradient = found.left_hessian = found.left_rows = found.threshold = found.missing_left = 0
+            found.gain, found.feature, found.kind = 0.0, NO_FEATURE, BY_THRESHOLD
+            if not is_sound:
+                found.gain, found.feature, found.kind = math.inf, lane.feature, WRONG_SUMS
+            elif not lane.flags & IS_CATEGORICAL:
+                rival = 0.0 if len(feature_gains) else best[index].gain
+                _search_thresholds(cells, bins, count, lane, node, search, rules, rival, found)
+            mask |= (found.feature != NO_FEATURE) << place
+            if not (len(feature_gains) or beats(found, best[index])):
+                continue
+            if is_sound and not may_win(search, lane.feature, allowed, band, place):
+                continue
+            if found.feature != NO_FEATURE:
+                raise_gain(feature_gains, search.gain_line, band * LANES + place, found.gain)
+            if beats(found, best[index]):
+                best[index] = found
         masks[search.mask, band] = mask
 
 
