@@ -7,13 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oocgbm_kernels.cpu.memory import address_of, array_at, load_uint8, load_uint32, load_uint64, lowest_bit, prefetch
+from oocgbm_kernels.cpu.memory import (
+    FLAGS,
+    address_of,
+    array_at,
+    first_flags,
+    load_uint8,
+    load_uint32,
+    load_uint64,
+    lowest_bit,
+    prefetch,
+)
 from oocgbm_kernels.cpu.partition import to_fixed_point
 from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.records import CELL_BYTES, ENTRY_BYTES, ENTRY_ROW_BITS
 
 _BLOCK_ROWS = 1 << ENTRY_ROW_BITS
-_WORD_BITS = 64
 _ROW_BYTES, _PENDING_BYTES, _MOST_PENDING = 12, 16, 128
 _FEATURE_RANGES = 4096
 
@@ -106,12 +115,12 @@ def _take_chunk(chunk: Any, target: _Target, is_wanted: int, count: int, shift: 
     """
     bits, first_number = u64(chunk.bin_bits), chunk.first_feature - target.first_feature
     bin_mask = (u64(1) << bits) - u64(1)
-    for first in range(0, chunk.entries, _WORD_BITS):
-        entries, listed = chunk.location + first * ENTRY_BYTES, min(chunk.entries - first, _WORD_BITS)
+    for first in range(0, chunk.entries, FLAGS):
+        entries, listed = chunk.location + first * ENTRY_BYTES, min(chunk.entries - first, FLAGS)
         if not is_wanted:
-            flags = np.int64(~u64(0) >> u64(_WORD_BITS - listed))
-        elif listed == _WORD_BITS:
-            flags = _flag_wanted(entries, _WORD_BITS, bits, is_wanted)  # The compiler unrolls this one.
+            flags = first_flags(listed)
+        elif listed == FLAGS:
+            flags = _flag_wanted(entries, FLAGS, bits, is_wanted)  # The compiler unrolls this one.
         else:
             flags = _flag_wanted(entries, listed, bits, is_wanted)
         while flags:
@@ -184,7 +193,7 @@ def add_entries(
 
 def new_scratch() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the arrays `rows`, `is_wanted` and `pending` for one call of `add_entries`."""
-    pending = np.empty((_MOST_PENDING + _WORD_BITS) * _PENDING_BYTES, np.uint8)
+    pending = np.empty((_MOST_PENDING + FLAGS) * _PENDING_BYTES, np.uint8)
     return np.empty((_BLOCK_ROWS, _ROW_BYTES // 4), np.int32), np.empty(_BLOCK_ROWS, np.uint8), pending
 
 

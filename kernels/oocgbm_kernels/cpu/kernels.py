@@ -21,6 +21,7 @@ from oocgbm_kernels.cpu import (
     word_sums,
 )
 from oocgbm_kernels.cpu import gradients as losses
+from oocgbm_kernels.cpu.memory import FLAGS
 from oocgbm_kernels.cpu.packing import ROWS_AT_ONCE, pack_columns
 from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_queries, run_ranges
 from oocgbm_kernels.histogram_layout import LayoutTables
@@ -169,27 +170,17 @@ class CpuKernels:
         )
 
     def list_rows(self, bucketed: BucketedRows, lists: RowLists, bucket_rows: Buffer) -> None:
-        (nodes, gradients, node_buckets, buckets) = bucketed
-        word_buckets = _word_buckets(node_buckets)
-        rows, parts = nodes.shape[1], count_parts(self._threads, nodes.size)
-        shares = [(rows * part // parts, rows * (part + 1) // parts) for part in range(parts)]
+        (nodes, gradients, node_buckets, buckets), (trees, rows) = bucketed, bucketed.nodes.shape
+        parts, listed = count_parts(self._threads, nodes.size), np.empty((trees, -(-rows // FLAGS)), np.int64)
+        bounds = [min(listed.shape[1] * part // parts * FLAGS, rows) for part in range(parts + 1)]
+        counts = np.empty((parts, len(buckets)), np.int64)
 
-        def count(part: int) -> np.ndarray:
-            return partition.count_buckets(nodes, word_buckets, len(buckets), *shares[part])
+        def run(work: Callable[..., None], *arguments: Buffer) -> None:
+            run_parts(self._threads, parts, lambda part: work(*arguments, counts[part], bounds[part], bounds[part + 1]))
 
-        counts = np.stack(run_parts(self._threads, parts, count), axis=1)
-        ends = np.cumsum(counts).reshape(counts.shape)
-        lists.bucket_starts[0] = 0
-        lists.bucket_starts[1 : len(buckets) + 1] = ends[:, -1]
-        bucket_rows[: len(buckets)] += counts.sum(axis=1)
-
-        def scatter(part: int) -> None:
-            cursors = ends[:, part] - counts[:, part]
-            partition.scatter_rows(
-                nodes, gradients, word_buckets, buckets, cursors, lists.rows, lists.gradients, *shares[part]
-            )
-
-        run_parts(self._threads, parts, scatter)
+        run(partition.count_buckets, nodes, node_buckets, listed)
+        partition.place_buckets(counts, lists.bucket_starts, bucket_rows)
+        run(partition.scatter_rows, nodes, gradients, node_buckets, buckets, listed, lists.rows, lists.gradients)
 
     def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
         def clear(start: int, stop: int) -> None:

@@ -10,6 +10,9 @@ from numba.extending import intrinsic
 
 from oocgbm_kernels.cpu.threads import inlined
 
+FLAGS = 64
+"""Loops flag this many items at a time in an int64, where the processor could not predict a branch for each."""
+
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _CELL = ir.VectorType(_INT64, 2)
 
@@ -130,3 +133,9 @@ def lowest_bit(context: Any, word: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(1))
 
     return types.int64(types.int64), generate
+
+
+@inlined
+def first_flags(count: int) -> int:
+    """Returns the int64 whose lowest `count` bits are set, for a `count` from 1 to 64."""
+    return ~(-2 << count - 1)

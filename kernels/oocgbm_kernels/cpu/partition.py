@@ -1,17 +1,15 @@
 """Sends rows [start, stop) down the trees, and lists them by node. The twin of `partition.cu`.
 
 A row's *word* is its entry in `nodes`. The processor cannot predict whether a row takes part, so the loops first
-collect the rows that do, a few thousand at a time and without a branch.
+flag the rows that do, 64 at a time and without a branch.
 """
 
 import numpy as np
 
-from oocgbm_kernels.cpu.memory import load_uint32
-from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.cpu.memory import FLAGS, address_of, array_at, first_flags, load_uint8, load_uint32, lowest_bit
+from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.cpu.word_sums import words_of_double
 from oocgbm_kernels.records import DROPPED_HESSIAN
-
-_ROWS_AT_ONCE = 2048
 
 u64 = np.uint64
 
@@ -73,23 +71,31 @@ def _contains(sets: np.ndarray, first: int, bin: int) -> bool:
     return sets[low] == bin
 
 
-@compiled
-def _descend(
-    strips: np.ndarray, table: np.ndarray, sets: np.ndarray, first_row: int, words: np.ndarray, moving: np.ndarray
-) -> np.int64:
-    """Sends the page's rows from `first_row` on down the splits in `table`, and updates `words`, their node entries.
+@inlined
+def _flag_rows(words: int, count: int, is_wanted: int) -> int:
+    """Returns a bit for each of `count` rows, from the byte `is_wanted[word]`. Both arrays are given by address."""
+    flags = 0
+    if count == FLAGS:  # The compiler unrolls this loop.
+        for row in range(FLAGS):
+            flags |= load_uint8(is_wanted + load_uint32(words + 4 * row)) << row
+    else:
+        for row in range(count):
+            flags |= load_uint8(is_wanted + load_uint32(words + 4 * row)) << row
+    return flags
 
-    An entry is 2 * node, plus 1 if out of the bag. Returns the change in the entries' sum. `moving` is scratch.
+
+@inlined
+def _descend(strips: np.ndarray, table: np.ndarray, sets: np.ndarray, first_row: int, words: int, moving: int) -> int:
+    """Sends the `moving` rows, counted from the page's `first_row`, down the splits in `table`.
+
+    `words` is the address of that row's word: 2 * node, plus 1 if out of the bag. Returns the change in the words' sum.
     """
-    count, change = u64(0), np.int64(0)
-    for row in range(u64(len(words))):
-        moving[count] = row
-        count += u64(table[u64(words[row] >> 1)].left_child != 0)
-    while count:
-        still_moving = u64(0)
-        for index in range(count):
-            row = moving[index]
-            word = words[row]
+    change, row_words = 0, array_at(words, FLAGS, np.int32)
+    while moving:
+        waiting, moving = moving, 0
+        while waiting:
+            row, waiting = lowest_bit(waiting), waiting & waiting - 1
+            word = row_words[u64(row)]
             route = table[u64(word >> 1)]
             # No feature crosses an aligned 4-byte word.
             address = strips[u64(route.strip)] + (first_row + row) * route.width + (route.bit_offset >> 5 << 2)
@@ -98,11 +104,9 @@ def _descend(
             if route.left_set:
                 right = not _contains(sets, route.left_set, bin)
             node = route.left_child + right
-            words[row] = 2 * node + (word & 1)
+            row_words[u64(row)] = 2 * node + (word & 1)
             change += node - (word >> 1)
-            moving[still_moving] = row
-            still_moving += u64(table[u64(node)].left_child != 0)
-        count = still_moving
+            moving |= int(table[u64(node)].left_child != 0) << row
     return 2 * change
 
 
@@ -111,11 +115,14 @@ def route_rows(
     strips: np.ndarray, routes: np.ndarray, sets: np.ndarray, nodes: np.ndarray, start: int, stop: int
 ) -> np.ndarray:
     """Does `Kernels.route_rows` for rows [start, stop), and returns the change in each tree's word sum of `nodes`."""
-    moving, changes = np.empty(_ROWS_AT_ONCE + 1, np.uint32), np.zeros(len(nodes), np.int64)
+    has_split, changes = np.empty(2 * routes.shape[1], np.uint8), np.zeros(len(nodes), np.int64)
     for tree in range(len(nodes)):
-        for first in range(start, stop, _ROWS_AT_ONCE):
-            words = nodes[tree][first : min(first + _ROWS_AT_ONCE, stop)]
-            changes[tree] += _descend(strips, routes[tree], sets, first, words, moving)
+        table, words = routes[tree], address_of(nodes[tree])
+        for word in range(len(has_split)):
+            has_split[word] = table[word >> 1].left_child != 0
+        for first in range(start, stop, FLAGS):
+            moving = _flag_rows(words + 4 * first, min(stop - first, FLAGS), address_of(has_split))
+            changes[tree] += _descend(strips, table, sets, first, words + 4 * first, moving)
     return changes
 
 
@@ -132,70 +139,82 @@ def add_trees(
     stop: int,
 ) -> np.ndarray:
     """Adds finished trees to the scores, and returns the change in the scores' word sums."""
-    moving, words = np.empty(_ROWS_AT_ONCE + 1, np.uint32), np.empty(_ROWS_AT_ONCE, np.int32)
-    changes = np.zeros(len(scores), np.int64)
-    for first in range(start, stop, _ROWS_AT_ONCE):
-        rows = min(_ROWS_AT_ONCE, stop - first)
+    words, changes = np.empty(FLAGS, np.int32), np.zeros(len(scores), np.int64)
+    for first in range(start, stop, FLAGS):
+        rows = min(stop - first, FLAGS)
         for round in range(len(roots)):
             for line in range(len(scores)):
                 for row in range(rows):
                     words[row] = 2 * roots[round, line]
-                _descend(strips, routes, sets, first, words[:rows], moving)
-                line_scores, change = scores[line][first_row + first :], np.int64(0)
+                if routes[roots[round, line]].left_child:
+                    _descend(strips, routes, sets, first, address_of(words), first_flags(rows))
+                change = np.int64(0)
                 for row in range(u64(rows)):
-                    before = line_scores[row]
-                    line_scores[row] = after = before + node_values[u64(words[row] >> 1)]
+                    before = scores[line, u64(first_row + first) + row]
+                    scores[line, u64(first_row + first) + row] = after = before + node_values[u64(words[row] >> 1)]
                     change += words_of_double(after) - words_of_double(before)
                 changes[line] += change
     return changes
 
 
 @compiled
-def _collect_listed(words: np.ndarray, word_buckets: np.ndarray, start: int, stop: int, listed: np.ndarray) -> u64:
-    count = u64(0)
-    for row in range(u64(start), u64(min(start + _ROWS_AT_ONCE, stop))):
-        listed[count] = row
-        count += u64(word_buckets[u64(words[row])] >= 0)
-    return count
+def count_buckets(
+    nodes: np.ndarray, node_buckets: np.ndarray, listed: np.ndarray, counts: np.ndarray, start: int, stop: int
+) -> None:
+    """Sets `counts` to the rows of each bucket, and flags those rows in `listed`, which is int64 [trees, rows / 64].
+
+    `start` must be a multiple of 64.
+    """
+    is_wanted, own = np.zeros(2 * node_buckets.shape[1], np.uint8), np.zeros(len(counts), np.int64)
+    for tree in range(len(nodes)):
+        words, bucket_of = nodes[tree], node_buckets[tree]
+        for node in range(len(bucket_of)):
+            is_wanted[2 * node] = bucket_of[node] >= 0
+        for first in range(start, stop, FLAGS):
+            flags = _flag_rows(address_of(words) + 4 * first, min(stop - first, FLAGS), address_of(is_wanted))
+            listed[tree, first // FLAGS] = flags
+            while flags:
+                row, flags = u64(first + lowest_bit(flags)), flags & flags - 1
+                own[u64(bucket_of[u64(words[row] >> 1)])] += 1
+    for bucket in range(len(counts)):
+        counts[bucket] = own[bucket]
 
 
 @compiled
-def count_buckets(nodes: np.ndarray, word_buckets: np.ndarray, buckets: int, start: int, stop: int) -> np.ndarray:
-    counts = np.zeros(buckets, np.int64)
-    # Neighbouring rows use different counters. Otherwise each increment would wait for the one before.
-    word_counts = np.empty((word_buckets.shape[1], 4), np.int32)
-    for tree in range(len(nodes)):
-        word_counts[:] = 0
-        for row in range(u64(start), u64(stop)):
-            word_counts[u64(nodes[tree, row]), row & u64(3)] += 1
-        for word, bucket in enumerate(word_buckets[tree]):
-            if bucket >= 0:
-                for copy in range(4):
-                    counts[bucket] += word_counts[word, copy]
-    return counts
+def place_buckets(counts: np.ndarray, bucket_starts: np.ndarray, bucket_rows: np.ndarray) -> None:
+    """Turns `counts`, [threads, buckets], into where each thread's rows of a bucket start. Adds to `bucket_rows`."""
+    bucket_starts[0] = end = 0
+    for bucket in range(counts.shape[1]):
+        for part in range(len(counts)):
+            counts[part, bucket], end = end, end + counts[part, bucket]
+        bucket_starts[bucket + 1] = end
+        bucket_rows[bucket] += end - bucket_starts[bucket]
 
 
 @compiled
 def scatter_rows(
     nodes: np.ndarray,
     gradients: np.ndarray,
-    word_buckets: np.ndarray,
+    node_buckets: np.ndarray,
     buckets: np.ndarray,
-    cursors: np.ndarray,
+    listed: np.ndarray,
     listed_rows: np.ndarray,
     listed_gradients: np.ndarray,
+    firsts: np.ndarray,
     start: int,
     stop: int,
 ) -> None:
-    listed = np.empty(_ROWS_AT_ONCE + 1, np.uint32)
+    """Writes the rows that `count_buckets` has flagged in `listed` to the lists, from each bucket's of `firsts` on."""
+    cursors = firsts.copy()  # The threads' lines would share cache lines.
     for tree in range(len(nodes)):
-        words, bucket_of = nodes[tree], word_buckets[tree]
-        for first in range(start, stop, _ROWS_AT_ONCE):
-            for index in range(_collect_listed(words, bucket_of, first, stop, listed)):
-                row = listed[index]
-                bucket = u64(bucket_of[u64(words[row])])
+        words, bucket_of, values = nodes[tree], node_buckets[tree], gradients[tree]
+        for first in range(start, stop, FLAGS):
+            flags = listed[tree, first // FLAGS]
+            while flags:
+                row, flags = u64(first + lowest_bit(flags)), flags & flags - 1
+                bucket = u64(bucket_of[u64(words[row] >> 1)])
+                gradient = to_fixed_point(values[row, 0], buckets[bucket].gradient_scale)
+                hessian = to_fixed_point(values[row, 1], buckets[bucket].hessian_scale)
                 place = u64(cursors[bucket])
-                cursors[bucket] += 1
-                listed_rows[place] = row
-                listed_gradients[place, 0] = to_fixed_point(gradients[tree, row, 0], buckets[bucket].gradient_scale)
-                listed_gradients[place, 1] = to_fixed_point(gradients[tree, row, 1], buckets[bucket].hessian_scale)
+                cursors[bucket] = place + u64(1)
+                listed_rows[place], listed_gradients[place, 0], listed_gradients[place, 1] = row, gradient, hessian

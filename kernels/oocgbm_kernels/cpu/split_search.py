@@ -17,7 +17,7 @@ from oocgbm_kernels.cpu.gains import (
     split_gain,
     step_of,
 )
-from oocgbm_kernels.cpu.memory import add_to_cell, array_at, lowest_bit
+from oocgbm_kernels.cpu.memory import FLAGS, add_to_cell, array_at, first_flags, lowest_bit
 from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.records import (
     BY_THRESHOLD,
@@ -37,7 +37,7 @@ from oocgbm_kernels.rules import EPSILON, SplitRules
 
 u64 = np.uint64
 
-_FEW_BINS, _WORD_BITS, _MOST_BINS = 4, 64, 1 << 16
+_FEW_BINS, _MOST_BINS = 4, 1 << 16
 # A split is passed over only if its rough gain falls short by more than this factor, which rounding cannot explain.
 _MARGIN = 1 - 1e-9
 
@@ -62,8 +62,8 @@ def _collect_bins(cells: int, sibling: int, lane: Any, search: Any, bins: np.nda
     """
     count = gradient = hessian = 0
     keeps_from = 0 if search.threshold_key or lane.num_bins <= _FEW_BINS else lane.num_bins - 2
-    for first in range(0, lane.num_bins, _WORD_BITS):
-        some, flags = min(lane.num_bins - first, _WORD_BITS), 0
+    for first in range(0, lane.num_bins, FLAGS):
+        some, flags = min(lane.num_bins - first, FLAGS), 0
         for index in range(some):
             cell = _cell_of(cells, lane, first + index)
             own_gradient, own_hessian = cell[0], cell[1]
@@ -75,7 +75,7 @@ def _collect_bins(cells: int, sibling: int, lane: Any, search: Any, bins: np.nda
         # A sweep may start at the first bin or at one of the last two, and the omitted bin is yet to be filled.
         flags |= int(first == 0)
         if keeps_from < first + some:
-            flags |= -1 << max(keeps_from - first, 0) & ~(-2 << some - 1)
+            flags |= -1 << max(keeps_from - first, 0) & first_flags(some)
         if first <= lane.omitted_bin < first + some:
             flags |= 1 << lane.omitted_bin - first
         while flags:
