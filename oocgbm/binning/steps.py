@@ -55,6 +55,7 @@ _FINDINGS = "findings"
 _QUICKLY_CUT_BYTES = 4 << 30
 # With a reference's bins, a sample only has to tell which features are sparse.
 _SAMPLE_WITH_A_REFERENCE = SampleSize(wanted=2048, values=1 << 23, least=STRETCH_ROWS)
+_GENOTYPE_EDGES = 3
 
 _Passes = WholePasses | PiecePasses
 
@@ -169,7 +170,11 @@ class Binning:
         if features is not None:
             return functools.partial(plan, edges=len(features.edges))
         sample_rows = min(self._sample_rows, rows or self._source.most_rows or self._sample_rows)
-        edges = most_edges(self._max_bins[self._roles.features], self._params, sample_rows)
+        max_bins = self._max_bins[self._roles.features]
+        # Genotypes have three values, but a store that they are appended to may have been made from dosages.
+        had = 0 if self._reference is None else self._reference.features.num_bins[self._roles.features]
+        max_bins = np.where(self._is_packed, np.minimum(max_bins, np.maximum(had, _GENOTYPE_EDGES)), max_bins)
+        edges = most_edges(max_bins, self._params, sample_rows)
         has_categories = self._roles.categorical.any()
         return functools.partial(plan, edges=edges, sample_rows=sample_rows, has_categories=has_categories)
 
@@ -246,7 +251,14 @@ class Binning:
 
     def _settings(self, budget: Budget) -> PassSettings:
         row_columns = RowColumns(self._source, self._roles, self._params, self._arrays)
-        return PassSettings(self._roles, row_columns, self._params.bad_rows, self._source.may_change, budget)
+        bad_rows, may_change = self._params.bad_rows, self._source.may_change
+        return PassSettings(self._roles, row_columns, bad_rows, may_change, budget, self._is_packed)
+
+    @property
+    def _is_packed(self) -> np.ndarray:
+        """Whether each feature that is read comes as packed genotypes."""
+        roles = self._roles
+        return (roles.columns < self._source.packed_columns) & ~roles.categorical & ~roles.is_text
 
     def _read_as_text(self, columns: Sequence[int]) -> None:
         """Makes `columns` categorical, as text followed their empty first rows. Fails if they must be numbers."""

@@ -26,7 +26,7 @@ def is_id_name(name: str) -> bool:
 def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> None:
     """Raises an error that asks for `label=` if a file's first column, the default label, does not look like one."""
     schema = source.schema
-    if schema.starts_with_label or _first_is_named_like_a_label(schema):
+    if schema.starts_with_label or schema.own_roles or _first_is_named_like_a_label(schema):
         return
     likelier = _likelier_label(roles) if schema.names else None
     if 0 in unnamed_columns(schema):
@@ -54,7 +54,7 @@ def check_replaced_label(source: Source, labels: np.ndarray, params: Params) -> 
     """
     schema = source.schema
     is_as_for_lightgbm = source.text_bytes is not None and (schema.names is None or params.header)
-    if is_as_for_lightgbm or _first_is_named_like_a_label(schema):
+    if is_as_for_lightgbm or schema.own_roles or _first_is_named_like_a_label(schema):
         return
     if not (schema.all_kinds()[0] in (ColumnKind.NUMBER, ColumnKind.BOOLEAN) and _starts_with(source, labels, params)):
         raise ParameterError(

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord
+from oocgbm.readers.packed_genotypes import CODE_VALUES, MISSING, PackedGenotypes
 from oocgbm.readers.precedent import missing_numbers, shared_missing_values
 from oocgbm.readers.source import Batch, ColumnKind, Part, ReadLimits, ReadRules, Source, host_columns, is_on_gpu
 from oocgbm.readers.sparse_rows import SparseRows
@@ -78,12 +79,18 @@ class Expectations:
         marks: list[np.ndarray] = []  # for sparse batches: the columns of the values that each of `masks` applies to
         for batch in part.batches(columns, limits, rules):
             for number, (numbers, indices) in enumerate(masks):
+                if isinstance(batch.values, PackedGenotypes):
+                    codes = np.where(np.isin(CODE_VALUES, numbers), MISSING, np.arange(len(CODE_VALUES)))
+                    batch.values.recode(batch.positions[indices], codes)
+                    continue
                 if not isinstance(batch.values, SparseRows):
                     batch = _without_numbers(batch, numbers, batch.positions[indices])
                     continue
                 if number == len(marks):
                     marks.append(np.bincount(batch.positions[indices], minlength=batch.values.width) > 0)
                 batch = dataclasses.replace(batch, values=_without_entries(batch.values, numbers, marks[number]))
+            if len(misfits) and isinstance(batch.values, PackedGenotypes):
+                raise InputError(f"{batch.place(0)}, {self.misfits[columns[misfits[0]]]}")
             if len(misfits):
                 rows, indices = np.nonzero(~np.isnan(host_columns(batch.values, batch.positions[misfits])))
                 if len(rows):

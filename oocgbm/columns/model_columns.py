@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.columns.names import columns_without, count_kept, find_kept, find_label, match_by_name
+from oocgbm.columns.names import columns_without, count_kept, find_kept, find_label, match_by_name, own_id
 from oocgbm.columns.row_numbers import unnamed_columns
 from oocgbm.errors import InputError
 from oocgbm.model import Model
@@ -85,10 +85,10 @@ def find_model_columns(
 
 
 def find_id_column(source: Source, params: Params, features: int, layout: TrainingLayout) -> tuple[str, int] | None:
-    """Returns the name and position of `id_column`, or None if it is unset. `features` counts the model's features."""
-    if not params.id_column:
+    """Returns the name and position of the table's id, or None if it has none. `features` counts the model's."""
+    if not (params.id_column or own_id(source.schema)):
         return None
-    is_named = params.id_column.startswith(BY_NAME)
+    is_named = not params.id_column or params.id_column.startswith(BY_NAME)
     label = None if is_named else _find_spare_columns(source, params, features, layout)[0]
     kept, id_name = find_kept(source.schema, params.updated({"keep_columns": ""}), label)
     assert id_name is not None

@@ -94,18 +94,25 @@ def find_label(schema: Schema, params: Params, default: int | None) -> int | Non
         if "none" in (schema.names or ()):
             raise ParameterError(f"label=none is ambiguous: {schema.origin} has a column of that name; give its number")
         return None
-    return find_columns(schema, params, "label_column", None)[0] if params.label_column else default
+    if params.label_column:
+        return find_columns(schema, params, "label_column", None)[0]
+    return default if schema.own_roles is None else schema.own_roles.label
 
 
 def find_kept(schema: Schema, params: Params, label: int | None) -> tuple[dict[str, int], str | None]:
     """Returns the kept columns by name, and the id's name. Without a header, the names are `id` and `kept_NUMBER`."""
-    ids = find_columns(schema, params, "id_column", label)
+    ids = find_columns(schema, params, "id_column", label) or own_id(schema)
     others = [column for column in find_columns(schema, params, "keep_columns", label) if column not in ids]
     if schema.names is not None:
         kept = {schema.names[column]: column for column in ids + others}
     else:
         kept = dict(zip(["id"], ids, strict=False)) | {f"kept_{number_of(column, label)}": column for column in others}
     return kept, next(iter(kept)) if ids else None
+
+
+def own_id(schema: Schema) -> list[int]:
+    """Returns in a list the column that the table's format makes the id, such as IID, or else an empty list."""
+    return [] if schema.own_roles is None or schema.own_roles.id is None else [schema.own_roles.id]
 
 
 def number_of(column: int, label: int | None) -> int:

@@ -25,7 +25,7 @@ def plink_non_features(schema: Schema, is_label_implied: bool, categorical: np.n
 
 
 def is_plink_phenotype(schema: Schema, column: int | None) -> bool:
-    return column == _PHENOTYPE and _is_raw(schema)
+    return schema.has_genotypes or (column == _PHENOTYPE and _is_raw(schema))
 
 
 def check_phenotypes(labels: np.ndarray, place: Callable[[int], str]) -> None:

@@ -15,12 +15,13 @@ from oocgbm.columns.names import (
     match_by_name,
     spread_names,
 )
-from oocgbm.columns.roles import COLUMN_PARAMETERS, ColumnRoles, checked_roles, text_label
+from oocgbm.columns.roles import ColumnRoles, checked_roles, text_label
 from oocgbm.columns.row_numbers import possible_row_numbers, unnamed_columns
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
 from oocgbm.params.kinds import NO_LABEL
+from oocgbm.params.table import COLUMN_PARAMETERS
 from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.source import Schema, Source, has_own_names
 from oocgbm_storage import Names, Store
@@ -42,7 +43,7 @@ def match_roles(
     names = table.names
     by_name = schema.names is not None and has_own_names(names) and feature_names is None
     counters = _row_numbers(schema, reference, by_name)
-    if params.label_column or schema.starts_with_label:
+    if params.label_column or schema.starts_with_label or (schema.own_roles and not by_name):
         label = find_label(schema, params, default=None)
     elif source.is_files or recorded.get("label_column"):
         find_inherited_label = _label_by_name if by_name else _label_by_width
@@ -129,6 +130,8 @@ def _label_by_name(source: Source, params: Params, reference: Store, counters: l
     found = match_names(Names.join([reference.features.names, kept, [label_name] if label_name else []]), schema.names)
     if label_name and found[-1] != ABSENT:
         return int(found[-1])
+    if schema.own_roles is not None:
+        return None
     others = columns_without(schema.width, *counters, *find_kept(schema, params, None)[0].values())
     others = others[~np.isin(others, found)]
     if len(others) and source.is_files:

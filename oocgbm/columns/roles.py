@@ -15,20 +15,9 @@ from oocgbm.files.name_files import all_items, numbers_in_file, recorded_value
 from oocgbm.params import Params
 from oocgbm.params.column_lists import path_in
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
+from oocgbm.params.table import COLUMN_PARAMETERS
 from oocgbm.readers.source import ColumnKind, Schema, Source
 from oocgbm_storage import Names
-
-COLUMN_PARAMETERS = (
-    "label_column",
-    "weight_column",
-    "group_column",
-    "init_score_column",
-    "ignore_column",
-    "categorical_feature",
-    "id_column",
-    "keep_columns",
-    "use_columns",
-)
 
 
 @dataclasses.dataclass(frozen=True)

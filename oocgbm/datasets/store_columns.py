@@ -8,7 +8,6 @@ import numpy as np
 
 from oocgbm.columns.finder import ListedColumns
 from oocgbm.columns.names import match_columns
-from oocgbm.columns.roles import COLUMN_PARAMETERS
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.errors import ParameterError
 from oocgbm.files.name_files import numbers_in_file, recorded_value
@@ -16,7 +15,7 @@ from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
 from oocgbm.params.recorded import recorded_binning, show_history, show_setting
-from oocgbm.params.table import LISTS_OF_COLUMNS
+from oocgbm.params.table import COLUMN_PARAMETERS, LISTS_OF_COLUMNS
 from oocgbm.readers.source import Schema, has_own_names
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote

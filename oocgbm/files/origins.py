@@ -16,7 +16,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oocgbm.errors import InputError
-from oocgbm.files.shard_names import ALL_SUFFIXES, DELTA_LOG_FOLDER, STREAM_LOG_FOLDER, is_auxiliary, is_partition
+from oocgbm.files.shard_names import (
+    ALL_SUFFIXES,
+    DELTA_LOG_FOLDER,
+    STREAM_LOG_FOLDER,
+    companion_names,
+    is_auxiliary,
+    is_partition,
+)
 from oocgbm.params import Params
 from oocgbm.params.column_lists import files_of_lists
 from oocgbm_storage import Store, is_store
@@ -239,7 +246,8 @@ def _find(patterns: Iterable[_Name], side_suffixes: tuple[str, ...]) -> Origins:
             names += [name for match in matches for name in _contents(match)]
     files = [_File(name, real, side_suffixes) for name, real in _with_real_paths(dict.fromkeys(names))]
     sides = (side for file in files for suffix in side_suffixes if os.access(side := file.shown + suffix, os.F_OK))
-    files += [_File(name, real) for name, real in _with_real_paths(sides)]
+    companions = filter(os.path.exists, [other for file in files for other in companion_names(file.shown)])
+    files += [_File(name, real) for name, real in _with_real_paths([*sides, *companions])]
     return earlier | Origins(Access.of(file.real for file in files), has_unknown_readers, tuple(places), tuple(files))
 
 

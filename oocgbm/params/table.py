@@ -360,6 +360,18 @@ class Table:
 
 
 PARAMETERS: dict[str, Parameter] = {field.name: field.metadata["parameter"] for field in dataclasses.fields(Table)}
+# The parameters that give columns their roles.
+COLUMN_PARAMETERS = (
+    "label_column",
+    "weight_column",
+    "group_column",
+    "init_score_column",
+    "ignore_column",
+    "categorical_feature",
+    "id_column",
+    "keep_columns",
+    "use_columns",
+)
 LISTS_OF_COLUMNS = tuple(name for name in PARAMETERS if PARAMETERS[name].kind in (kinds.COLUMNS, kinds.COLUMNS_OR_AUTO))
 
 

@@ -3,6 +3,7 @@
 Start at `source`, which defines what every input becomes, and at `inputs.open_source`, the way in. `folders/` finds the
 files, `formats` tells them apart, `text/` and `typed/` read them, and `files` joins them into one table. `objects/`
 takes input from Python, and `values/` says what cells mean. A sparse table's batches are `sparse_rows`.
+`genotypes/` reads cohorts through `by_feature/`, and their batches are `packed_genotypes`.
 
 To add a file format:
 

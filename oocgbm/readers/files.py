@@ -13,7 +13,7 @@ from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.params import Params
 from oocgbm.readers.folders.paths import find_files, find_side_files, key_kinds
-from oocgbm.readers.formats import find_opener
+from oocgbm.readers.formats import find_genotype_opener, find_opener
 from oocgbm.readers.pieces import join_parts
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.shard import ColumnMap, Shard
@@ -51,6 +51,8 @@ def open_files(
     kinds_of_keys = key_kinds(all_keys)
     if choose is not None:
         paths, all_keys = zip(*itertools.compress(zip(paths, all_keys, strict=True), choose(paths)), strict=True)
+    if find_genotype_opener(paths[0]):
+        return _open_genotypes(paths, params, precedent)
     openers = [find_opener(path) for path in paths]
     text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
     text_shards = open_text_shards(text_paths, params, header, precedent, spread) if text_paths else []
@@ -99,6 +101,17 @@ def open_files(
         most_rows=find_most_rows(paths, schema, params, precedent) if len(text_paths) == len(paths) else None,
         lacks_thousands=recorded is not None and recorded.lacks_thousands,
     )
+
+
+def _open_genotypes(paths: Sequence[Location], params: Params, precedent: Precedent) -> Source:
+    from oocgbm.readers.genotypes.cohort import open_cohort
+
+    openers = []
+    for path in paths:
+        if (opener := find_genotype_opener(path)) is None:
+            raise InputError(f"{path} is not a file of genotypes, as {paths[0]} is; add a table to them with join=")
+        openers.append(opener)
+    return open_cohort(paths, openers, params, precedent)
 
 
 def _open_typed_shards(

@@ -5,8 +5,10 @@ The formats in `_UNREAD_FORMATS` get an error that names them, since some would 
 
 import codecs
 import contextlib
+import importlib
 import re
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -37,7 +39,7 @@ _UNREAD_FORMATS = (
     _Unread(f"is a BGEN file, {_TO_SAMPLES}", rb"(?s:.{7}\0.{8}bgen)", (".bgen",)),
     _Unread(f"is an Oxford .gen or .haps file, {_TO_SAMPLES}", suffixes=(".gen", ".haps")),
     _Unread(f"is a PLINK .traw file, {_TO_SAMPLES}", rb"CHR\sSNP\s\(C\)M\sPOS\sCOUNTED\sALT\s"),
-    _Unread(f"is a PLINK .bed file, {_TO_SAMPLES}", rb"l\x1b[\0\x01]"),
+    _Unread("lists a cohort's variants or samples; give the file of its genotypes", suffixes=(".bim", ".fam")),
     _Unread(f"is a PLINK .pgen file, {_TO_SAMPLES}", rb"l\x1b[\x02-\x30]"),
     _Unread(f"is a PLINK .ped or .tped file, {_TO_SAMPLES}", suffixes=(".ped", ".tped")),
     _Unread(
@@ -66,18 +68,34 @@ _UNREAD_FORMATS = (
 )
 
 
+class _Genotypes(NamedTuple):
+    opener: str  # the module in `genotypes`, and its function
+    start: bytes  # a pattern for its first bytes, once they are unpacked
+    suffixes: tuple[str, ...] = ()
+
+
+_Format = TypeVar("_Format", _Unread, _Genotypes)
+
+_GENOTYPE_FORMATS = (_Genotypes("plink1.open_bed", rb"l\x1b[\0\x01]", (".bed",)),)
+
+
+def find_genotype_opener(path: Location) -> Callable[..., Any] | None:
+    """Return the function that opens `path` as a `GenotypeFile`, or None if it has no genotypes."""
+    if path.is_dir() or not (found := _recognised(_GENOTYPE_FORMATS, path, _first_bytes(path)[1])):
+        return None
+    module, name = found.opener.split(".")
+    return getattr(importlib.import_module(f"oocgbm.readers.genotypes.{module}"), name)
+
+
 def find_opener(path: Location) -> Opener | None:
     """Return the class or function that opens `path` as a `StoredTable`, or None for text. Refuse `_UNREAD_FORMATS`."""
     if path.is_dir():
         return open_zarr
-    with reading_file(path), path.open("rb") as file:
-        start = unpacked = file.read(_START_BYTES)
-        if compression := find_compression(start):
-            file.seek(0)
-            # The text reader explains a damaged file.
-            with contextlib.suppress(OSError):
-                unpacked = pa.CompressedInputStream(file, compression).read(_START_BYTES)
-    _refuse_unread_format(path, unpacked.removeprefix(codecs.BOM_UTF8))
+    start, unpacked = _first_bytes(path)
+    if unread := _recognised(_UNREAD_FORMATS, path, unpacked):
+        raise InputError(f"{path} {unread.problem}")
+    if _recognised(_GENOTYPE_FORMATS, path, unpacked):
+        raise InputError(f"{path} has genotypes, which cannot be a shard of another table; add that table with join=")
     suffix = path.suffix.lower()
     # A CSV header can start with PAR1 or ARROW1 too, but not go on with a control character.
     if start.startswith(b"PAR1\x15") or suffix in (".parquet", ".pq"):
@@ -90,8 +108,20 @@ def find_opener(path: Location) -> Opener | None:
     return ArrowFile if is_arrow or suffix in (".arrow", ".arrows", ".feather", ".ipc") else None
 
 
-def _refuse_unread_format(path: Location, start: bytes) -> None:
+def _first_bytes(path: Location) -> tuple[bytes, bytes]:
+    """Return the start of a file as it is stored, and once it is unpacked."""
+    with reading_file(path), path.open("rb") as file:
+        start = unpacked = file.read(_START_BYTES)
+        if compression := find_compression(start):
+            file.seek(0)
+            # The text reader explains a damaged file.
+            with contextlib.suppress(OSError):
+                unpacked = pa.CompressedInputStream(file, compression).read(_START_BYTES)
+    return start, unpacked.removeprefix(codecs.BOM_UTF8)
+
+
+def _recognised(formats: Sequence[_Format], path: Location, start: bytes) -> _Format | None:
+    """Return the one of `formats` whose first bytes `start` shows, or else the one with the suffix of `path`."""
     suffix = next((each for each in map(str.lower, reversed(path.suffixes)) if each not in COMPRESSED_SUFFIXES), "")
-    for known in _UNREAD_FORMATS:
-        if suffix in known.suffixes or (known.start and re.match(known.start, start)):
-            raise InputError(f"{path} {known.problem}")
+    by_start = (known for known in formats if known.start and re.match(known.start, start))
+    return next(by_start, None) or next((known for known in formats if suffix in known.suffixes), None)

@@ -32,6 +32,7 @@ class Precedent:
     record: ColumnRecord = NOT_RECORDED
     edges: int = 0  # how many bin edges the store's features have together
     is_for_predicting: bool = False  # if so, a row needs no label, and every row gets a prediction
+    label_name: str = ""
 
     @classmethod
     def of_store(cls, store: Store | None) -> Self:
@@ -40,7 +41,8 @@ class Precedent:
         table, options = store.features, parse_text_options(store.binning.get("text", {}))
         categories = [*table.categories.values(), *recorded_lists(store).values()]
         classes, record = store.binning.get("label_classes", ()), ColumnRecord.of_store(store)
-        return cls(table.names, options, store.kept_names, categories, classes, record=record, edges=len(table.edges))
+        known = cls(table.names, options, store.kept_names, categories, classes, record=record, edges=len(table.edges))
+        return dataclasses.replace(known, label_name=store.binning.get("label_name", ""))
 
     @classmethod
     def of_model(cls, model: Model) -> Self:

@@ -65,6 +65,8 @@ class ReadRules:
     will_be_copied: bool = False  # the caller copies each batch, so even a view must fit the limits
     is_a_look: bool = False  # the first rows may be enough, so a reader should hand them over as soon as it can
     allows_sparse: bool = False  # a sparse table may give its values as `SparseRows`
+    # Columns among `Source.packed_columns` may come as `PackedGenotypes`, in one batch with all the table's rows.
+    allows_packed: bool = False
 
 
 class BadRow(NamedTuple):
@@ -91,7 +93,8 @@ class TextInEmptyColumns(Exception):
 class Batch:
     """Some consecutive rows of a part, in memory."""
 
-    # NumPy or CuPy without negative strides, or `SparseRows`. Float32 or float64 [rows, any columns]; NaN is missing.
+    # Float32 or float64 [rows, any columns], with NaN for missing: NumPy or CuPy without negative strides, or else
+    # `SparseRows` or `PackedGenotypes` if the `ReadRules` allow them.
     values: Any
     # int64: where in `values` each of the columns asked for is. Sparse batches of one call share one array.
     positions: np.ndarray
@@ -125,6 +128,10 @@ class Part(abc.ABC):
         Only a part that is stored by column and knows its `rows` may give a number.
         """
         return None
+
+    def best_columns(self, limits: ReadLimits) -> int | None:
+        """Return how many columns to read at once if their order does not matter, as in binning, or None for all."""
+        return self.most_columns(limits)
 
     @property
     def join_key(self) -> Any:
@@ -166,6 +173,13 @@ def one_by_one(step: str, function: Callable[[Any], Any], items: Sequence[Any]) 
     return [function(item) for item in items]
 
 
+class OwnRoles(NamedTuple):
+    """The columns that a format itself makes the id and the label, unless a parameter names others."""
+
+    id: int | None
+    label: int | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Schema:
     """The names and kinds of the columns of a file or table."""
@@ -176,6 +190,8 @@ class Schema:
     kinds: np.ndarray | None = dataclasses.field(default=None, compare=False)  # uint8 `ColumnKind`; None if all NUMBER
     starts_with_label: bool = False  # as LibSVM does, whatever a model or a parameter says
     blank_names: int = 0  # how many of the first columns had no name, and were given one
+    own_roles: OwnRoles | None = None  # if these are set, a file's first column is not its label
+    has_genotypes: bool = False  # if so, a label follows PLINK's rules
 
     @classmethod
     def named(cls, origin: str, names: Sequence[str]) -> "Schema":
@@ -223,6 +239,7 @@ class Source:
     text_bytes: int | None = None  # the size of the files, if all of them are text
     is_files: bool = False  # in files, the first column is the label unless the user says otherwise
     is_sparse: bool = False  # whether its batches are `SparseRows`, as far as the first part shows
+    packed_columns: int = 0  # how many of the first columns can be read as `PackedGenotypes`
     may_change: bool = True  # whether a second pass must be checked against the first
     held_bytes: int = 0  # memory that its open files need, whatever the limits
     # Cuts the table, in order, into pieces of about so many bytes. None if only this process can read it.

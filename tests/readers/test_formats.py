@@ -23,7 +23,6 @@ SAMPLES = [
     ("VCF", VCF),
     ("VCF", VCF_TABLE),
     ("PLINK .traw", b"CHR\tSNP\t(C)M\tPOS\tCOUNTED\tALT\tf_1\n1\trs1\t0\t5\tA\tG\t2\n"),
-    ("PLINK .bed", b"\x6c\x1b\x01\xe4"),
     ("PLINK .pgen", b"\x6c\x1b\x10\x01\0\0\0"),
     ("BCF", b"BCF\x02\x02\x10\0\0\0"),
     ("BGEN", b"\x14\0\0\0\x14\0\0\0\x0a\0\0\0\x05\0\0\0bgen"),

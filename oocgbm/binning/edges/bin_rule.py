@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from oocgbm.binning.edges.sorted_sample import SortedSample
+from oocgbm.binning.edges.sorted_sample import SortedSample, rows_of_value, unlisted_zeros
 from oocgbm.params import Params
 from oocgbm_kernels.binning import ZERO_THRESHOLD, ColumnSummary
 from oocgbm_kernels.cpu.threads import compiled
@@ -36,14 +36,15 @@ def count_distinct(
     numbers = len(ordered)
     while numbers > 0 and np.isnan(ordered[numbers - 1]):
         numbers -= 1
-    distinct, zeros = 0, sample.rows - len(ordered) - sample.nans[feature]
+    distinct, zeros = 0, unlisted_zeros(sample, feature)
     for index in range(-1, numbers + 1):
         is_extreme = index < 0 or index == numbers
         if is_extreme and (least_count == 0 or extremes[0] > extremes[1]):
             continue
         value = extremes[0] if index < 0 else extremes[1] if index == numbers else np.float64(ordered[index])
+        rows = 0 if is_extreme else rows_of_value(sample, sample.starts[feature] + index)
         if abs(value) <= ZERO_THRESHOLD:
-            zeros += not is_extreme
+            zeros += rows
             continue
         # Neighbouring doubles count as one value: no cut fits between them. The cheap test spares the exact one.
         last = values[distinct - 1] if distinct else 0.0
@@ -53,7 +54,7 @@ def count_distinct(
             counts[distinct] = 0
             distinct += 1
         values[distinct - 1] = value
-        counts[distinct - 1] += not is_extreme
+        counts[distinct - 1] += rows
     if least_count and extremes[0] <= extremes[1]:
         if abs(extremes[0]) > ZERO_THRESHOLD:
             counts[0] = max(counts[0], least_count)

@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from oocgbm.binning.edges.sorted_sample import SortedSample
+from oocgbm.binning.edges.sorted_sample import SortedSample, rows_of_value, unlisted_zeros
 from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_storage import FeatureTable
@@ -73,11 +73,11 @@ class KnownBins:
 def _count_kinds(sample: SortedSample, low: np.ndarray, high: np.ndarray, counts: np.ndarray) -> None:
     """Writes into `counts` each feature's zeros, its NaNs, and its other values above `low` and up to `high`."""
     for feature in range(len(low)):
-        values = sample.values[sample.starts[feature] : sample.stops[feature]]
         zeros = nans = inside = 0
-        for value in values:
+        for place in range(sample.starts[feature], sample.stops[feature]):
+            value, rows = sample.values[place], rows_of_value(sample, place)
             is_zero = abs(value) <= ZERO_THRESHOLD
-            zeros, nans = zeros + is_zero, nans + (value != value)
-            inside += (not is_zero) & (low[feature] < value) & (value <= high[feature])
-        counts[0, feature] = zeros + sample.rows - len(values) - sample.nans[feature]
+            zeros, nans = zeros + rows * is_zero, nans + rows * (value != value)
+            inside += rows * ((not is_zero) & (low[feature] < value) & (value <= high[feature]))
+        counts[0, feature] = zeros + unlisted_zeros(sample, feature)
         counts[1, feature], counts[2, feature] = nans + sample.nans[feature], inside

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.readers.packed_genotypes import ROWS_PER_WORD, PackedGenotypes
 from oocgbm.readers.source import is_on_gpu
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.readers.table_memory import STRETCH_ROWS
@@ -35,6 +36,10 @@ class FullestRows:
                 counts += np.count_nonzero(nan_fill & ~self._is_text)
             is_text = self._is_text[: None if self._texts else 0]
             _count_entries(values.starts, values.columns, values.values, is_text, nan_fill, counts)
+        elif isinstance(values, PackedGenotypes):
+            # A word lies within one stretch, so its first row may stand for all.
+            counts = np.zeros(len(values), np.int64)
+            counts[::ROWS_PER_WORD] = values.values_by_word()
         else:
             is_counted = np.zeros(values.shape[1], bool)
             is_counted[positions] = ~self._is_text[features]

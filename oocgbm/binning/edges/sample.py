@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from oocgbm.binning.edges.genotype_sample import GenotypeSample
 from oocgbm.binning.edges.row_picker import RowPicker
 from oocgbm.binning.edges.sample_chunks import ReadBytes, SampleChunk
 from oocgbm.binning.edges.sorted_sample import SampleSorter, SortedSample
@@ -30,6 +31,7 @@ class Sample:
     def __init__(self, picker: RowPicker, memory: int, scratch: Path, *, is_named: bool = False) -> None:
         self.picker = picker
         self.dtype = np.dtype(np.float32)  # until float64 values are added
+        self.genotypes: GenotypeSample | None = None  # of the features that have no chunks
         self._room = memory
         self._scratch, self._is_named = scratch, is_named
         self._file: IO[bytes] | None = None
@@ -65,6 +67,8 @@ class Sample:
         self.lengths = np.zeros(features, np.int64)  # a bound on the values that `read` lists for each feature
         for chunk, read in self._open(0, features):
             chunk.add_lengths(read, self.picker.limit, self.lengths)
+        if self.genotypes is not None:
+            self.genotypes.finish(self.rows, self.lengths)
 
     def read(self, features: slice, *, sort: bool = True) -> SortedSample:
         """Returns the sample of some features. Several threads may call this at once."""
@@ -73,7 +77,7 @@ class Sample:
             chunk.copy_into(read, self.picker.limit, sorter.sample, features.start)
         if sort:
             sorter.sort()
-        return sorter.sample
+        return sorter.sample if self.genotypes is None else self.genotypes.copy_into(sorter.sample, features)
 
     def close(self) -> None:
         self._chunks = []

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.readers.sparse_rows import starts_of
+from oocgbm_kernels.cpu.threads import inlined
 
 
 class SortedSample(NamedTuple):
@@ -15,6 +16,19 @@ class SortedSample(NamedTuple):
     stops: np.ndarray
     nans: np.ndarray
     rows: int
+    repeats: np.ndarray  # int32: how many rows each of `values` stands for; empty if each stands for one
+
+
+@inlined
+def rows_of_value(sample: SortedSample, place: int) -> int:
+    return sample.repeats[place] if len(sample.repeats) else 1
+
+
+@inlined
+def unlisted_zeros(sample: SortedSample, feature: int) -> int:
+    start, stop = sample.starts[feature], sample.stops[feature]
+    listed = sample.repeats[start:stop].sum() if len(sample.repeats) else stop - start
+    return sample.rows - listed - sample.nans[feature]
 
 
 class SampleSorter:
@@ -32,9 +46,8 @@ class SampleSorter:
         starts[order] = places[:-1]
         self._lengths, firsts = np.unique(lengths[order], return_index=True)
         self._bounds = np.append(places[firsts], places[-1])
-        self.sample = SortedSample(
-            np.full(places[-1], np.nan, dtype), starts, starts.copy(), np.zeros_like(starts), rows
-        )
+        values = np.full(places[-1], np.nan, dtype)
+        self.sample = SortedSample(values, starts, starts.copy(), np.zeros_like(starts), rows, np.empty(0, np.int32))
 
     def sort(self) -> None:
         for length, start, stop in zip(self._lengths.tolist(), self._bounds[:-1], self._bounds[1:], strict=True):

@@ -12,6 +12,7 @@ import numpy as np
 from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.categories import CategoryLookup
 from oocgbm.binning.passes.reading import FeatureBatch
+from oocgbm.binning.passes.runs import cut_into_runs
 from oocgbm.readers.source import is_on_gpu
 from oocgbm_kernels.binning import PACKED_ROW_STEP, BinLayout, Binner, Packer
 from oocgbm_storage import FeatureTable
@@ -82,15 +83,13 @@ class FeatureRun:
         return _Packing(layout, numerical, dict(zip(self.read[categorical].tolist(), itertools.count())), sections)
 
 
-def plan_runs(table: FeatureTable, read: np.ndarray, most_columns: int | None) -> list[FeatureRun]:
+def plan_runs(
+    table: FeatureTable, read: np.ndarray, is_packed: np.ndarray, most_columns: int | None
+) -> list[FeatureRun]:
     """Divides all of a table's features into runs, each with about `most_columns` of those that are `read`."""
-    order = np.argsort(read)
-    step = max(len(read) if most_columns is None else most_columns, _LEAST_RUN_FEATURES)
-    bounds = itertools.pairwise([0, *read[order[step::step]].tolist(), len(table)])
-    return [
-        FeatureRun(table, range(*ends), order[number * step : (number + 1) * step], read)
-        for number, ends in enumerate(bounds)
-    ]
+    runs = cut_into_runs(np.argsort(read), most_columns and max(most_columns, _LEAST_RUN_FEATURES), is_packed)
+    bounds = itertools.pairwise([0, *(int(read[run[0]]) for run in runs[1:]), len(table)])
+    return [FeatureRun(table, range(*ends), run, read) for run, ends in zip(runs, bounds, strict=True)]
 
 
 class ColumnPacker:

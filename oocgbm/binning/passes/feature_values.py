@@ -6,6 +6,7 @@ import numpy as np
 
 from oocgbm.binning.edges.categories import CategoryCounts
 from oocgbm.binning.edges.fullest_rows import FullestRows
+from oocgbm.binning.edges.genotype_sample import GenotypeSample, ReadGenotypes
 from oocgbm.binning.edges.sample import Sample
 from oocgbm.binning.edges.sample_chunks import SampleChunk
 from oocgbm.binning.passes.reading import FeatureBatch, PassSettings
@@ -35,6 +36,7 @@ class FeatureValues:
         # Sparse rows wait until there are enough for a chunk, which costs some work for each feature.
         self._waiting: list[tuple[np.ndarray, SparseRows]] = []
         self._waiting_bytes = 0
+        self._picked: tuple[Any, np.ndarray, np.ndarray] = None, np.empty(0), np.empty(0)
 
     def add(self, batch: FeatureBatch) -> None:
         for column in batch.categories() if self.wanted.counts_categories else ():
@@ -44,11 +46,21 @@ class FeatureValues:
             self._fullest.add(batch.values, batch.positions, batch.features, batch.first_row)
             picker.shrink(self.wanted.size.rows(self._fullest.most_values))
         picker.extend(batch.first_row + len(batch.values))
-        rows, keys = picker.pick(batch.first_row, len(batch.values))
+        if batch.read_again is not None:
+            return self._add_genotypes(batch, batch.read_again)
+        # The runs of features of a long part share their rows' keys, which would otherwise fill the memory.
+        if (place := (batch.first_row, len(batch.values), picker.limit)) != self._picked[0]:
+            self._picked = place, *picker.pick(batch.first_row, len(batch.values))
+        _, rows, keys = self._picked
         if not isinstance(batch.values, SparseRows):
             self._add_dense(batch, rows, keys)
         elif len(rows):
             self._add_sparse(batch.values[rows], keys)
+
+    def _add_genotypes(self, batch: FeatureBatch, read_again: ReadGenotypes) -> None:
+        sample, features = self.sample, slice(int(batch.features[0]), int(batch.features[-1]) + 1)
+        sample.genotypes = sample.genotypes or GenotypeSample(sample.picker, self._features)
+        sample.genotypes.add(features, batch.values, batch.positions, sample.picker.size > self._least_rows, read_again)
 
     def _add_dense(self, batch: FeatureBatch, rows: np.ndarray, keys: np.ndarray) -> None:
         step = max(1, self._budget.staging(is_on_gpu(batch.values)) // (8 * len(batch.positions) + 8))

@@ -10,7 +10,8 @@ import numpy as np
 from oocgbm.binning.edges.row_picker import RowPicker
 from oocgbm.binning.edges.sample import Sample
 from oocgbm.binning.passes.feature_values import FeatureValues, Wanted
-from oocgbm.binning.passes.reading import PassResult, PassSettings, PieceReader
+from oocgbm.binning.passes.reading import CutRuns, PassResult, PassSettings, PieceReader
+from oocgbm.binning.passes.runs import cut_into_runs
 from oocgbm.binning.rows.row_log import RowLog
 from oocgbm.readers.source import Piece
 from oocgbm.runtime.calls import Advance
@@ -19,7 +20,7 @@ from oocgbm_storage.journal import Journal
 
 def run_first_pass(reader: PieceReader, values: FeatureValues | None, journal: Journal, log_name: str) -> PassResult:
     """Adds a piece's sample and category counts to `values`, if given, and its row columns to the file `log_name`."""
-    cut_runs = functools.partial(_even_runs, len(reader.settings.roles.features))
+    cut_runs = _even_runs(reader.settings, len(reader.settings.roles.features))
     # Only the log's calls are wrapped, since an OSError from the input is no failure of the store.
     explained = journal.folder.explain("write", log_name)
     log = explained(RowLog)(journal.folder.path_to_write(log_name))
@@ -48,7 +49,7 @@ def count_piece(work: FirstPassWork, advance: Advance, name: str, piece: Piece, 
     if not work.journal.has(name):
         features = len(work.settings.roles.features) if work.settings.bad_rows == "skip" else 0
         reader = PieceReader(work.settings, piece.parts(computed), 0, advance, work.counts_bytes)
-        seen = reader.read(functools.partial(_even_runs, features), None, summarize=False)
+        seen = reader.read(_even_runs(work.settings, features), None, summarize=False)
         work.journal.save(name, {"rows": seen.rows})
 
 
@@ -86,6 +87,5 @@ def read_piece(
     journal.save(name, {"log": log, **result.to_record()}, [log])
 
 
-def _even_runs(features: int, most_columns: int | None) -> list[np.ndarray]:
-    length = most_columns or max(features, 1)
-    return np.split(np.arange(features), range(length, features, length))
+def _even_runs(settings: PassSettings, features: int) -> CutRuns:
+    return functools.partial(cut_into_runs, np.arange(features), is_packed=settings.is_packed)

@@ -12,11 +12,13 @@ import xxhash
 
 from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.categories import CategoryColumn, text_checksum
+from oocgbm.binning.edges.genotype_sample import ReadGenotypes
 from oocgbm.binning.passes.sparse_features import FeaturePicker, SparseSummary, entries_by_column
 from oocgbm.binning.rows.row_columns import RowColumns, RowValues
 from oocgbm.columns.model_categories import codes_of_names
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError
+from oocgbm.readers.packed_genotypes import CODE_VALUES, MISSING, PackedGenotypes
 from oocgbm.readers.source import Batch, Part, ReadRules, host_columns, is_on_gpu
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.runtime.user_text import quote
@@ -26,9 +28,8 @@ from oocgbm_kernels.cpu.binning import CpuBinner
 # LightGBM and its model files hold a category code in 32 bits.
 _CODE_LIMIT = 2**31
 
-# Divides the features that are read into *runs*, each of which is read from a part in one go. The argument is the most
-# columns that a run may have, or None for no limit. A run is an array of indices into `ColumnRoles.features`. A sparse
-# part sets no limit, and its one run must be all the features in order.
+# Divides the features that are read, as `runs.cut_into_runs` does. The argument is the most columns that a run may
+# have, or None for no limit. A sparse part sets no limit, and its one run must be all the features in order.
 CutRuns = Callable[[int | None], Sequence[np.ndarray]]
 
 
@@ -44,6 +45,7 @@ class FeatureBatch:
     part_rows: int | None  # the rows of the whole part, if they are known
     binner: Binner  # for the device that `values` is on
     categories: Callable[[], Iterator[CategoryColumn]]  # yields the categorical features, one at a time
+    read_again: ReadGenotypes | None = None  # for `PackedGenotypes`: returns `values` and `positions` anew
 
 
 @dataclasses.dataclass
@@ -71,6 +73,7 @@ class PassSettings:
     bad_rows: str
     may_change: bool  # whether the source might give other values in the second pass
     budget: Budget
+    is_packed: np.ndarray  # whether each of `roles.features` is read as `PackedGenotypes`
 
     @property
     def may_skip(self) -> bool:
@@ -119,15 +122,22 @@ class PieceReader:
         self._take, self._take_rows, self._summarizes = take, take_rows, summarize
         with contextlib.closing(self._parts) as parts:
             for part in parts:
-                self._read_part(part, cut_runs(part.most_columns(self._budget.reading)))
+                self._read_part(part, cut_runs(part.best_columns(self._budget.reading)))
         self._sparse_summary.settle()
         digests = {name: digest.hexdigest() for name, digest in self._digests.items()}
         return PassResult(self._next_row - self.first_row, self._summary, digests)
 
     def _read_part(self, part: Part, runs: Sequence[np.ndarray]) -> None:
         """Reads `part` once for each array of features in `runs`. The first reading also takes the row columns."""
-        part_start, keep = self._next_row, None
+        part_start, keep, is_packed = self._next_row, None, self.settings.is_packed
+        # Packed genotypes have no room for the row columns, which are then read before them.
+        apart = int(is_packed[runs[0][:1]].any())
+        runs = [runs[0][:0]] * apart + list(runs)
         for number, run in enumerate(runs):
+            if is_packed[run[:1]].any():
+                self._take_genotypes(part, run, number - apart, keep)
+                self._advance(self._next_row * (number + 1) // len(runs) - self._next_row * number // len(runs))
+                continue
             columns, rules = self._roles.columns[run], self._rules
             if number == 0:
                 columns = np.concatenate([columns, self._row_columns.columns])
@@ -147,11 +157,29 @@ class PieceReader:
                 if isinstance(batch.values, SparseRows):
                     picker = picker or FeaturePicker(batch.positions[: len(run)], batch.values.width)
                     batch = dataclasses.replace(batch, values=picker.pick(batch.values), positions=picker.positions)
-                for rows in self._staying_rows(batch, staying):
-                    self._take_features(self._with_codes(rows, run), run, number, part.rows)
+                for rows in self._staying_rows(batch, staying) if number >= apart else ():
+                    self._take_features(self._with_codes(rows, run), run, number - apart, part.rows)
                 read, stayed = read + batch.rows, self._next_row - rows_before
                 share = stayed * (number + 1) // len(runs) - stayed * number // len(runs)
                 self._advance(batch.text_bytes if self._counts_bytes else share)
+
+    def _take_genotypes(self, part: Part, run: np.ndarray, number: int, keep: np.ndarray | None) -> None:
+        """Reads the packed features `run` from a part that has all the table's rows. `keep` marks those that stay."""
+        expectations, columns, limits = self._roles.expectations, self._roles.columns, self._budget.reading
+
+        def read() -> tuple[PackedGenotypes, np.ndarray]:
+            (batch,) = expectations.batches(part, columns[run], limits, ReadRules(allows_packed=True))
+            return batch.values if keep is None else batch.values.staying(keep), batch.positions
+
+        self._next_row = (part.rows or 0) if keep is None else int(np.count_nonzero(keep))
+        if not self._next_row:
+            return
+        genotypes, positions = read()
+        if self._summarizes:
+            self._summary.add(_summary_of(genotypes, positions), run)
+        if self._take:
+            binner = self._binner(genotypes)
+            self._take(FeatureBatch(genotypes, run, positions, 0, number, part.rows, binner, lambda: iter(()), read))
 
     def _take_row_columns(self, batch: Batch) -> np.ndarray | None:
         """Gives the batch's row columns to `take_rows`. Returns a mask of the unskipped rows, or None for all."""
@@ -244,6 +272,15 @@ class PieceReader:
             self._budget.check_gpu()
             self._binners[device_id] = open_gpu_binner(device_id, self._budget.threads)
         return self._binners[device_id]
+
+
+def _summary_of(genotypes: PackedGenotypes, positions: np.ndarray) -> ColumnSummary:
+    """Summarises the columns `positions`, without checksums: a source of genotypes watches its files for changes."""
+    counts = genotypes.counts[positions]
+    has_value = np.column_stack([counts, genotypes.rows - counts.sum(axis=1)]) > 0
+    values = np.where(has_value, CODE_VALUES.astype(np.float64), np.nan)
+    minimum, maximum = np.fmin.reduce(values, 1, initial=np.inf), np.fmax.reduce(values, 1, initial=-np.inf)
+    return ColumnSummary(minimum, maximum, has_value[:, MISSING], np.zeros(len(positions), np.uint64))
 
 
 def _place_among(batch: Batch, rows: np.ndarray, row: int) -> str:

@@ -9,8 +9,10 @@ import numpy as np
 
 from oocgbm.binning.edges.categories import CategoryLookup
 from oocgbm.binning.passes.dense_bins import ColumnPacker, FeatureRun, plan_runs
+from oocgbm.binning.passes.genotype_bins import GenotypeBinner
 from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PassSettings, PieceReader, changed_input
 from oocgbm.binning.passes.sparse_bins import SparseBinner
+from oocgbm.readers.packed_genotypes import PackedGenotypes
 from oocgbm.readers.source import Piece
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.runtime.calls import Advance
@@ -37,7 +39,7 @@ class SecondPass:
         self.settings, self.files, self._feature_files = settings, files, feature_files
         self.table = table = read_features(files.journal.folder, feature_files) if table is None else table
         features = settings.roles.features
-        self._plan = functools.lru_cache(1)(functools.partial(plan_runs, table, features))
+        self._plan = functools.lru_cache(1)(functools.partial(plan_runs, table, features, settings.is_packed))
         self.lookups = {
             index: CategoryLookup(table.categories[features[index]])
             for index in np.flatnonzero(table.categorical[features]).tolist()
@@ -60,10 +62,15 @@ class SecondPass:
         with ThreadPoolExecutor(1, "oocgbm-write") as background:
             rows = ColumnPacker(settings.budget, self.lookups, writer, background)
             sparse = SparseBinner(self.table, settings.roles.features, self.lookups, settings.budget.threads)
+            genotypes = GenotypeBinner(writer, background)
 
             def take(batch: FeatureBatch) -> None:
                 if batch.first_row + len(batch.values) > stop:
                     raise changed_input(f"{first.rows:,} rows, then more")
+                if isinstance(batch.values, PackedGenotypes):
+                    rows.finish()
+                    return genotypes.add(runs[batch.run_number], batch)
+                genotypes.finish()
                 if isinstance(batch.values, SparseRows):
                     rows.finish()
                     return sparse.write(batch, writer)
@@ -72,6 +79,7 @@ class SecondPass:
 
             second = reader.read(cut_runs, take, summarize=settings.may_change)
             rows.finish()
+            genotypes.finish()
         if second.rows != first.rows:
             raise changed_input(f"{first.rows:,} rows, then {second.rows:,}")
         if settings.may_change:

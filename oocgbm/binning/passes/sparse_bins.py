@@ -36,13 +36,7 @@ class SparseBinner:
         """Returns the store's feature number, the row in the batch and the bin of each value that the batch lists."""
         rows, table = batch.values, self._table
         features = rows.columns if len(self._features) == len(table) else self._features[rows.columns].astype(np.int32)
-        bins, edges = np.empty(len(features), np.uint16), (table.edges, table.edge_offsets, table.nan_bins)
-        run_ranges(
-            self._threads,
-            len(bins),
-            _STEPS_PER_ENTRY,
-            lambda start, stop: _find_bins(features[start:stop], rows.values[start:stop], edges, bins[start:stop]),
-        )
+        bins = find_bins(table, features, rows.values, self._threads)
         for column in batch.categories():
             bins[column.entries] = self._lookups[column.feature].bins(column)
         return features, rows.entry_rows(), bins
@@ -60,6 +54,19 @@ class SparseBinner:
                 bins[self._features[nan_fill]] = self._table.nan_bins[self._features[nan_fill]]
             self._unlisted = nan_fill, bins
         return self._unlisted[1]
+
+
+def find_bins(table: FeatureTable, features: np.ndarray, values: np.ndarray, threads: int = 1) -> np.ndarray:
+    """Returns the bin of each `values[i]` in the numerical feature `features[i]`, as uint16."""
+    features = features.astype(np.int32, copy=False)
+    bins, edges = np.empty(len(features), np.uint16), (table.edges, table.edge_offsets, table.nan_bins)
+    run_ranges(
+        threads,
+        len(bins),
+        _STEPS_PER_ENTRY,
+        lambda start, stop: _find_bins(features[start:stop], values[start:stop], edges, bins[start:stop]),
+    )
+    return bins
 
 
 @compiled

@@ -13,7 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.files.shard_names import ALL_SUFFIXES, POSITIONS_SUFFIX, is_auxiliary, is_partition
+from oocgbm.files.shard_names import (
+    ALL_SUFFIXES,
+    POSITIONS_SUFFIX,
+    companion_names,
+    is_auxiliary,
+    is_partition,
+    names_beside,
+)
 from oocgbm.readers.folders.table_folders import TableFolders, refuse_unread_folder
 from oocgbm.readers.source import (
     ColumnKind,
@@ -46,6 +53,8 @@ def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Locatio
         found = [folders.current_files(place, files) for place, files in zip(places, found, strict=True)]
     if not (paths := [path for files in found for path in files]):
         raise InputError(f"{places[0]} has no file that the log of its Delta Lake table or Spark stream lists")
+    if beside := {(path.parent, name) for path in paths for name in names_beside(path.name)}:
+        paths = [path for path in paths if (path.parent, path.name) not in beside]
     levels = zip(*(_folders(_fixed_folder(place)) for place in places), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     return [(path, _keys_of(_folders(path.parent)[shared:])) for path in paths]
@@ -142,9 +151,13 @@ def _natural_order(path: Location) -> tuple[list[str | int], str]:
 
 
 def find_side_files(paths: Sequence[Location]) -> list[Location]:
-    """Return the *side files* of `paths`: LightGBM's files of weights, queries and so on, such as train.csv.weight."""
-    paths = list(filter(may_have_side_files, paths))
-    return [side for path in paths for suffix in ALL_SUFFIXES if (side := path.with_name(path.name + suffix)).is_file()]
+    """Return the files that are read with `paths`, such as LightGBM's train.csv.weight or PLINK's .bim and .fam."""
+    return [
+        side
+        for path in filter(may_have_side_files, paths)
+        for name in (*(path.name + suffix for suffix in ALL_SUFFIXES), *companion_names(path.name))
+        if (side := path.with_name(name)).is_file()
+    ]
 
 
 def refuse_position_files(paths: Sequence[Location]) -> None:

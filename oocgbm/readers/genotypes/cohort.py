@@ -1,0 +1,72 @@
+"""Opens the genotype files of one cohort as a table: the variants of all the files, and then the samples' columns."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from oocgbm.errors import InputError
+from oocgbm.params import Params
+from oocgbm.readers.annotations import AskedColumns
+from oocgbm.readers.by_feature.matrix import SideBySide
+from oocgbm.readers.by_feature.table import source_of, with_annotations
+from oocgbm.readers.genotypes.genotype_file import GenotypeFile
+from oocgbm.readers.genotypes.samples import ID, Samples, default_label
+from oocgbm.readers.genotypes.variants import Variants
+from oocgbm.readers.precedent import Precedent
+from oocgbm.readers.source import Schema, Source, check_width
+from oocgbm.runtime.user_text import quote
+from oocgbm_storage.locations import Location
+
+GenotypeOpener = Callable[[Location, Params], GenotypeFile]
+
+
+def open_cohort(
+    paths: Sequence[Location], openers: Sequence[GenotypeOpener], params: Params, precedent: Precedent
+) -> Source:
+    """Return the table of the genotype files `paths`, such as one for each chromosome, with the same samples."""
+    origin = str(paths[0]) if len(paths) == 1 else f"{paths[0]} (with {len(paths) - 1:,} more)"
+    matrices, lists, samples = [], [], None
+    for path, opener in zip(paths, openers, strict=True):
+        file = opener(path, params)
+        samples = samples or file.samples
+        _check_same_samples(paths[0], samples, path, file.samples)
+        matrices.append(file.matrix)
+        lists.append(file.variants)
+        check_width(origin, sum(map(len, lists)))
+    assert samples is not None
+    matrix, variants = SideBySide(matrices), Variants.join(lists)
+    names = variants.names
+    for column in names.repeats()[:1]:
+        raise InputError(
+            f"{origin} has more than one variant {quote(variants.ids[column].as_py())} that counts the allele "
+            f"{quote(variants.counted[column].as_py())}; give each its own id, as plink2 --set-all-var-ids does, or "
+            "drop the repeats with plink2 --rm-dup"
+        )
+    place = functools.partial(_place, origin, samples[ID])
+    source = source_of(matrix, Schema(origin, len(names), names, has_genotypes=True), paths, place)
+    source = dataclasses.replace(source, notes=(f"{matrix.rows:,} samples and {matrix.width:,} variants",))
+    label = None if params.label_column or precedent.is_for_predicting else default_label(samples)
+    pa.default_memory_pool().release_unused()
+    return with_annotations(source, samples, AskedColumns.of(params, precedent), ID, label)
+
+
+def _check_same_samples(first: Location, samples: Samples, path: Location, others: Samples) -> None:
+    ids, other_ids = samples[ID], others[ID]
+    if ids.equals(other_ids):
+        return
+    if len(ids) != len(other_ids):
+        difference = f"it has {len(other_ids):,}, and not {len(ids):,}"
+    else:
+        row = pc.index(pc.equal(ids, other_ids), False).as_py()
+        difference = f"number {row + 1:,} is {quote(other_ids[row].as_py())}, and not {quote(ids[row].as_py())}"
+    raise InputError(
+        f"{path} has different samples than {first}: {difference}. The files of a cohort must list the same samples "
+        "in the same order; to add other samples to a store, give append=true"
+    )
+
+
+def _place(origin: str, ids: pa.Array, row: int) -> str:
+    return f"{origin}, sample {quote(ids[row].as_py())}"
