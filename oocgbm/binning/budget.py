@@ -72,7 +72,7 @@ class Budget:
         bare, memory = least - edges * BYTES_PER_EDGE, host_budget(params) if memory is None else memory
         if is_sparse and sample_rows:
             edges = min(edges, max((memory - bare) // 2 // BYTES_PER_EDGE, LEAST_SPARSE_EDGES * columns))
-        _check_edges(edges, memory, bare, columns)
+        check_edges(edges, memory, bare, columns)
         held = source.held_bytes + held_memory(columns, edges, is_sparse=is_sparse)
         # On a wide table the edges are most of the budget, and batches of a few rows take many times as long.
         lent = edges * BYTES_PER_EDGE if sample_rows else 0
@@ -96,7 +96,7 @@ class Budget:
         return (self.memory - self.least_without_edges) // BYTES_PER_EDGE
 
     def check_edges(self, edges: int) -> None:
-        _check_edges(edges, self.memory, self.least_without_edges, self.columns)
+        check_edges(edges, self.memory, self.least_without_edges, self.columns)
 
     @property
     def most_tasks(self) -> int:
@@ -162,9 +162,11 @@ class Budget:
 PlanBudget = Callable[[int], Budget]
 
 
-def _check_edges(edges: int, memory: int, least_without_edges: int, columns: int) -> None:
+def check_edges(
+    edges: int, memory: int, least_without_edges: int, columns: int, can_lower_max_bin: bool = True
+) -> None:
     if memory < (least := least_without_edges + edges * BYTES_PER_EDGE):
-        advice = "; a lower max_bin needs less" if 2 * edges * BYTES_PER_EDGE > least else ""
+        advice = "; a lower max_bin needs less" if can_lower_max_bin and 2 * edges * BYTES_PER_EDGE > least else ""
         raise ParameterError(too_small("host_memory", memory, columns, least) + advice)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.binning.appending.append import append_source
+from oocgbm.binning.appending.append import append_binary_file, append_source
 from oocgbm.binning.input_record import first_mentions
 from oocgbm.binning.steps import Binning
 from oocgbm.binning.workers import Workers
@@ -19,10 +19,12 @@ from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
 from oocgbm.readers.folders.paths import refuse_position_files
 from oocgbm.readers.inputs import open_source
+from oocgbm.readers.lightgbm.binary_file import find_binary_file
 from oocgbm.readers.objects.tables import as_vector
 from oocgbm.readers.pieces import Spreader
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import Source
+from oocgbm.runtime.progress import log
 from oocgbm.runtime.watchdog import watching
 from oocgbm_storage import Store, check_destination
 from oocgbm_storage.locations import Location
@@ -40,6 +42,7 @@ def build_store(
     `source` is one of:
 
     - a file, a folder or glob of files, or a list of those;
+    - a binary Dataset that LightGBM saved, whose bins are kept;
     - a matrix, frame or table in memory, alone or as `(X, y)` or `(X, y, weight)`;
     - a dask array or frame;
     - a function that returns a fresh iterator of batches. It is called twice, and must give the same rows both
@@ -79,20 +82,35 @@ def bin_source(
     output = contextlib.nullcontext() if is_dataset else store_output(path, origins_of_binning(source, params), params)
     with output, Workers(params, client) as workers, workers.opening(source) as source:
 
-        def bin_new(table: Source, path: Location, params: Params, reference: Store | None) -> Store:
-            arrays = {
-                name: as_vector(values, name, table.rows) if name in ("label", "weight") else np.asarray(values)
+        def arrays_for(rows: int | None) -> dict[str, Any]:
+            return {
+                name: as_vector(values, name, rows) if name in ("label", "weight") else np.asarray(values)
                 for name, values in given.items()
                 if values is not None
             }
+
+        def bin_new(table: Source, path: Location, params: Params, reference: Store | None) -> Store:
             refuse_position_files(table.paths)
+            arrays = arrays_for(table.rows)
             return Binning(table, params, arrays, feature_names, reference, is_dataset).write(path, workers)
 
+        def copy_new(file: Location, path: Location, params: Params, reference: Store | None) -> Store:
+            from oocgbm.binning.lightgbm.importing import Importer
+
+            if workers.is_cluster:
+                log.info("%s is binned already, so it is copied here and not by workers", file)
+            return Importer(file, params, arrays_for(None), feature_names, reference).write(path)
+
+        binary_file = find_binary_file(source, params)
+        if params.append and binary_file is not None:
+            return append_binary_file(binary_file, path, params, copy_new)
         if params.append:
             return append_source(source, path, params, bin_new)
         check_destination(path, params.overwrite)
         if reference is None and params.reference is not None:
             reference = open_store(params.reference, params)
+        if binary_file is not None:
+            return copy_new(binary_file, path, params, reference)
         precedent, spread = Precedent.of_store(reference), Spreader(workers.for_light_tasks)
         if reference is None and params.input_model:
             # Only the model's way of reading applies, since the data may have other columns than the model.

@@ -35,9 +35,9 @@ class KnownFile(NamedTuple):
         return {(mark, self.size, self.content) for mark in (self.path, self.name, self.inode)}
 
 
-def describe_origin(paths: Sequence[Location], reference: Store | None) -> dict[str, Any]:
-    """Returns `Store.origin` for a new store: what identifies its input files, and whether it has a reference."""
-    return {"files": [file._asdict() for file in _identify_all(paths)], "has_reference": reference is not None}
+def describe_origin(paths: Sequence[Location], *, has_reference: bool) -> dict[str, Any]:
+    """Returns `Store.origin` for a new store: what identifies its input files, and whether its bins were given."""
+    return {"files": [file._asdict() for file in _identify_all(paths)], "has_reference": has_reference}
 
 
 def first_mentions(paths: Sequence[Location]) -> list[bool]:

@@ -203,7 +203,7 @@ class Binning:
             chunk_features=params.chunk_features,
             binning=binning | {"sample_rows": min(self._sample_rows, rows.rows)},
             column_record=self._inherited.record_of(source, self._roles, features, self._caseless).to_json(),
-            origin=describe_origin(source.paths, reference),
+            origin=describe_origin(source.paths, has_reference=reference is not None),
             threads=settings.budget.threads,
             memory=settings.budget.writing,
         ) as writer:

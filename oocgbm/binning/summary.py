@@ -5,13 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from oocgbm.binning.rows.row_table import RowTable
+from oocgbm.binning.rows.side_files import SideFiles
 from oocgbm.columns.default_label import is_id_name
 from oocgbm.columns.labels import describe_classes
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.readers.source import ColumnKind, Source
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import quote
-from oocgbm_storage import Store
+from oocgbm_storage import FeatureTable, Store
+from oocgbm_storage.locations import Location
 
 _MOST_NAMES = 5
 _LEAST_ROWS_FOR_IDS = 20
@@ -36,6 +38,24 @@ def log_summary(
     bad = {"Skipped {:,} bad row(s)": counts["skipped"], "Read bad fields as missing in {:,} row(s)": counts["mended"]}
     _warn_of_rows(" and ".join(text.format(count) for text, count in bad.items() if count), rows.bad_places)
     _warn_of_rows(f"Skipped {counts['unlabelled']:,} row(s) without a label", rows.unlabelled_places)
+
+
+def log_import(path: Location, store: Store, table: FeatureTable, scores: SideFiles | None) -> None:
+    """Logs what came from LightGBM's binary Dataset at `path`. `scores` are its side files, unless an array won."""
+    parts = {"label": "labels", "weight": "weights", "query_sizes": "queries"}
+    found = "".join(f", {word}" for name, word in parts.items() if name in store.columns)
+    log.info("Input: %s, a binary Dataset of LightGBM, with its own bins%s", path, found)
+    if scores is not None and "init_score" in store.columns:
+        log.info("%s: %s", _ROLE_WORDS["init_score"], scores)
+    groups = {"categorical": np.flatnonzero(table.categorical), "not used": np.flatnonzero(table.num_bins == 1)}
+    log.info("%s", _count_features(table, groups))
+
+
+def _count_features(table: FeatureTable, groups: Mapping[str, np.ndarray]) -> str:
+    """Returns the line that counts the features of each kind in `groups`. All others are numerical."""
+    numerical = len(table) - sum(map(len, groups.values()))
+    named = [f"{len(some):,} {kind} ({_name_some(table.names, some)})" for kind, some in groups.items() if len(some)]
+    return f"Features: {', '.join([f'{numerical:,} numerical', *named])}"
 
 
 def _name_some(names: Sequence[str], chosen: Sequence[int] | np.ndarray) -> str:
@@ -93,9 +113,7 @@ def _describe_features(
         "dates or times, as seconds": read[~is_categorical & (kinds == ColumnKind.DATE)],
         "not used": np.delete(np.arange(len(table)), read),
     }
-    numerical = len(table) - sum(map(len, groups.values()))
-    named = [f"{len(some):,} {kind} ({_name_some(table.names, some)})" for kind, some in groups.items() if len(some)]
-    yield f"Features: {', '.join([f'{numerical:,} numerical', *named])}"
+    yield _count_features(table, groups)
 
     is_constant = (table.minimum == table.maximum) & (table.missing == 0) | (table.split_support == 0)
     if len(constant := read[is_constant[read]]):

@@ -57,7 +57,9 @@ _UNREAD_FORMATS = (
     _Unread("is a spreadsheet, a zip archive or .npz; save the table as CSV or .npy", rb"PK\x03\x04|\xd0\xcf\x11\xe0"),
     _Unread("is compressed with xz; unpack it, or use gzip, bz2 or zstd", rb"\xfd7zXZ"),
     _Unread(
-        "is a binary Dataset of LightGBM; give the raw data, or delete it and save it with oocgbm", rb"______LightGBM_B"
+        "is a binary Dataset of LightGBM, which holds bins and no values; name that one file, unpacked, as the data to "
+        "bin or train on, and predict from its store",
+        rb"______LightGBM_B",
     ),
     _Unread(f"is an Avro file; {_TO_PARQUET}", rb"Obj\x01"),
     _Unread(f"is an ORC file; {_TO_PARQUET}", suffixes=(".orc",)),

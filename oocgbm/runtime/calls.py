@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from oocgbm.runtime.progress import Task
 
 # For each slot, up to this many calls are started before the oldest one's result is awaited.
-_CALLS_PER_SLOT = 4
+CALLS_PER_SLOT = 4
 
 Advance = Callable[[int], None]
 """A function by which a call reports its progress. It raises `Cancelled` once the result is no longer wanted."""
@@ -68,7 +68,7 @@ def in_order(started: Iterable[Any], slots: int) -> Generator[Any, None, None]:
     waiting: collections.deque[Any] = collections.deque()
     for future in started:
         waiting.append(future)
-        if slots == 1 or len(waiting) >= slots * _CALLS_PER_SLOT:
+        if slots == 1 or len(waiting) >= slots * CALLS_PER_SLOT:
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()

@@ -131,13 +131,14 @@ def test_a_saved_store_that_is_out_of_date_is_not_trained_on(table):
     assert oocgbm.Dataset("train.csv.bin").num_data() == 200
 
 
-def test_lightgbms_own_binary_file_is_neither_read_nor_replaced():
+def test_lightgbms_own_binary_file_is_read_in_place_of_a_lost_file_and_never_replaced():
     lightgbm.Dataset("train.csv", params={"verbosity": -1}).save_binary("train.csv.bin")
     theirs = Path("train.csv.bin").read_bytes()
-    assert "is a binary Dataset of LightGBM" in error_of(call("config=train.conf", "data=train.csv.bin"))
     assert "move it away" in error_of(call("config=train.conf", "task=save_binary"))
     assert "save_binary=true is not followed" in run("save_binary=true")
     assert (model().num_trees(), Path("train.csv.bin").read_bytes()) == (4, theirs)
+    Path("train.csv").unlink()
+    assert "train.csv.bin, a binary Dataset of LightGBM" in run()
 
 
 def test_a_store_that_was_not_saved_so_is_not_replaced():

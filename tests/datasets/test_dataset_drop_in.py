@@ -184,12 +184,6 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(line, message):
     assert (data.get_feature_name(), data.reference) == (list("abcd"), None)
 
 
-def test_lightgbms_binary_file_is_refused_by_name(tmp_path):
-    full(lightgbm).save_binary(tmp_path / "train.bin")
-    with pytest.raises(InputError, match="is a binary Dataset of LightGBM"):
-        Dataset(tmp_path / "train.bin").construct()
-
-
 def test_a_file_of_positions_is_refused(tmp_path):
     np.savetxt(tmp_path / "rank.train", np.column_stack([Y, X]))
     np.savetxt(tmp_path / "rank.train.position", Y)

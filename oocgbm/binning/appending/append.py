@@ -50,10 +50,50 @@ _COLUMN_WORDS = {"label": "labels", "weight": "weights", "init_score": "initial 
 
 # Bins a source into a new store, with the features of a reference if one is given.
 BinNew = Callable[[Source, Location, Params, Store | None], Store]
+# Likewise, copies a binary Dataset of LightGBM.
+CopyNew = Callable[[Location, Location, Params, Store | None], Store]
 
 
 def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_new: BinNew) -> Store:
     """Appends `data`, binned by `bin_new`, to the store at `path`. Skips files added before, so a rerun is safe."""
+
+    def add(appender: Appender, inherited: Params) -> Store:
+        store = appender.store
+        reference = store if params.append == "rows" else reference_for_columns(params, store)
+        precedent = Precedent.of_store(reference)
+        if params.append == "columns":
+            precedent = dataclasses.replace(precedent, kept=())
+        choose = functools.partial(_choose_files, appender, params)
+        source = open_source(data, inherited, header=expect_header(inherited), precedent=precedent, choose=choose)
+
+        def stage(settings: Params) -> Store:
+            return bin_new(source, appender.staging_path, settings.updated({"overwrite": True}), reference)
+
+        if params.append == "columns":
+            return add_columns(source, inherited, appender, reference, stage, _command_marks(source.paths, params))
+        _check_roles(source, inherited, store)
+        return _add_rows(source.schema.origin, source.paths, stage(inherited), appender, inherited)
+
+    return _append(path, params, add)
+
+
+def append_binary_file(file: Location, path: str | os.PathLike[str], params: Params, copy_new: CopyNew) -> Store:
+    """Appends the rows of a binary Dataset of LightGBM, which must have the store's bins, as `append_source` does."""
+    if params.append == "columns":
+        params.refuse(("append",), f"{file}, a binary Dataset of LightGBM, which can only add rows")
+
+    def add(appender: Appender, inherited: Params) -> Store:
+        _choose_files(appender, params, [file])
+        for name in appender.store.kept_names[:1]:
+            raise InputError(f"{file} has no column {quote(name)}, which {appender.store.path} keeps")
+        staged = copy_new(file, appender.staging_path, inherited.updated({"overwrite": True}), appender.store)
+        return _add_rows(str(file), [file], staged, appender, inherited)
+
+    return _append(path, params, add)
+
+
+def _append(path: str | os.PathLike[str], params: Params, add: Callable[[Appender, Params], Store]) -> Store:
+    """Locks the store at `path`, and has `add` grow it, given the parameters with those that the store passes on."""
     params.refuse(("overwrite",), "append")
     if params.append == "rows":
         params.refuse(("input_model", "reference"), "appended rows, which take their bins from the store")
@@ -61,24 +101,8 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
         params.refuse(("input_model",), "appended columns")
     with Appender(path) as appender:
         store = appender.store
-        inherited = _inherit_parameters(params, store)
-        reference = store if params.append == "rows" else reference_for_columns(params, store)
-        precedent = Precedent.of_store(reference)
-        if params.append == "columns":
-            precedent = dataclasses.replace(precedent, kept=())
-        choose = functools.partial(_choose_files, appender, params)
         try:
-            source = open_source(data, inherited, header=expect_header(inherited), precedent=precedent, choose=choose)
-
-            def stage(settings: Params) -> Store:
-                return bin_new(source, appender.staging_path, settings.updated({"overwrite": True}), reference)
-
-            if params.append == "columns":
-                marks = _command_marks(source.paths, params)
-                grown = add_columns(source, inherited, appender, reference, stage, marks)
-            else:
-                _check_roles(source, inherited, store)
-                grown = _add_rows(source, stage(inherited), appender, inherited)
+            grown = add(appender, _inherit_parameters(params, store))
         except _NothingNew as repeated:
             appender.discard_staging()
             warn_of_repeat(repeated.args[0], store)
@@ -115,15 +139,15 @@ def _choose_files(appender: Appender, params: Params, paths: Sequence[Location])
     return chosen
 
 
-def _add_rows(source: Source, staged: Store, appender: Appender, params: Params) -> Store:
+def _add_rows(origin: str, paths: Sequence[Location], staged: Store, appender: Appender, params: Params) -> Store:
     store, table = appender.store, staged.features
     try:
-        if source.paths and repeats_unrecorded_input(store, staged):
-            raise _NothingNew(source.paths)
-        _check_columns(source, staged, store)
+        if paths and repeats_unrecorded_input(store, staged):
+            raise _NothingNew(paths)
+        _check_columns(origin, staged, store)
         numbers = numbers_after_growth(store.features, table)
         if begins_like_earlier_version(store, staged, numbers):
-            raise repeated_rows_error(source.paths[0], "been rewritten", store)
+            raise repeated_rows_error(paths[0], "been rewritten", store)
         binning, record = store.binning | lists_record(recorded_lists(staged)), with_appended_rows(store, staged)
         with copying_step("Renumbering bins", store.rows * bool(numbers), [store.features, table], params) as effort:
             grown = appender.add_rows(staged, numbers, effort, binning, record)
@@ -194,8 +218,7 @@ def _check_roles(source: Source, params: Params, store: Store) -> None:
             )
 
 
-def _check_columns(source: Source, staged: Store, store: Store) -> None:
-    origin = source.schema.origin
+def _check_columns(origin: str, staged: Store, store: Store) -> None:
     for name in sorted(set(staged.columns) ^ set(store.columns)):
         has, lacks = (store.path, origin) if name in store.columns else (origin, store.path)
         raise InputError(

@@ -58,7 +58,7 @@ class RowTable:
         self.bad_places: list[str] = []
         self.unlabelled_places: list[str] = []
         self.given = frozenset(arrays)
-        self._logs, self._arrays = logs, dict(arrays)
+        self._logs = logs
         self._logged: set[str] = set()
         self._origin, self._labels = source.schema.origin, LabelTally()
         self._has_label_words = self._has_label_numbers = False
@@ -73,7 +73,7 @@ class RowTable:
             why = [*self.bad_places, *(f"{place}: the label is missing" for place in self.unlabelled_places)]
             raise InputError(f"{source.schema.origin} has no rows" + (f" but skipped ones; {why[0]}" if why else ""))
         self.label_classes = self._choose_classes(reference)
-        self._check_arrays()
+        self._arrays = fitted_arrays(arrays, self.input_rows)
         open_roles = [role for role in SUFFIXES if role not in self._logged and role not in arrays]
         found = {role: SideFiles(role, source.paths, self._rows_by_file) for role in open_roles}
         self.side_files = {role: files for role, files in found.items() if files.found}
@@ -141,18 +141,9 @@ class RowTable:
             raise InputError(f"{place}: the labels are text, such as {quote(text)}, but {reference.path} has numbers")
         return self._labels.classes(known) or None
 
-    def _check_arrays(self) -> None:
-        for name, array in self._arrays.items():
-            count = int(np.sum(array)) if name == "group" else len(array)
-            if name == "init_score" and array.ndim == 1 and count and count % self.input_rows == 0:
-                self._arrays[name] = array.reshape(-1, self.input_rows).T  # LightGBM's order: class after class
-            elif count != self.input_rows:
-                has = f"adds up to {count:,} rows" if name == "group" else f"has {count:,} values"
-                raise InputError(f"{name} {has}, but the data has {self.input_rows:,} rows")
-
     def _chunks(self, name: str) -> Iterator[np.ndarray] | None:
         if name in self._arrays:
-            return _checked_chunks(name, self._arrays[name])
+            return checked_chunks(name, self._arrays[name])
         return self.side_files[name].row_values() if name in self.side_files else None
 
     def _given_query_sizes(self) -> np.ndarray | None:
@@ -201,7 +192,20 @@ class _ChunkReader:
             pass
 
 
-def _checked_chunks(name: str, array: Any) -> Iterator[np.ndarray]:
+def fitted_arrays(arrays: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    """Returns the `arrays` of a `RowTable`, with initial scores as [rows, classes]. Refuses those of other lengths."""
+    fitted = dict(arrays)
+    for name, array in arrays.items():
+        count = int(np.sum(array)) if name == "group" else len(array)
+        if name == "init_score" and array.ndim == 1 and count and count % rows == 0:
+            fitted[name] = array.reshape(-1, rows).T  # LightGBM's order: class after class
+        elif count != rows:
+            has = f"adds up to {count:,} rows" if name == "group" else f"has {count:,} values"
+            raise InputError(f"{name} {has}, but the data has {rows:,} rows")
+    return fitted
+
+
+def checked_chunks(name: str, array: Any) -> Iterator[np.ndarray]:
     for start in range(0, len(array), _ARRAY_CHUNK_ROWS):
         place = lambda row: f"the data, row {start + row} (counting from 0)"  # noqa: B023, E731
         yield checked_row_column(name, array[start : start + _ARRAY_CHUNK_ROWS], place)
