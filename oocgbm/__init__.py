@@ -70,7 +70,7 @@ _HEAVY_EXPORTS = {
     **dict.fromkeys(_PLOTS, "oocgbm.plotting"),
     **dict.fromkeys(_ESTIMATORS, "oocgbm.sklearn"),
 }
-_MODULES_OF_LIGHTGBM = ("basic", "plotting", "sklearn")
+_MODULES_OF_LIGHTGBM = ("basic", "compat", "engine", "plotting", "sklearn")
 
 if not TYPE_CHECKING:
 

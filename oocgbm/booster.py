@@ -1,15 +1,16 @@
 """A trained model, behind LightGBM's `Booster` interface."""
 
-import collections
-import copy
+import contextlib
+import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from oocgbm.callback import EvalResult
+from oocgbm.booster_base import BoosterBase
+from oocgbm.datasets.arguments import column_names
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.locations import locate
@@ -21,30 +22,31 @@ from oocgbm.model.text_reader import parse_model, read_model, typed_parameters
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
 from oocgbm.params.column_lists import paths_in
+from oocgbm.params.spellings import as_shown, completed_by
 from oocgbm.params.table import LISTS_OF_COLUMNS
 from oocgbm.prediction.predictor import Predictor
 from oocgbm.readers.objects.batched import is_dask
+from oocgbm.readers.objects.tables import is_instance
 from oocgbm.runs.model_state import ModelState
 from oocgbm.runtime import progress
+from oocgbm.runtime.user_text import quote
 from oocgbm.runtime.watchdog import watching
+from oocgbm_storage.names import default_name
 
 if TYPE_CHECKING:
-    from oocgbm.runs.stepper import Stepper
-    from oocgbm.runs.user_functions import UserFunction, UserMetrics
+    from oocgbm.runs.data_in_use import DataInUse
 
 # The cluster that trained a model may be long gone. As in LightGBM, only a call can ask for inexact predictions.
 _NOT_INHERITED = ("num_workers", "scheduler", "pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin")
 
 
-class Booster:
+class Booster(BoosterBase):
     """A model that `train` made, or that is loaded from LightGBM's model text in `model_file` or `model_str`.
 
     With `train_set` it has no trees yet, and `update` adds them.
     Where a method takes a number of iterations, `None` means up to `best_iteration` if early stopping set one, and
     0 or less means all. An `importance_type` of `None` follows the parameter `saved_feature_importance_type`.
     """
-
-    _stepper: "Stepper | None" = None
 
     def __init__(
         self,
@@ -61,109 +63,12 @@ class Booster:
 
             self._stepper = Stepper.for_new_model(params or {}, train_set)
             self._adopt(self._stepper.state)
+            self.params = completed_by(as_shown(params or {}), as_shown(train_set.get_params()))
             return
         path = None if model_file is None else locate(model_file, parsed)
         model = parse_model(model_str or "") if path is None else read_model(path)
         self._adopt(ModelState(model, parsed, origins_of_files(path).replaceable()))
         self.params = typed_parameters(model.parameters) | dict(parsed.settings)
-        self.best_iteration = -1
-
-    def _adopt(self, state: ModelState) -> None:
-        self._state = state
-        self._predictor: tuple[Model, Predictor] | None = None
-        """The model at the last `predict`, and the `Predictor` built for that call's rounds, kept for the next call."""
-        self._train_data_name: str | None = None
-        self.best_iteration = 0
-        self.best_score: dict[str, dict[str, float]] = collections.defaultdict(dict)
-
-    @property
-    def _model(self) -> Model:
-        return self._state.model
-
-    @property
-    def params(self) -> dict[str, Any]:
-        """The given parameters under their canonical names; for a loaded model, also those that its text records."""
-        return self._state.shown_params
-
-    @params.setter
-    def params(self, params: dict[str, Any]) -> None:
-        self._state.shown_params = params
-
-    @property
-    def report(self) -> dict[str, Any]:
-        """The training run's report: the device, the seconds of each round, the bytes moved and the metrics."""
-        return self._state.report
-
-    @report.setter
-    def report(self, report: dict[str, Any]) -> None:
-        self._state.report = report
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Pickle the model as text, so that later releases can open it, and leave out the credentials."""
-        self._verify_rounds(is_saving=True)
-        settings = dict(self._state.params.without_credentials().settings)
-        shown = {name: settings.get(name, value) for name, value in self.params.items()}
-        for name in ("storage_options", "scheduler"):  # Whoever can reach a scheduler can run code on it.
-            shown.pop(name, None)
-            settings.pop(name, None)
-        return self._plain_attributes() | {"_model": model_text(self._model), "_params": settings, "params": shown}
-
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._adopt(ModelState(parse_model(saved["_model"]), Params.parse(saved["_params"])))
-        for name in saved.keys() - {"_model", "_params"}:
-            setattr(self, name, saved[name])
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Copy the model without its training data. Unlike a pickle, the copy keeps the credentials."""
-        self._verify_rounds(is_saving=True)
-        booster, state = type(self).__new__(type(self)), self._state
-        booster._adopt(ModelState(copy.deepcopy(state.model, memo), state.params, state.origins))
-        for name, value in (copy.deepcopy(self._plain_attributes(), memo) | {"params": dict(self.params)}).items():
-            setattr(booster, name, value)
-        return booster
-
-    def __copy__(self) -> Self:
-        """Make a deep copy: as in LightGBM, even a shallow copy is independent of the original."""
-        return copy.deepcopy(self)
-
-    def _plain_attributes(self) -> dict[str, Any]:
-        """Return the attributes that are copied or pickled unchanged, including any that the user has set."""
-        left_out = ("_state", "_predictor", "_stepper")
-        return {name: value for name, value in vars(self).items() if name not in left_out} | {"report": self.report}
-
-    def update(self, train_set: Dataset | None = None, fobj: "UserFunction | None" = None) -> bool:
-        """Add a round. Returns True if it found no split. A `train_set` replaces the training data from now on.
-
-        `fobj` is a custom objective, as for `train`. From then on the model has no objective of its own.
-        """
-        return self._require_stepper().update(train_set, fobj)
-
-    def rollback_one_iter(self) -> Self:
-        """Drop the last round. The next `update` or `eval` takes a scan to compute the scores again."""
-        self._verify_rounds()
-        del self._model.trees[-self._model.trees_per_round :]
-        return self
-
-    def add_valid(self, data: Dataset, name: str) -> Self:
-        self._require_stepper().add_valid(data, name)
-        return self
-
-    def eval(self, data: Dataset, name: str, feval: "UserMetrics" = None) -> list[EvalResult]:
-        """Return (`name`, metric, value, is higher better) for each metric. New `data` becomes a validation set."""
-        return self._require_stepper().evaluate({data: name}, feval)
-
-    def eval_train(self, feval: "UserMetrics" = None) -> list[EvalResult]:
-        return self.eval(self._require_stepper().train_set, self._train_data_name or "training", feval)
-
-    def eval_valid(self, feval: "UserMetrics" = None) -> list[EvalResult]:
-        return self._require_stepper().evaluate(dict(self._require_stepper().valid_sets), feval)
-
-    def free_dataset(self) -> Self:
-        """Release the data, the device and any cluster. The model stays."""
-        if self._stepper is not None:
-            self._stepper.close()
-            self._stepper = None
-        return self
 
     def predict(
         self,
@@ -186,11 +91,16 @@ class Booster:
 
         `params`, such as `host_memory` and `num_threads`, apply to this call alone. With a dask `client`, or
         `num_workers` or `scheduler` given here, that cluster's workers predict files and stores. A header is detected
-        unless `data_has_header` is given. Named columns are matched by name, whatever `validate_features` is.
+        unless `data_has_header` is given. Named columns are matched by name. With `validate_features`, a pandas frame
+        must also have just the model's features, in their order.
 
         The result is a NumPy array; a lazy dask array for a dask array or frame; and for the contributions of a
         sparse matrix a sparse matrix, or a list of them by class.
         """
+        if is_instance(data, "pandas", "Series"):  # As in LightGBM, this is one row, such as `frame.iloc[0]`.
+            data = data.to_frame().T.infer_objects()
+        if validate_features and is_instance(data, "pandas", "DataFrame"):
+            _check_features(self._model, column_names(data))
         if data_has_header is not None:
             params["header"] = data_has_header
         settings = canonical_names(params)
@@ -376,23 +286,33 @@ class Booster:
             start_iteration, self.best_iteration if num_iteration is None else num_iteration
         )
 
-    def _verify_rounds(self, is_saving: bool = False) -> None:
-        """Run the self-check on the latest rounds, before the model is used or changed.
 
-        In a callback it runs only if `is_saving`: callbacks may use the model every round, and are rerun after a fault.
-        """
-        if self._stepper is not None:
-            self._stepper.verify()
-        elif is_saving and self._state.check_rounds is not None:
-            self._state.check_rounds()
-
-    def _require_stepper(self) -> "Stepper":
-        if self._stepper is None:
+def _check_features(model: Model, columns: list[str]) -> None:
+    """Raise unless a frame's `columns` are the model's features in order, by their names or the training data's."""
+    if columns == model.column_names:
+        return
+    if len(columns) != len(model.feature_names):
+        raise InputError(
+            f"validate_features: the model has {len(model.feature_names):,} features, "
+            f"but the frame has {len(columns):,} columns"
+        )
+    for position, name, column in zip(itertools.count(), model.feature_names, columns):
+        # A frame with the labels 0, 1, 2, ... gives its features the default names.
+        if name != column and (name, column) != (default_name(position), str(position)):
             raise InputError(
-                "this Booster has no training data: make it with train_set=, or by train with "
-                "keep_training_booster=True. A callback finds the metrics in env.evaluation_result_list"
+                f"validate_features: the model has {quote(name)} at position {position}, "
+                f"but the frame has {quote(column)}"
             )
-        return self._stepper
+
+
+@contextlib.contextmanager
+def lending(booster: Booster, data: "DataInUse") -> Iterator[None]:
+    """Let `booster` show and evaluate a run's `data` within the block."""
+    booster._data_in_use = data
+    try:
+        yield
+    finally:
+        del booster._data_in_use
 
 
 def booster_of(state: ModelState) -> Booster:

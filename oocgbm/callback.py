@@ -9,7 +9,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from oocgbm.errors import ParameterError
 from oocgbm.runtime.progress import evaluation_log, log
@@ -25,40 +25,59 @@ __all__ = [
 ]
 
 
-class EvalResult(NamedTuple):
-    """The value of one metric on one data set after a round. `maximize` says whether higher is better."""
+class EvalResult(tuple[Any, ...]):
+    """The value of one metric on one data set after a round. `maximize` says whether higher is better.
 
-    dataset_name: str
-    metric_name: str
-    metric_value: float
-    maximize: bool
+    It is a tuple of four. Under `cv`, the value is the mean over the folds, and their standard deviation is a fifth.
+    """
+
+    __slots__ = ()
+    _fields = ("dataset_name", "metric_name", "metric_value", "maximize", "metric_std_dev")
+
+    dataset_name = property(operator.itemgetter(0))
+    metric_name = property(operator.itemgetter(1))
+    metric_value = property(operator.itemgetter(2))
+    maximize = property(operator.itemgetter(3))
+    metric_std_dev = property(lambda self: self[4] if self.is_cv_result() else None)
+
+    def __new__(
+        cls,
+        dataset_name: str,
+        metric_name: str,
+        metric_value: float,
+        maximize: bool,
+        metric_std_dev: float | None = None,
+    ) -> Self:
+        values = dataset_name, metric_name, metric_value, maximize, metric_std_dev
+        return super().__new__(cls, values[:4] if metric_std_dev is None else values)
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+    def __repr__(self) -> str:
+        return f"EvalResult({', '.join(f'{name}={value!r}' for name, value in self._asdict().items())})"
 
     def __str__(self) -> str:
-        return f"{self.dataset_name}'s {self.metric_name}: {self.metric_value:g}"
+        deviation = f" + {self.metric_std_dev:g}" if self.is_cv_result() else ""
+        return f"{self.dataset_name}'s {self.metric_name}: {self.metric_value:g}{deviation}"
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self, strict=False))
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | changes)
+
+    def is_cv_result(self) -> bool:
+        return len(self) == len(self._fields)
 
     def statistics(self) -> dict[str, float]:
-        """Return `{metric name: value}`, which is what `record_evaluation` stores for this result."""
-        return {self.metric_name: self.metric_value}
-
-
-class CVResult(NamedTuple):
-    """The mean of a metric over the folds, and its standard deviation."""
-
-    dataset_name: str
-    metric_name: str
-    metric_value: float
-    maximize: bool
-    metric_std_dev: float
-
-    def __str__(self) -> str:
-        return f"{EvalResult(*self[:4])} + {self.metric_std_dev:g}"
-
-    def statistics(self) -> dict[str, float]:
+        """Return what `record_evaluation` stores: `{"auc": value}`, or under `cv` "auc-mean" and "auc-stdv"."""
+        if not self.is_cv_result():
+            return {self.metric_name: self.metric_value}
         return {f"{self.metric_name}-mean": self.metric_value, f"{self.metric_name}-stdv": self.metric_std_dev}
 
 
-Result = tuple[str, str, float, bool] | tuple[str, str, float, bool, float]
-_Results = list[EvalResult | CVResult]
+_Results = list[EvalResult]
 
 
 @dataclass
@@ -73,7 +92,7 @@ class CallbackEnv:
     iteration: int
     begin_iteration: int
     end_iteration: int
-    evaluation_result_list: Sequence[Result] | None
+    evaluation_result_list: Sequence[tuple[Any, ...]] | None
 
     def __post_init__(self) -> None:
         if self.evaluation_result_list is not None:
@@ -89,7 +108,7 @@ class EarlyStopException(Exception):
     def __init__(self, best_iteration: int, best_score: Sequence[Any]) -> None:
         super().__init__(best_iteration, best_score)
         self.best_iteration = best_iteration
-        self.best_score = best_score
+        self.best_score = [EvalResult(*result) for result in best_score or ()]
 
 
 def log_evaluation(period: int = 1, show_stdv: bool = True) -> Callback:
@@ -126,10 +145,9 @@ def early_stopping(
     `min_delta` may be a list with a value for each metric. Metrics of the training data never stop training.
     The best round, counted from 1, becomes the booster's `best_iteration`.
     """
-    deltas = list(min_delta) if isinstance(min_delta, Sequence) else [min_delta]
-    if not all(delta >= 0 for delta in deltas):
+    if not all(delta >= 0 for delta in _as_deltas(min_delta)):
         raise ParameterError(f"min_delta={min_delta}: expected numbers >= 0")
-    return _EarlyStopping(operator.index(stopping_rounds), first_metric_only, verbose, deltas or [0.0])
+    return _EarlyStopping(operator.index(stopping_rounds), first_metric_only, verbose, min_delta)
 
 
 def is_early_stopping(callback: Callback) -> bool:
@@ -138,7 +156,7 @@ def is_early_stopping(callback: Callback) -> bool:
 
 def watched_metrics(callback: Callback, metrics: Sequence[str]) -> Sequence[str]:
     """Return the `metrics` that `callback` watches to stop the run early. Only `early_stopping` watches any."""
-    if not isinstance(callback, _EarlyStopping) or callback.stopping_rounds <= 0:
+    if not isinstance(callback, _EarlyStopping) or not callback.enabled:
         return ()
     return metrics[:1] if callback.first_metric_only else metrics
 
@@ -187,28 +205,28 @@ class _LogEvaluation:
 
 @dataclass(eq=False)
 class _RecordEvaluation:
-    history: dict[str, dict[str, list[float]]]
+    eval_result: dict[str, dict[str, list[float]]]
     order = 20
     before_iteration = False
 
     def __call__(self, env: CallbackEnv) -> None:
         if env.iteration == env.begin_iteration:
-            self.history.clear()
+            self.eval_result.clear()
         for result in _results(env):
             for name, value in result.statistics().items():
-                self.history.setdefault(result.dataset_name, {}).setdefault(name, []).append(value)
+                self.eval_result.setdefault(result.dataset_name, {}).setdefault(name, []).append(value)
 
 
 @dataclass(eq=False)
 class _ResetParameter:
-    schedules: dict[str, Any]
+    kwargs: dict[str, Any]  # each parameter's schedule
     order = 10
     before_iteration = True
 
     def __call__(self, env: CallbackEnv) -> None:
         position, rounds = env.iteration - env.begin_iteration, env.end_iteration - env.begin_iteration
         changes = {}
-        for name, schedule in self.schedules.items():
+        for name, schedule in self.kwargs.items():
             if not callable(schedule) and len(schedule) != rounds:
                 raise ParameterError(f"reset_parameter({name}=...) has {len(schedule)} values for {rounds} rounds")
             value = schedule(position) if callable(schedule) else schedule[position]
@@ -242,13 +260,17 @@ class _EarlyStopping:
     stopping_rounds: int
     first_metric_only: bool
     verbose: bool
-    min_deltas: list[float]
+    min_delta: float | Sequence[float]
     _watched: Sequence[_Best] = ()
     order = 30
     before_iteration = False
 
+    @property
+    def enabled(self) -> bool:
+        return self.stopping_rounds > 0
+
     def __call__(self, env: CallbackEnv) -> None:
-        if self.stopping_rounds <= 0:
+        if not self.enabled:
             return
         if env.iteration == env.begin_iteration:
             self._watched = self._choose_metrics(env)
@@ -265,9 +287,9 @@ class _EarlyStopping:
         if not results:
             raise ParameterError("early stopping needs a validation set and a metric")
         metrics = list(dict.fromkeys(result.metric_name for result in results))
-        if len(self.min_deltas) not in (1, len(metrics)):
-            raise ParameterError(f"min_delta has {len(self.min_deltas)} values for {len(metrics)} metrics")
-        deltas = dict(zip(metrics, self.min_deltas * len(metrics), strict=False))
+        if len(given := _as_deltas(self.min_delta)) not in (1, len(metrics)):
+            raise ParameterError(f"min_delta has {len(given)} values for {len(metrics)} metrics")
+        deltas = dict(zip(metrics, given * len(metrics), strict=False))
         training_name = getattr(env.model, "_train_data_name", "training")
         watched = [
             _Best(position, deltas[result.metric_name], env.iteration, results)
@@ -286,10 +308,12 @@ class _EarlyStopping:
         raise EarlyStopException(best.iteration, best.results)
 
 
+def _as_deltas(min_delta: float | Sequence[float]) -> list[float]:
+    return (list(min_delta) or [0.0]) if isinstance(min_delta, Sequence) else [min_delta]
+
+
 def _results(env: CallbackEnv) -> _Results:
-    return [
-        EvalResult(*result) if len(result) == 4 else CVResult(*result) for result in env.evaluation_result_list or ()
-    ]
+    return [EvalResult(*result) for result in env.evaluation_result_list or ()]
 
 
 def _describe_round(iteration: int, results: _Results) -> str:

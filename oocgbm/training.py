@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oocgbm.booster import Booster, booster_of
+from oocgbm.booster import Booster, booster_of, lending
 from oocgbm.boosting.training_protocol import Probe
 from oocgbm.callback import Callback
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
@@ -12,10 +12,11 @@ from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import ParameterError
 from oocgbm.init_model import InputModel, with_input_model
 from oocgbm.params import Params
+from oocgbm.runs.data_in_use import DataInUse
 from oocgbm.runs.loop import run_rounds
 from oocgbm.runs.opening import long_run, open_session
 from oocgbm.runs.session import Evaluation
-from oocgbm.runs.setup import prepare_params
+from oocgbm.runs.setup import prepare_params, shown_params
 from oocgbm.runs.stepper import Stepper
 from oocgbm.runs.user_functions import UserMetrics, metrics_in, objective_in
 
@@ -46,7 +47,7 @@ def train(
     """
     named_sets = _name_sets(train_set, valid_sets, valid_names)
     objective, metrics = objective_in(params), metrics_in(feval)
-    params = prepare_params(params, train_set, num_boost_round)
+    as_given, params = params, prepare_params(params, train_set, num_boost_round)
     if params.early_stopping_round > 0 and not ((named_sets or params.valid_rows) and (params.metric or metrics)):
         raise ParameterError(f"early_stopping_round={params.early_stopping_round} needs a validation set and a metric")
     if params.is_provide_training_metric and train_set not in named_sets.values():
@@ -66,7 +67,13 @@ def train(
             booster = booster_of(state := session.models[0])
             if training_names := [name for name, data in named_sets.items() if data is train_set]:
                 booster.set_train_data_name(training_names[0])
-            booster.best_iteration, results, _, booster.report = run_rounds(session, booster, callbacks or ())
+            shown, booster.params = shown_params(as_given, params, train_set)
+            held_out = {name: probe for name, probe in zip(named_sets, probes, strict=True) if probe.validation}
+            originals = {data: Probe(number) for number, data in enumerate([train_set, *others])}
+            booster.best_iteration = 0
+            with lending(booster, DataInUse(session, Probe(), held_out, originals)):
+                outcome = run_rounds(session, booster, callbacks or (), shown)
+    booster.best_iteration, results, _, booster.report = outcome
     for name, metric, value, *_ in results:
         booster.best_score[name][metric] = value
     if keep_training_booster:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.columns.finder import ColumnFinder, ListedColumns, Naming
-from oocgbm.errors import InputError, ParameterError
+from oocgbm.errors import InputError, ParameterError, ParameterTypeError
 from oocgbm.files.name_files import numbers_in_file
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
@@ -66,7 +66,8 @@ def match_columns(
         # A label may be kept too, but it takes no other role.
         return finder.find_list(text, params, label=None if parameter == "keep_columns" else label)
     except ParameterError as error:
-        raise ParameterError(f"{parameter}: {error}") from None
+        refusal = ParameterTypeError if parameter == "categorical_feature" else ParameterError
+        raise refusal(f"{parameter}: {error}") from None
 
 
 def numbered_constraints(params: Params, features: Names) -> dict[str, Any]:

@@ -32,6 +32,17 @@ def label_classes(data: DatasetBase) -> list[str]:
     return data._label_classes()
 
 
+def exact_labels(data: DatasetBase) -> np.ndarray | None:
+    """Return all the labels as float64, which unlike `get_label` keeps large class numbers apart. Do not edit them."""
+    return data._whole_column("label")
+
+
+def check_bins(data: DatasetBase, params: Params, training: DatasetBase) -> None:
+    """Raise if the validation set `data` is binned already, with other edges than `training`, and must stay so."""
+    if data._store is not None and data.data is None:
+        open_dataset(data, params, training)
+
+
 def label_ranges(data: DatasetBase) -> Iterator[np.ndarray] | None:
     """Return an iterator over the labels, one row range at a time, or None if the data has no labels."""
     return data._rows_in_store().values(data._column_reader("label")) if data._has_column("label") else None

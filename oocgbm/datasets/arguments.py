@@ -10,7 +10,7 @@ from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.binning.rows.row_columns import checked_row_column
 from oocgbm.columns.finder import is_pattern_or_file
 from oocgbm.columns.labels import LabelTally, class_numbers, encode_text_label, read_text_labels
-from oocgbm.errors import InputError, ParameterError
+from oocgbm.errors import InputError, ParameterError, ParameterTypeError, UnknownChoiceError
 from oocgbm.readers.objects.tables import as_vector
 from oocgbm.readers.source import is_on_gpu
 from oocgbm.runtime.user_text import quote
@@ -22,8 +22,17 @@ _FIELDS = {"label": "label", "weight": "weight", "init_score": "init_score", "gr
 def field_column(field_name: str) -> str:
     """Return the store's column for a `field_name` of `Dataset.get_field`, such as "query_sizes" for "group"."""
     if field_name not in _FIELDS:
-        raise InputError(f"a Dataset has no field {quote(str(field_name))}; it has {', '.join(_FIELDS)}")
+        raise UnknownChoiceError(f"a Dataset has no field {quote(str(field_name))}; it has {', '.join(_FIELDS)}")
     return _FIELDS[field_name]
+
+
+def as_in_lightgbm(name: str, values: np.ndarray) -> np.ndarray:
+    """Return a copy of the row column `name` in the shape and dtype of LightGBM's getters."""
+    if name == "init_score":
+        return (values[:, 0] if values.shape[1:] == (1,) else values).copy()
+    if name == "query_sizes":
+        return values.astype(np.int32 if values.sum() < 2**31 else np.int64)
+    return values.astype(np.float32)
 
 
 def refuse_positions(position: Any) -> None:
@@ -85,7 +94,7 @@ def declared_columns(columns: Sequence[str | int], feature_names: list[str] | No
     if feature_names is not None:
         unknown = [column for column in columns if isinstance(column, str) and column not in feature_names]
         for name in itertools.filterfalse(is_pattern_or_file, unknown):
-            raise ParameterError(f"categorical_feature names {quote(name)}, which is not in feature_name")
+            raise ParameterTypeError(f"categorical_feature names {quote(name)}, which is not in feature_name")
         if not unknown:
             return [feature_names.index(column) if isinstance(column, str) else column for column in columns]
     names = feature_names or column_names(data)

@@ -8,13 +8,20 @@ from typing import Any, Self
 import numpy as np
 
 from oocgbm.binning.rows.input_rows import InputRows
-from oocgbm.datasets.arguments import column_names, fitted_array, read_array, read_text_label, scores_by_row
+from oocgbm.datasets.arguments import (
+    as_in_lightgbm,
+    column_names,
+    fitted_array,
+    read_array,
+    read_text_label,
+    scores_by_row,
+)
 from oocgbm.datasets.frame_columns import FrameColumns
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.datasets.label_column import is_idle
 from oocgbm.datasets.old_pickles import register_moved_classes
 from oocgbm.datasets.store_columns import ColumnChoice, StoreColumns
-from oocgbm.datasets.stores import bin_on_the_way, store_conflict, with_bins_of
+from oocgbm.datasets.stores import bin_on_the_way, data_parameters, store_conflict, with_bins_of
 from oocgbm.errors import ParameterError
 from oocgbm.files.locations import names_a_store, open_store
 from oocgbm.files.name_files import recorded_value
@@ -42,6 +49,8 @@ class DatasetBase:
 
     # These attributes have their defaults in the class, since an older pickle lacks them.
     _binned_choices: Mapping[str, str] = {}  # the `_CHOICES_OF_A_RUN` that binning took from a run
+    _binned_params: Mapping[str, Any] = {}  # what `get_params` adds to the Dataset's own, once it is binned
+    _given: Mapping[str, Any] = {}  # the user's own objects for the row columns, until the store is open
     _idle_label_column: str | None = None  # a `label_column` to ignore, since the labels came as an array
     _is_joined = False  # whether `add_features_from` made the store, which `data` alone cannot make again
 
@@ -66,7 +75,7 @@ class DatasetBase:
         self._clear_local_state()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_cache", "_whole_columns", "_opening"))
+        return vars(self) | dict.fromkeys(("_cache", "_whole_columns", "_opening")) | {"_given": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -101,9 +110,19 @@ class DatasetBase:
             earlier, store = self._store, self._open_or_bin(params, reference)
             if store is not earlier and self._scratch is not None and reference is None:
                 self._binned_choices = self._choices_of_run(run_params, params)
+                self._binned_params = data_parameters(run_params.settings) | self._categorical_column(params)
+            self._given = {}
             # A validation subset of the training Dataset opens that Dataset too, and must not undo its `ignore_column`.
             self._choice = ColumnChoice.of(store, params, None if training is store else training)
         return store
+
+    def _categorical_column(self, used: Params) -> dict[str, Any]:
+        """Return the entry by which LightGBM's `get_params` shows the columns that the argument or the frame chose."""
+        if not used.categorical_feature or (self._declared == "auto" and not (self._frame and self._frame.unordered)):
+            return {}
+        words = used.categorical_feature.split(",")
+        is_numbered = all(map(str.isdecimal, words))
+        return {"categorical_column": sorted(map(int, words)) if is_numbered else used.categorical_feature}
 
     def _choices_of_run(self, run: Params, used: Params) -> dict[str, str]:
         """Return the settings, such as `ignore_column`, that binning took from a run and not from the Dataset itself.
@@ -234,15 +253,21 @@ class DatasetBase:
         return self._open(Params.parse()) if self._store is None else self._store
 
     def _whole_column(self, name: str) -> np.ndarray | None:
-        """Return a copy of the row column `name`, or None if absent. It is cached, as custom objectives ask often."""
+        """Return the row column `name`, uncopied, or None if absent. It is cached, as custom objectives ask often."""
         if name in self._overrides and (name != "init_score" or self._store is None):
-            return self._overrides[name].copy()
+            return self._overrides[name]
         if not self._has_column(name):
             return None
         cached, state = self._whole_columns, (self._store, self._column_choice(), self._count_edits())
         if name not in cached or cached[name][0] != state:
             cached[name] = state, self._read_whole(name)
-        return cached[name][1].copy()
+        return cached[name][1]
+
+    def _shown_column(self, name: str) -> Any:
+        """Return the row column `name` as LightGBM does: the user's own object until binning, and then an array."""
+        if self._store is None and name in self._given:
+            return self._given[name]
+        return None if (values := self._whole_column(name)) is None else as_in_lightgbm(name, values)
 
     def _count_edits(self) -> int:
         return self._edits
@@ -260,16 +285,18 @@ class DatasetBase:
 
     def _set_or_drop(self, name: str, values: Any) -> Self:
         """Replace the column `name`, such as "label" or "weight", with `values`, or drop it if `values` is None."""
+        given = {other: each for other, each in self._given.items() if other != name}
         if values is None:
             self._overrides.pop(name, None)
             self._binned_arrays.pop(name, None)
             self._dropped.add(name)
         else:
+            given |= {name: values} if self._store is None else {}
             known = None if self.reference is None else self.reference._classes_of_array or []
             values, classes = read_text_label(values, known) if name == "label" else (values, self._classes_of_array)
             column = read_array(name, values)
             self._overrides[name] = column if self._store is None else fitted_array(name, column, self._input_rows())
             self._classes_of_array = classes
             self._dropped.discard(name)
-        self._edits += 1
+        self._given, self._edits = given, self._edits + 1
         return self

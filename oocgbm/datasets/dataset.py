@@ -11,15 +11,24 @@ from numpy.typing import ArrayLike
 
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets import raw_data, saving
-from oocgbm.datasets.arguments import column_names, declared_columns, field_column, read_names, refuse_positions
+from oocgbm.datasets.arguments import (
+    as_in_lightgbm,
+    column_names,
+    declared_columns,
+    field_column,
+    read_names,
+    refuse_positions,
+)
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.datasets.row_choice import choose_indices, length_if_mask, stored_rows
 from oocgbm.datasets.store_columns import ColumnChoice
 from oocgbm.datasets.stores import data_parameters
 from oocgbm.errors import InputError
-from oocgbm.params import Params, canonical_names
+from oocgbm.params import Params
 from oocgbm.params.kinds import COLUMNS
+from oocgbm.params.recorded import recorded_lists
+from oocgbm.params.spellings import completed_by, overridden, without
 from oocgbm.readers.source import Schema
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowSelection
@@ -29,11 +38,11 @@ from oocgbm_storage import Store
 _Auto = Literal["auto"] | None
 
 
-def _column_attribute(name: str, getter: str) -> Any:
+def _column_attribute(name: str) -> Any:
     """Make a property such as `Dataset.label`. It never starts binning, and until then is the user's array or None."""
 
     def get(data: "Dataset") -> Any:
-        return getattr(data, getter)() if data._store is not None or name in data._overrides else None
+        return data._shown_column(name) if data._store is not None or name in data._overrides else None
 
     return property(get, lambda data, values: data._set_or_drop(name, values))
 
@@ -50,10 +59,10 @@ class Dataset(DatasetBase):
     """
 
     reference: "Dataset | None"
-    label = _column_attribute("label", "get_label")
-    weight = _column_attribute("weight", "get_weight")
-    group = _column_attribute("query_sizes", "get_group")
-    init_score = _column_attribute("init_score", "get_init_score")
+    label = _column_attribute("label")
+    weight = _column_attribute("weight")
+    group = _column_attribute("query_sizes")
+    init_score = _column_attribute("init_score")
     position = property(lambda data: None, lambda data, position: refuse_positions(position))
 
     def __init__(
@@ -98,13 +107,19 @@ class Dataset(DatasetBase):
         self.set_categorical_feature(categorical_feature)
 
     @property
+    def pandas_categorical(self) -> list[list[Any]] | None:
+        """After binning, the values of each `category` column of the frame, in the order of their codes, or None."""
+        lists = {} if self._store is None else recorded_lists(self._store)
+        return [lists[feature] for feature in sorted(lists)] or None
+
+    @property
     def used_indices(self) -> list[int] | None:
         """For a subset, the positions of its rows in its parent, ascending. For any other Dataset, None."""
         return None
 
     def construct(self) -> Self:
         """Open the store, or bin the data, now instead of when training starts."""
-        self._constructed()
+        self._rows_in_store()
         return self
 
     def create_valid(
@@ -129,7 +144,7 @@ class Dataset(DatasetBase):
         """
         choice = choose_indices(used_indices, "used_indices")
         mask_length = length_if_mask(used_indices)
-        row_numbers = Params.parse(canonical_names(self.params) | canonical_names(params or {})).row_numbers
+        row_numbers = Params.parse(overridden(self.params, params or {})).row_numbers
 
         def choose() -> RowSelection:
             rows = self._input_rows()
@@ -166,7 +181,7 @@ class Dataset(DatasetBase):
             self.data = None
         self._feature_names, self._renamed_columns, self._frame, self._is_joined = list(names), [], None, True
         by_feature = ("categorical_feature", "use_columns", "max_bin_by_feature")
-        self.params = {name: value for name, value in canonical_names(self.params).items() if name not in by_feature}
+        self.params, self._binned_params = without(self.params, *by_feature), without(self._binned_params, *by_feature)
         return self
 
     def num_data(self) -> int:
@@ -208,7 +223,14 @@ class Dataset(DatasetBase):
             categorical_feature = COLUMNS.read(categorical_feature)
         columns = categorical_feature if isinstance(categorical_feature, str) else list(categorical_feature)
         declared = declared_columns(columns, self._feature_names, self.data)
-        self.params, self._declared = canonical_names(self.params) | {"categorical_feature": declared}, columns
+        before = self.params, self._declared
+        self.params, self._declared = overridden(self.params, {"categorical_feature": declared}), columns
+        if self._store is not None and self.data is None:
+            try:
+                self._open(Params.parse())  # This refuses a change, since the data cannot be binned again.
+            except InputError:
+                self.params, self._declared = before
+                raise
         return self
 
     def get_data(self) -> Any:
@@ -223,8 +245,13 @@ class Dataset(DatasetBase):
         return self.data
 
     def get_params(self) -> dict[str, Any]:
-        """Return the entries of `params` that concern reading and binning."""
-        return data_parameters(self.params)
+        """Return the entries of `params` for reading and binning, and once binned, those of its run or `reference`."""
+        own = data_parameters(self.params)
+        if self._declared != "auto" or "categorical_column" in self._binned_params:
+            own = without(own, "categorical_feature")
+        if self._store is None:
+            return own
+        return completed_by(own, self._binned_params if self.reference is None else self.reference.get_params())
 
     def get_ref_chain(self, ref_limit: int = 100) -> set["Dataset"]:
         """Return this Dataset, its reference or parent, the reference or parent of that, and so on."""
@@ -248,8 +275,10 @@ class Dataset(DatasetBase):
         if field_name == "position":
             return None
         name = field_column(field_name)
-        values = self.get_init_score() if name == "init_score" else self._whole_column(name)
-        return np.append(0, np.cumsum(values)) if name == "query_sizes" and values is not None else values
+        if (values := self._whole_column(name)) is None:
+            return None
+        values = as_in_lightgbm(name, values)
+        return np.insert(np.cumsum(values, dtype=values.dtype), 0, 0) if name == "query_sizes" else values
 
     def set_field(self, field_name: str, data: Any) -> Self:
         """Set the field "label", "weight", "init_score" or "group". "group" takes the queries' sizes."""
@@ -257,22 +286,21 @@ class Dataset(DatasetBase):
             return self.set_position(data)
         return self._set_or_drop(field_column(field_name), data)
 
-    def get_label(self) -> np.ndarray | None:
-        """Return all the labels, in memory, or None if there are none."""
-        return self._whole_column("label")
+    def get_label(self) -> Any:
+        """Return all the labels as float32, or None. Before binning, each getter returns the object that was given."""
+        return self._shown_column("label")
 
-    def get_weight(self) -> np.ndarray | None:
-        """Return all the weights, in memory, or None if the rows are not weighted."""
-        return self._whole_column("weight")
+    def get_weight(self) -> Any:
+        """Return all the weights as float32, or None if the rows are not weighted."""
+        return self._shown_column("weight")
 
-    def get_init_score(self) -> np.ndarray | None:
+    def get_init_score(self) -> Any:
         """Return the scores that training starts from, as [rows] or [rows, classes], or None if there are none."""
-        scores = self._whole_column("init_score")
-        return scores if scores is None or scores.shape[1:] != (1,) else scores[:, 0]
+        return self._shown_column("init_score")
 
-    def get_group(self) -> np.ndarray | None:
+    def get_group(self) -> Any:
         """Return the number of rows in each query, or None if there are no queries."""
-        return self._whole_column("query_sizes")
+        return self._shown_column("query_sizes")
 
     def set_label(self, label: ArrayLike | None) -> Self:
         """Use these labels from now on, or no labels if `label` is None. The store is not changed."""
@@ -307,15 +335,22 @@ class Subset(Dataset):
     def __init__(
         self, parent: Dataset, choose: Callable[[], RowSelection], params: Mapping[str, Any] | None = None
     ) -> None:
-        params = canonical_names(parent.params) | canonical_names(params or {})
+        params = overridden(parent.params, params or {})
         super().__init__(parent, params=params, free_raw_data=parent.free_raw_data)
-        self._parent = parent
+        self._parent, self._declared = parent, parent._declared
         self._choose: Callable[[], RowSelection] | None = choose
         self._rows: RowSelection = RowRange(0, 0)
 
     @property
     def used_indices(self) -> list[int]:
         return list(self._places_in_parent().tolist())
+
+    @property
+    def pandas_categorical(self) -> list[list[Any]] | None:
+        return self._parent.pandas_categorical
+
+    def get_params(self) -> dict[str, Any]:
+        return completed_by(without(data_parameters(self.params), "categorical_feature"), self._parent.get_params())
 
     def get_data(self) -> Any:
         """Return this subset's rows of the parent's raw data."""
@@ -353,7 +388,7 @@ class Subset(Dataset):
         rows_predate_store = earlier is not store and self._choose is None
         if earlier and rows_predate_store and not InputRows.of(earlier).has_same_gaps(InputRows.of(store)):
             raise InputError("the parent of this subset was binned again and skipped other rows: make the subset anew")
-        self._store, self._scratch = store, self._parent._scratch
+        self._store, self._scratch, self._given = store, self._parent._scratch, {}
         return store
 
     def _rows_in_store(self) -> RowSelection:
@@ -398,7 +433,7 @@ class Subset(Dataset):
     def _read_whole(self, name: str) -> np.ndarray:
         """Return this subset's values of the column `name`, such as "label". Queries with no row in it are dropped."""
         rows = self._rows_in_store()
-        if name == "query_sizes" and (sizes := self._parent.get_group()) is not None:
+        if name == "query_sizes" and (sizes := self._parent._whole_column("query_sizes")) is not None:
             return self._parent._rows_in_store().positions_of(rows).count_in_runs(sizes)
         return rows.gather(self._column_reader(name))
 

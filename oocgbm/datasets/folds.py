@@ -13,7 +13,7 @@ from oocgbm.datasets.dealing import OUTSIDE, Dealer, QueryDealer, count_shared_q
 from oocgbm.datasets.freezing import queries_of
 from oocgbm.datasets.row_choice import choose_indices, count_reached, read_lines, stored_rows
 from oocgbm.datasets.subset import rows_of_run
-from oocgbm.errors import InputError, ParameterError
+from oocgbm.errors import InputError, MissingAttributeError, ParameterError
 from oocgbm.files.locations import locate
 from oocgbm.params import Params
 from oocgbm.runtime.progress import log
@@ -69,7 +69,7 @@ def _users_folds(
         if groups is None and (sizes := in_use.get_group()) is not None:
             groups = np.arange(len(sizes)).repeat(sizes)
         # A splitter only counts the rows of X.
-        pairs = _pairs(folds.split(X=np.empty((rows.count, 0)), y=in_use.get_label(), groups=groups))
+        pairs = _pairs(folds.split(X=np.empty((rows.count, 0)), y=in_use._whole_column("label"), groups=groups))
         return _given_folds(pairs, InputRows("the data", rows.count, rows.count), rows)
     if folds is not None:
         counted, pairs = input_rows, _pairs(folds)
@@ -180,7 +180,7 @@ def _splits(folds_of: ColumnReader, folds: Iterable[int], rows: RowSelection) ->
 def _pairs(folds: Any) -> Iterator[tuple[Any, Any]]:
     expected = "folds must be (train, test) pairs of row numbers, or a splitter with a split method"
     if not isinstance(folds, Iterable) or isinstance(folds, str | bytes):
-        raise ParameterError(f"{expected}, not {folds!r}; nfold= sets how many there are")
+        raise MissingAttributeError(f"{expected}, not {folds!r}; nfold= sets how many there are")
     fold = -1
     for fold, pair in enumerate(folds):
         try:

@@ -59,7 +59,7 @@ def rows_to_plan(data: Dataset, params: Params) -> tuple[list[tuple[Store, RowSe
 
 def with_renumbered_labels(data: Dataset, renumbering: Renumbering) -> Dataset:
     """Return a view of `data` with renumbered labels, so that a user's objective or metric sees what training does."""
-    return Subset(data, data._rows_in_store).set_label(renumbering(data._read_whole("label")))
+    return Subset(data, data._rows_in_store).construct().set_label(renumbering(data._read_whole("label")))
 
 
 def count_edits(datasets: Sequence[Dataset]) -> int:

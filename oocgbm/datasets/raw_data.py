@@ -41,4 +41,4 @@ def take_rows(data: Any, rows: np.ndarray, count: int) -> Any:
         return data.iloc[rows]
     if hasattr(data, "column_names"):
         return data.take(rows)
-    return (data.tocsr() if hasattr(data, "tocsr") else data)[rows]
+    return data.tocsr()[rows].asformat(data.format) if is_sparse(data) else data[rows]

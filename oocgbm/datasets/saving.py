@@ -16,15 +16,26 @@ from oocgbm.readers.source import has_own_names
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
-from oocgbm_storage import FORMAT_VERSION, Names, Store
+from oocgbm_storage import FORMAT_VERSION, Names, Store, StoreError
 from oocgbm_storage.scratch_stores import Lease, scratch_lease
 from oocgbm_storage.store import is_finished_store
 
 _OF_A_COPY = ("chunk_rows", "chunk_features", "scratch_dir", "host_memory", "num_threads")
 
 
+class _NotSaved(StoreError, InputError):
+    """`save_binary` failed. This is a `LightGBMError` too, as scripts expect."""
+
+
 def save(data: DatasetBase, path: Any) -> None:
     """Write `data` as a store at `path`. Without `overwrite`, a store already there is left if equal, else refused."""
+    try:
+        _save(data, path)
+    except StoreError as error:
+        raise _NotSaved(*error.args) from error
+
+
+def _save(data: DatasetBase, path: Any) -> None:
     store, params = data._constructed(), data._own_params()
     path = locate(path, params)
     if params.overwrite or not is_finished_store(path):

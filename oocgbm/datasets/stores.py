@@ -19,7 +19,7 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.cache import CacheEntry, wait_for
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import IN_MEMORY, Origins, origins_of_data, origins_of_files, origins_of_store, stand_in
-from oocgbm.params import Params, canonical_names
+from oocgbm.params import Params, canonical_name
 from oocgbm.params.recorded import recorded_binning, recorded_lists, show_setting
 from oocgbm.params.table import PARAMETERS, Role
 from oocgbm.readers.folders.paths import find_files, find_side_files
@@ -45,7 +45,7 @@ def data_parameters(params: Mapping[str, Any]) -> dict[str, Any]:
     def concerns_data(name: str) -> bool:
         return name in _ALSO_OF_DATA or (name in PARAMETERS and PARAMETERS[name].role in _ROLES_OF_DATA)
 
-    return {key: value for key, value in params.items() if any(map(concerns_data, canonical_names({key: value})))}
+    return {key: value for key, value in params.items() if concerns_data(canonical_name(key) or "")}
 
 
 def store_conflict(

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from oocgbm.errors import ParameterError
+from oocgbm.errors import ParameterError, UnknownChoiceError
 from oocgbm.model.column_record import NOT_RECORDED, ColumnRecord
 from oocgbm.model.feature_infos import FeatureInfos
 from oocgbm.model.tree import Tree
@@ -101,7 +101,7 @@ class Model:
     def feature_importance(self, importance_type: str) -> np.ndarray:
         """Return each feature's number of splits ("split") or their total gain ("gain"). Only gains above 0 count."""
         if importance_type not in ("split", "gain"):
-            raise ParameterError(f"importance_type must be 'split' or 'gain', not {importance_type!r}")
+            raise UnknownChoiceError(f"importance_type must be 'split' or 'gain', not {importance_type!r}")
         features = self.join_trees("split_feature", np.int64)
         gains = self.join_trees("split_gain", np.float64)
         features, gains = features[gains > 0], gains[gains > 0]

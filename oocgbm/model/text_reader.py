@@ -17,6 +17,7 @@ from oocgbm.model.outputs import output_transform
 from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
 from oocgbm.model.written_names import with_originals
 from oocgbm.params import Params, parse_text_options
+from oocgbm.params.unimplemented import BOOLEANS
 from oocgbm_storage import Names
 from oocgbm_storage.locations import Location
 
@@ -300,7 +301,8 @@ def _parse_footer(lines: Iterable[str], model: Model, source: str) -> None:
 
 def typed_parameters(texts: Mapping[str, str]) -> dict[str, Any]:
     """Parse a model's parameter `texts` to numbers, booleans and lists, as LightGBM does. Empty texts are dropped."""
-    defaults = vars(Params()) | {"gpu_device_id": -1}  # LightGBM has one number, where we take a list.
+    defaults = vars(Params()) | dict.fromkeys(("header", *BOOLEANS), False)
+    defaults["gpu_device_id"] = -1  # LightGBM has one number, where we take a list.
     return {name: _typed(text, defaults.get(name)) for name, text in texts.items() if text}
 
 

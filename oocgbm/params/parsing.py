@@ -7,9 +7,11 @@ import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Number
+from os import PathLike
 from typing import Any, TypeVar
 
-from oocgbm.errors import ParameterError
+from oocgbm.errors import ParameterError, ParameterTypeError
 from oocgbm.params import kinds
 from oocgbm.params.declaration import Role, as_text
 from oocgbm.params.lightgbm_random import short_draws
@@ -85,13 +87,7 @@ class Params(Table):
 
     def without_credentials(self) -> "Params":
         """Return a copy that is safe to save: it has no `storage_options`, and its URLs have no secrets."""
-
-        def plain(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(plain, value))
-            return str(value) if isinstance(value, Concealed | RemotePath) else value
-
-        return Params.parse({name: plain(value) for name, value in self.settings.items() if name != "storage_options"})
+        return Params.parse(without_credentials(self.settings))
 
     def refuse(self, names: Iterable[str], action: str) -> None:
         """Raise "... does not apply to `action`" if a parameter in `names` is anything but empty, 0 or false."""
@@ -123,12 +119,7 @@ def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict
 
     An unknown name is an error if `strict`. Otherwise it is left out with a warning.
     """
-    if not isinstance(mapping, Mapping):
-        raise TypeError(f"parameters must be a dictionary, not {type(mapping).__name__}")
-    # From here on, no value prints a credential.
-    settings = {name: conceal(value) for name, value in mapping.items()}
-    if settings.get("storage_options") is not None:
-        settings["storage_options"] = _read("storage_options", settings["storage_options"])
+    settings = concealed(mapping)
     chosen: dict[str, str] = {}
     for spelling in sorted(settings, key=_precedence):
         if settings[spelling] is None:
@@ -144,6 +135,27 @@ def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict
         if str(settings[winner]) != str(settings[spelling]):
             _warn(f"{spelling}={settings[spelling]} is ignored, because {winner}={settings[winner]} is also given")
     return {name: settings[spelling] for name, spelling in chosen.items()}
+
+
+def concealed(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `mapping` with values that print no credential."""
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"parameters must be a dictionary, not {type(mapping).__name__}")
+    settings = {name: conceal(value) for name, value in mapping.items()}
+    if settings.get("storage_options") is not None:
+        settings["storage_options"] = _read("storage_options", settings["storage_options"])
+    return settings
+
+
+def without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `concealed` settings as they may be saved: without `storage_options`, and with no secrets in URLs."""
+
+    def plain(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(plain, value))
+        return str(value) if isinstance(value, Concealed | RemotePath) else value
+
+    return {name: plain(value) for name, value in settings.items() if name != "storage_options"}
 
 
 def _precedence(spelling: str) -> tuple[bool, int, str]:
@@ -196,7 +208,17 @@ def _read(name: str, value: Any) -> Any:
     except ValueError as error:
         reason = f"{error}; " if error.args else ""
         shown = HIDDEN if name == "storage_options" else value
-        raise ParameterError(f"{name}={shown}: {reason}expected {kind.description}", parameter=name) from None
+        refusal = ParameterTypeError if _is_of_wrong_type(name, value) else ParameterError
+        raise refusal(f"{name}={shown}: {reason}expected {kind.description}", parameter=name) from None
+
+
+def _is_of_wrong_type(name: str, value: Any) -> bool:
+    """Return whether LightGBM would refuse `value` for its type, which it checks in Python for only two parameters."""
+    if name == "categorical_feature" and isinstance(value, list):
+        return not all(isinstance(column, str | int) for column in value)
+    if name == "early_stopping_round":
+        return not isinstance(value, int)
+    return isinstance(value, Mapping) or not isinstance(value, Iterable | Number | PathLike)
 
 
 def _derived_seeds(seed: int) -> dict[str, int]:

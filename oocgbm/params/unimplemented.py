@@ -67,6 +67,12 @@ REFUSED: dict[str, tuple[str, ...]] = {
 
 NEUTRAL_VALUES = {entry.split()[0]: values for entry, values in REFUSED.items()}
 
+BOOLEANS = (
+    *("deterministic", "enable_bundle", "force_col_wise", "force_row_wise", "gpu_use_dp", "is_enable_sparse"),
+    *("precise_float_parser", "two_round", "pre_partition", "quant_train_renew_leaf", "stochastic_rounding"),
+    *("uniform_drop", "xgboost_dart_mode", *(name for name, values in NEUTRAL_VALUES.items() if "false" in values)),
+)
+
 _FOR_GPUS = "for several GPUs, give gpu_device_id=0,1"
 _FOR_MACHINES = "for several machines, start a dask cluster and give scheduler=ADDRESS"
 ALTERNATIVES = {

@@ -1,7 +1,7 @@
 """The boosting loop, with its callbacks and its report."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from oocgbm.callback import (
@@ -36,11 +36,14 @@ class Outcome(NamedTuple):
     report: dict[str, Any]
 
 
-def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback]) -> Outcome:
-    """Train until the run ends, and write its report. `model` is the Booster or CVBooster that the callbacks see."""
+def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback], shown: Mapping[str, Any]) -> Outcome:
+    """Train until the run ends, and write its report.
+
+    The callbacks see `model`, a Booster or CVBooster, and the parameters `shown`.
+    """
     if session.checkpoints or session.scope.wants_signals:
         session.scope.hold_signals()
-    loop, recovery = _Loop(session, model, callbacks), Recovery(session)
+    loop, recovery = _Loop(session, model, callbacks, shown), Recovery(session)
     best_iteration, results, stopped = recovery.run(loop.run)
     metrics: dict[str, dict[str, list[float]]] = {}
     for name, metric, value, *_ in (result for results in loop.history for result in results):
@@ -64,8 +67,9 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback]) -> O
 class _Loop:
     """Runs the rounds and calls the callbacks. Resumed rounds are not grown again, only shown to the callbacks."""
 
-    def __init__(self, session: Session, model: Any, callbacks: Sequence[Callback]) -> None:
+    def __init__(self, session: Session, model: Any, callbacks: Sequence[Callback], shown: Mapping[str, Any]) -> None:
         self._session, self._model, params = session, model, session.params
+        self._shown, self._shown_by_model = shown, [dict(state.shown_params) for state in session.models]
         callbacks = [adopt(callback) for callback in callbacks]
         if params.early_stopping_round > 0:
             options = (params.first_metric_only, params.verbosity > 0, params.early_stopping_min_delta)
@@ -83,7 +87,9 @@ class _Loop:
         """Run from the first round. Return the best round, the final results, and what stopped the run, or None."""
         session = self._session
         session.rewind()
-        self._settings = dict(session.params.settings)
+        self._settings = dict(self._shown)
+        for state, shown in zip(session.models, self._shown_by_model, strict=True):
+            state.shown_params = dict(shown)
         self.history: list[Results] = []
         best_iteration, best_results, stopped = 0, None, None
         try:

@@ -5,7 +5,8 @@ from typing import Any
 
 from oocgbm.files.origins import NO_ORIGINS, Origins
 from oocgbm.model import Model
-from oocgbm.params import Params, canonical_names
+from oocgbm.params import Params, canonical_name, canonical_names
+from oocgbm.params.spellings import as_shown
 
 
 class ModelState:
@@ -13,17 +14,16 @@ class ModelState:
 
     def __init__(self, model: Model, params: Params, origins: Origins = NO_ORIGINS) -> None:
         """`origins` are the model's source files. Saving must not overwrite them, or give wider access than they do."""
-        self.model, self.origins = model, origins
-        self.set_params(params)
+        self.model, self.params, self.origins = model, params, origins
+        self.shown_params: dict[str, Any] = dict(params.settings)
+        """The dictionary that users see as `Booster.params`."""
         self.report: dict[str, Any] = {}
         self.check_rounds: Callable[[], None] | None = None
         """A function that runs the self-check and raises if it fails. It is set only while a run calls user code."""
 
-    def set_params(self, params: Params) -> None:
-        self.params = params
-        self.shown_params: dict[str, Any] = dict(params.settings)
-        """The dictionary that users see as `Booster.params`."""
-
     def update_params(self, changes: Mapping[str, Any]) -> None:
         self.params = self.params.updated(changes)
-        self.shown_params.update(canonical_names(changes))
+        values = canonical_names(shown := as_shown(changes))
+        # A parameter that was given under another alias must not go on showing its old value.
+        aliases = {name: values[main] for name in self.shown_params if (main := canonical_name(name)) in values}
+        self.shown_params.update(shown | aliases)

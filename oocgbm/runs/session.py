@@ -122,7 +122,7 @@ class Session:
 
     def set_params(self, params: Params) -> None:
         for state in self.models:
-            state.set_params(params)
+            state.params = params
 
     def rewind(self) -> None:
         """Reset the models to `input_model`'s trees, if any, and the first parameters. The recorded rounds stay."""
@@ -179,6 +179,10 @@ class Session:
                     probe_scores += call_metrics(functions, predictions, self._evaluation.dataset_of(probe))
         return scores
 
+    def dataset_of(self, probe: Probe) -> Any:
+        """Return a Dataset of the probe's rows, with the labels that the run uses."""
+        return self._evaluation.dataset_of(probe)
+
     @contextlib.contextmanager
     def calling_user(self, description: str) -> Iterator[None]:
         """Wrap a call of the user's code, and put off any stop until after it, since a resume would not repeat it.
@@ -197,6 +201,7 @@ class Session:
             if damage:
                 raise damage[0]
 
+        outer = self.models[0].check_rounds  # A callback may evaluate, which calls the user's metrics.
         for state in self.models:
             state.check_rounds = check
         try:
@@ -204,7 +209,7 @@ class Session:
                 yield
         finally:
             for state in self.models:
-                state.check_rounds = None
+                state.check_rounds = outer
             if damage:  # The user's code may have caught the error, or turned it into another.
                 raise damage.pop()
 

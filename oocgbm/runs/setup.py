@@ -25,6 +25,7 @@ from oocgbm.objectives.objective import Objective
 from oocgbm.params import Params
 from oocgbm.params.kinds import NO_LABEL
 from oocgbm.params.recorded import COLUMN_NAMES, recorded_binning, recorded_lists
+from oocgbm.params.spellings import as_shown, as_shown_by_train, completed_by
 from oocgbm.planning.design import WorkingSizes
 from oocgbm.planning.workload import ModeChoice
 from oocgbm.runtime.progress import log
@@ -45,6 +46,17 @@ def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_b
     if params.report:
         check_writable(locate(params.report, params))
     return params
+
+
+def shown_params(
+    given: Mapping[str, Any] | Params, params: Params, train_set: Dataset
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a run's `env.params`, and its `Booster.params`, which adds those of the binned `train_set`.
+
+    Both keep the user's spellings in `given`, from which `prepare_params` made `params`.
+    """
+    shown = as_shown_by_train(given.settings if isinstance(given, Params) else given, params.num_iterations)
+    return shown, completed_by(shown, as_shown(train_set.get_params()))
 
 
 def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold] = ()) -> RunSpec:

@@ -17,6 +17,7 @@ import xxhash
 from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.callback import EvalResult
 from oocgbm.dask_cluster.connection import connected, wants_cluster, with_a_worker_for_each_gpu
+from oocgbm.datasets.access import check_bins
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import rows_of_run
 from oocgbm.model import Model
@@ -98,7 +99,7 @@ class Stepper:
     @classmethod
     def for_new_model(cls, given: Mapping[str, Any], train_set: Dataset) -> Self:
         """Return a stepper with the parameters `given`, whose model has the features of `train_set` and no trees."""
-        params = prepare_params(given, _require_dataset(train_set), Params.num_iterations)
+        params = prepare_params(given, require_dataset(train_set), Params.num_iterations)
         params.refuse(_TRAIN_ONLY, "Booster(train_set=), unlike train")
         state = ModelState(Model(), params)
         stepper = cls(state, params, train_set, {}, objective_in(given), None)
@@ -118,7 +119,8 @@ class Stepper:
                     self._run_with_recovery(self._session, self._session.verify_and_save)
 
     def add_valid(self, data: Dataset, name: str) -> None:
-        self.valid_sets[_require_dataset(data)] = name
+        check_bins(require_dataset(data), self._original, self.train_set)
+        self.valid_sets[data] = name
 
     def update(self, train_set: Dataset | None, objective: UserFunction | None) -> bool:
         """Add a round, and return whether it found no split. After a failure, the data and objective are as before."""
@@ -126,7 +128,7 @@ class Stepper:
         check_reset(self._original, state.params)
         before = self._original, self.train_set, state.params, state.model, state.origins
         try:
-            self.train_set = self.train_set if train_set is None else _require_dataset(train_set)
+            self.train_set = self.train_set if train_set is None else require_dataset(train_set)
             if objective is not None and self._original.objective != "custom":
                 custom = {"objective": "custom", "metric": self._original.metric or "none"}
                 self._original, state.params = self._original.updated(custom), state.params.updated(custom)
@@ -268,7 +270,7 @@ def _stop(session: Session) -> None:
         session.trainer.stop()
 
 
-def _require_dataset(data: Dataset) -> Dataset:
+def require_dataset(data: Dataset) -> Dataset:
     if not isinstance(data, Dataset):
         raise TypeError(f"Booster takes oocgbm.Dataset objects, not {type(data).__name__}")
     return data

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.boosting.training_protocol import Scores
-from oocgbm.errors import InputError, ParameterError
+from oocgbm.errors import InputError, InputTypeError, ParameterError
 from oocgbm.params import Params, canonical_names
 from oocgbm_kernels.cpu.gradients import to_float
 from oocgbm_kernels.cpu.threads import compiled, run_ranges
@@ -27,7 +27,7 @@ def objective_in(params: Mapping[str, Any] | Params) -> UserFunction | None:
 
 
 def metrics_in(feval: UserMetrics) -> list[UserFunction]:
-    functions = [] if feval is None else list(feval) if isinstance(feval, Sequence) else [feval]
+    functions = [each for each in (feval if isinstance(feval, Sequence) else [feval]) if each is not None]
     if not all(map(callable, functions)):
         raise TypeError(f"feval must be a function or a list of functions, not {feval!r}")
     return functions
@@ -76,7 +76,7 @@ def call_metrics(functions: Sequence[UserFunction], predictions: np.ndarray, dat
                 name, value, maximize = entry
                 scores.append((str(name), float(value), bool(maximize)))
             except (TypeError, ValueError):
-                raise InputError(
+                raise InputTypeError(
                     f"feval must return (name, value, is_higher_better) or a list of those, not {entry!r}"
                 ) from None
     return scores

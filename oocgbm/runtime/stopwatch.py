@@ -11,14 +11,19 @@ class Stopwatch:
     def __init__(self) -> None:
         self._started = time.perf_counter()
         self._seconds: dict[str, float] = {}
+        self._is_timing = False
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        """Add the time that the `with` body takes to `phase`. Phases must not nest."""
-        started = time.perf_counter()
+        """Add the time that the `with` body takes to `phase`. A phase within another counts for the outer one."""
+        if self._is_timing:
+            yield
+            return
+        started, self._is_timing = time.perf_counter(), True
         try:
             yield
         finally:
+            self._is_timing = False
             self._seconds[phase] = self._seconds.get(phase, 0.0) + time.perf_counter() - started
 
     def read(self) -> dict[str, float]:

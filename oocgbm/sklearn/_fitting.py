@@ -22,7 +22,7 @@ from oocgbm.params.kinds import as_list
 from oocgbm.runs.opening import long_run
 from oocgbm.sklearn._classes import ClassCounts, ClassWeight
 from oocgbm.sklearn._inputs import FitData, is_out_of_core, validation_sets
-from oocgbm.sklearn._settings import with_objective
+from oocgbm.sklearn._settings import as_spelled, with_objective
 from oocgbm.training import train
 
 
@@ -30,11 +30,13 @@ class Fitting:
     """Carries out one call of an estimator's `fit`. `run` trains, and sets `objective`, `classes` and `history`."""
 
     def __init__(
-        self, arguments: dict[str, Any], settings: dict[str, Any], client: Any, class_weight: Any, has_classes: bool
+        self, arguments: dict[str, Any], settings: dict[str, Any], values: dict[str, Any], has_classes: bool
     ) -> None:
-        self._arguments, self._settings, self._client, self._has_classes = arguments, settings, client, has_classes
+        """`arguments` are those of `fit`, `values` the estimator's parameters, and `settings` those for `train`."""
+        self._arguments, self._settings, self._values, self._has_classes = arguments, settings, values, has_classes
+        self._client = values.get("client")
         X, y, weight, init_score, group = map(arguments.get, ("X", "y", "sample_weight", "init_score", "group"))
-        self.training = FitData(X, y, weight, init_score, group, class_weight)
+        self.training = FitData(X, y, weight, init_score, group, values["class_weight"])
         self._validation = validation_sets(arguments)
         init_model = arguments["init_model"]
         self._init_model = init_model.booster_ if isinstance(init_model, BaseEstimator) else init_model
@@ -60,7 +62,7 @@ class Fitting:
             if callable(settings["objective"]):
                 settings["objective"] = _LabelsFirst(settings["objective"], "objective")
             return train(
-                settings,
+                as_spelled(settings, self._values),
                 train_set,
                 valid_sets=valid_sets,
                 valid_names=self._arguments["eval_names"],

@@ -18,7 +18,7 @@ from oocgbm.readers.source import has_own_names
 from oocgbm.sklearn._classes import ClassWeight
 from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._inputs import ARRAY_RULES, count_columns, is_out_of_core, is_plain_array
-from oocgbm.sklearn._settings import prediction_settings, training_settings
+from oocgbm.sklearn._settings import prediction_settings, training_settings, with_defaults_shown
 from oocgbm.sklearn._store_rows import StoreRows, as_dataset, in_chosen_order, whole_labels
 from oocgbm_storage.names import default_name
 from oocgbm_storage.remote.credentials import StorageOptions
@@ -35,6 +35,19 @@ def fitted(read: Callable[[Any], Any], doc: str) -> Any:
         return read(estimator)
 
     return property(get, doc=doc)
+
+
+class _SetByFit:
+    """An attribute that `fit` puts in the estimator's own dictionary. Until then, it raises NotFittedError."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, estimator: Any, owner: type) -> Any:
+        if estimator is None:
+            return self
+        check_is_fitted(estimator)
+        raise AttributeError(f"{owner.__name__} has no {self._name}, since its training data had no column names")
 
 
 class OOCGBMModel(BaseEstimator):
@@ -159,6 +172,8 @@ class OOCGBMModel(BaseEstimator):
     n_estimators_ = fitted(lambda self: self._rounds, "The number of rounds in the model.")
     n_iter_ = n_estimators_
     n_features_ = fitted(lambda self: self._Booster.num_feature(), "The number of features.")
+    n_features_in_: Any = _SetByFit()
+    feature_names_in_: Any = _SetByFit()
     feature_name_ = fitted(lambda self: self._Booster.feature_name(), "The features' names, given or generated.")
     feature_importances_ = fitted(
         lambda self: self._Booster.feature_importance(self.importance_type), "Each feature's splits, or its gain."
@@ -191,8 +206,9 @@ class OOCGBMModel(BaseEstimator):
         settings = (settings or {}) | training_settings(values, _DEFAULTS)
         if settings.get("objective", self._default_objective) is None:
             raise ParameterError(f"{type(self).__name__} needs an objective")
-        fitting = Fitting(arguments, settings, values.get("client"), values["class_weight"], self._has_classes)
+        fitting = Fitting(arguments, settings, values, self._has_classes)
         self._Booster = booster = fitting.run(self._default_objective)
+        booster.params = with_defaults_shown(booster.params, values)
         self._objective, self._history = fitting.objective, fitting.history
         if self._has_classes:
             self._classes = fitting.classes

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.errors import ParameterError
-from oocgbm.params import PARAMETERS, Params, Role, canonical_names
-from oocgbm.params.kinds import as_list, as_word
+from oocgbm.errors import UnknownChoiceError
+from oocgbm.params import PARAMETERS, Params, Role, canonical_name, canonical_names
+from oocgbm.params.kinds import METRICS, as_list, as_word
+from oocgbm.params.spellings import as_shown, overridden
 from oocgbm.runtime.resources import thread_count
 
 _NOT_FOR_TRAIN = ("class_weight", "client", "importance_type")
@@ -33,8 +34,10 @@ def training_settings(values: Mapping[str, Any], defaults: Mapping[str, Any]) ->
     if isinstance(seed := settings.get("seed"), np.random.RandomState | np.random.Generator):
         draw = seed.randint if isinstance(seed, np.random.RandomState) else seed.integers
         settings["seed"] = int(draw(2**31 - 1))
+    if any(value is None and canonical_name(name) == "metric" for name, value in values.items()):
+        settings.setdefault("metric", [])  # As in LightGBM, `eval_metric` then replaces the objective's metric.
     if values["importance_type"] not in ("split", "gain"):
-        raise ParameterError(f"importance_type={values['importance_type']}: expected split or gain")
+        raise UnknownChoiceError(f"importance_type={values['importance_type']}: expected split or gain")
     return _with_thread_count(settings)
 
 
@@ -54,8 +57,24 @@ def with_objective(
         prefix = "binary" if settings.get("num_class", 1) == 1 else "multi"
         eval_metrics = [re.sub("^(?:binary_|multi_)?(logloss|error)$", rf"{prefix}_\1", name) for name in eval_metrics]
     objective = settings.get("objective", default)
-    metric = settings.get("metric", (default or "none") if callable(objective) else objective)
-    return settings | {"objective": objective, "metric": [*eval_metrics, *as_list(metric)]}
+    usual = (METRICS.read(default) if default else "none") if callable(objective) else objective
+    named = as_list(settings.get("metric", usual))
+    added = [name for name in eval_metrics if name not in named]
+    return settings | {"objective": objective, "metric": [*added, *named]}
+
+
+def as_spelled(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `settings` under the names that the estimator's parameters, `values`, have for them, as LightGBM does."""
+    spellings = {canonical_name(name): name for name in values if name not in _OVERRIDABLE}
+    return {spellings.get(name, name): value for name, value in settings.items()}
+
+
+def with_defaults_shown(shown: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a trained Booster's `shown` parameters with those that LightGBM's estimators add, such as the threads."""
+    threads = canonical_names(shown).get("num_threads", -1)
+    own = as_shown({name: value for name, value in values.items() if name not in _OVERRIDABLE})
+    counted = {"num_threads": thread_count(Params()) if threads == -1 else threads}
+    return overridden(own | dict(shown), counted)
 
 
 def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from oocgbm.datasets.access import label_classes
+from oocgbm.datasets.access import exact_labels, label_classes
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import PassingSubset
 from oocgbm.errors import InputError
@@ -84,8 +84,8 @@ def in_chosen_order(rows: StoreRows, values: Any) -> Any:
 
 def whole_labels(data: Dataset) -> np.ndarray:
     """Return the label of every row of `data`, as the original text if the labels were read from text."""
-    labels = data.get_label()
+    labels = exact_labels(data)
     if labels is None:
         raise InputError("the data has no labels: give y")
     texts = label_classes(data)
-    return np.array(texts)[labels.astype(np.intp)] if texts else labels
+    return np.array(texts)[labels.astype(np.intp)] if texts else labels.copy()

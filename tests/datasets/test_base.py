@@ -62,3 +62,8 @@ def test_a_pickled_subset_of_a_trained_dataset_leaves_the_tiles_behind_and_train
         pickled = pickle.dumps(subset)
         assert b"oocgbm.streaming" not in pickled
         assert oocgbm.train(params, pickle.loads(pickled), 2).model_to_string() == expected
+
+
+def test_queries_of_over_two_billion_rows_do_not_wrap():
+    data = oocgbm.Dataset("absent.zarr", group=[2**30] * 3)
+    assert data.get_field("group").tolist() == [0, 2**30, 2**31, 3 * 2**30]

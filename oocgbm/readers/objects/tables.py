@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.errors import InputError
+from oocgbm.errors import InputError, InputTypeError
 from oocgbm.readers.objects.dask_order import check_row_order
 from oocgbm.readers.shard import ColumnMap
 from oocgbm.readers.source import LOOKING_LIMITS, ColumnKind, Part, ReadRules, Schema, is_on_gpu
@@ -102,7 +102,8 @@ def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool
         vector = vector[:, 0]
     if vector.ndim != 1 or rows not in (None, len(vector)):
         wanted = "each row" if rows is None else f"each of the {rows} rows"
-        raise InputError(f"{description} must have one value for {wanted}, but its shape is {vector.shape}")
+        refusal = InputError if vector.ndim == 1 else InputTypeError
+        raise refusal(f"{description} must have one value for {wanted}, but its shape is {vector.shape}")
     if vector.dtype.kind not in NUMERIC_KINDS and not (may_be_text and vector.dtype.kind in TEXT_KINDS):
         raise InputError(f"{description} must be numbers, not {vector.dtype}")
     return vector
@@ -162,12 +163,12 @@ def _as_table(data: Any, origin: str, opening: Opening) -> Table:
         try:
             data = np.array(data, np.float64)
         except (TypeError, ValueError) as error:
-            raise InputError(f"{origin} is not a table of numbers: {error}") from None
+            raise InputTypeError(f"{origin} is not a table of numbers: {error}") from None
     if isinstance(data, np.ndarray) and (data.dtype.names or data.dtype == object):
         return StructuredArray(data, origin, opening)
     if isinstance(data, np.ndarray) or (is_on_gpu(data) and hasattr(data, "strides")):
         return Matrix(data, origin)
-    raise InputError(
+    raise InputTypeError(
         f"{origin} is a {type(data).__name__}; expected a NumPy, CuPy, SciPy, zarr or dask array, "
         "a pandas, Polars or dask frame, or an Arrow table"
     )
