@@ -11,6 +11,7 @@ from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.bin_rule import find_edges, has_nan_bins
 from oocgbm.binning.edges.categories import MOST_CATEGORIES, admit
 from oocgbm.binning.edges.commonest_bins import CommonestBins, KnownBins
+from oocgbm.binning.edges.forced_bins import ForcedBounds, ForcedEdges, count_bounds, warn_of_unmet_bounds
 from oocgbm.binning.edges.sample import Sample
 from oocgbm.binning.edges.sorted_sample import SortedSample
 from oocgbm.binning.passes.feature_values import FeatureValues
@@ -49,7 +50,13 @@ def find_max_bins(params: Params, roles: ColumnRoles, origin: str) -> np.ndarray
 
 
 def make_features(
-    values: FeatureValues, seen: PassResult, roles: ColumnRoles, max_bins: np.ndarray, params: Params, budget: Budget
+    values: FeatureValues,
+    seen: PassResult,
+    roles: ColumnRoles,
+    max_bins: np.ndarray,
+    forced: ForcedBounds,
+    params: Params,
+    budget: Budget,
 ) -> tuple[FeatureTable, CommonestBins]:
     """Returns the feature table, made from the first pass. `max_bins[i]` limits the bins of `roles.features[i]`."""
     values.finish(seen.rows)
@@ -62,16 +69,19 @@ def make_features(
     read, has_nan_bin = len(roles.features), summary.has_nan & has_nan_bins(params)
     edge_counts, most_frequent_bin, split_support = np.empty(read, np.int64), np.empty(read, np.int32), np.empty(read)
     commonest = CommonestBins.of_constants(read)
+    fixed = ForcedEdges.of(forced, roles.features) if forced else None
 
     def search(some: slice, ordered: SortedSample) -> np.ndarray:
-        edges = np.empty(most_edges(max_bins[some], params, lengths[some]))
+        own = None if fixed is None else fixed.of_range(some)
+        extra = 0 if own is None else own.starts[-1] - own.starts[0]
+        edges = np.empty(most_edges(max_bins[some], params, lengths[some]) + extra)
         facts = (summary.minimum[some], summary.maximum[some], has_nan_bin[some], max_bins[some])
         results = tuple(each[some] for each in (edge_counts, most_frequent_bin, split_support, *commonest))
-        edges = edges[: find_edges(ordered, facts, rows == seen.rows, params.min_data_in_bin, edges, results)]
+        edges = edges[: find_edges(ordered, facts, own, rows == seen.rows, params.min_data_in_bin, edges, results)]
         return edges[np.repeat(~roles.categorical[some], edge_counts[some])] if categories else edges
 
     # Pages that are never written cost no memory, so this is smaller than joining the searches' edges at the end.
-    edges, used = np.empty(min(most_edges(max_bins, params, lengths), budget.most_edges)), 0
+    edges, used = np.empty(min(most_edges(max_bins, params, lengths) + count_bounds(forced), budget.most_edges)), 0
     for found in search_sample(values.sample, budget, search):
         if used + len(found) <= len(edges):
             edges[used : used + len(found)] = found
@@ -107,6 +117,7 @@ def make_features(
         for_all(split_support, 0),
         categories={int(roles.features[feature]): bins.values for feature, bins in categories.items()},
     )
+    warn_of_unmet_bounds(forced, table, roles.features)
     return table, CommonestBins(for_all(commonest.bins, 0), for_all(commonest.density, 0))
 
 

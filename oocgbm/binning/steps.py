@@ -12,6 +12,7 @@ from oocgbm.binning.appending.grown_features import BinGrowth
 from oocgbm.binning.budget import Budget, PlanBudget
 from oocgbm.binning.edges.bin_rule import takes_zero_for_missing, with_missing_zeros, with_strays_in_range
 from oocgbm.binning.edges.commonest_bins import moved_bins
+from oocgbm.binning.edges.forced_bins import ForcedBounds, count_bounds, read_forced_bounds, record_forced_bins
 from oocgbm.binning.edges.model_edges import ModelNeeds
 from oocgbm.binning.edges.row_picker import RowPicker
 from oocgbm.binning.edges.sample import Sample
@@ -79,6 +80,7 @@ class Binning:
         self._source, self._params, self._arrays = source, params, arrays
         self._given_params, self._reference, self._feature_names = params, reference, feature_names
         self._model: ModelNeeds | None = None
+        self._forced: ForcedBounds = {}
         self._growth = BinGrowth(reference, params) if reference is not None and params.append == "rows" else None
         if reference is not None and self._growth is not None:
             self._inherited = InheritedColumns.of_reference(reference, params)
@@ -117,6 +119,7 @@ class Binning:
         elif source.is_files and not params.label_column:
             check_replaced_label(source, self._arrays["label"], params)
         self._max_bins = find_max_bins(params, roles, origin)
+        self._forced = read_forced_bounds(params, roles.names, origin)
         self._size_sample(roles)
         if is_dataset and feature_names is None:
             roles = frame_codes.with_frame_labels(source, roles)
@@ -174,7 +177,7 @@ class Binning:
         # Genotypes have three values, but a store that they are appended to may have been made from dosages.
         had = 0 if self._reference is None else self._reference.features.num_bins[self._roles.features]
         max_bins = np.where(self._is_packed, np.minimum(max_bins, np.maximum(had, _GENOTYPE_EDGES)), max_bins)
-        edges = most_edges(max_bins, self._params, sample_rows)
+        edges = most_edges(max_bins, self._params, sample_rows) + count_bounds(self._forced)
         has_categories = self._roles.categorical.any()
         return functools.partial(plan, edges=edges, sample_rows=sample_rows, has_categories=has_categories)
 
@@ -238,14 +241,16 @@ class Binning:
             if self._growth is not None:
                 return rows, self._growth.grow(values, seen, roles, settings.budget)
             max_bins = self._max_bins[roles.features]
-            features, (commonest, density) = make_features(values, seen, roles, max_bins, params, settings.budget)
+            features, (commonest, density) = make_features(
+                values, seen, roles, max_bins, self._forced, params, settings.budget
+            )
         self._distinct = {
             int(roles.features[index]): len(values.counts.of(index)[0])
             for index in np.flatnonzero(roles.categorical).tolist()
         }
         self._caseless = find_caseless(values, roles)
         if self._model is not None:
-            unadapted, features = features, self._model.adapt_table(features, self._max_bins)
+            unadapted, features = features, self._model.adapt_table(features, self._max_bins, self._forced)
             commonest = moved_bins(commonest, unadapted, features)
         return rows, choose_sparse(with_missing_zeros(features, params), commonest, density)
 
@@ -292,6 +297,7 @@ def describe_binning(
 ) -> dict[str, Any]:
     """Returns `Store.binning`: the parameters and column roles, for reading later data alike. See docs/formats.md."""
     binning = to_record(params.for_binning() if reference is None else recorded_binning(reference))
+    binning |= record_forced_bins(params, reference)
     binning |= {name: text for name, text in recorded_columns(params).items() if name != "id_column"}
     binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}
     if reference is not None:

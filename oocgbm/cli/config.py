@@ -25,7 +25,7 @@ _ROLES_OF_COLUMNS = (
 _EXTRA_PARAMETERS = {
     "train": ("output_model",),
     "predict": ("input_model", "output_result", "parser_config_file"),
-    "save_binary": ("valid", "forcedbins_filename", "parser_config_file"),
+    "save_binary": ("valid", "parser_config_file"),
 }
 _COMMAND_LINE = "on the command line"
 # A config this large can constrain each of millions of features. A larger file is data that was named by mistake.

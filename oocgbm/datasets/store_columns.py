@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from oocgbm.binning.edges.forced_bins import has_other_forced_bins
 from oocgbm.columns.finder import ListedColumns
 from oocgbm.columns.names import match_columns
 from oocgbm.datasets.kept_columns import KeptNumbers
@@ -15,7 +16,7 @@ from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
 from oocgbm.params.recorded import recorded_binning, show_history, show_setting
-from oocgbm.params.table import COLUMN_PARAMETERS, LISTS_OF_COLUMNS
+from oocgbm.params.table import COLUMN_PARAMETERS, FORCED_BINS, LISTS_OF_COLUMNS
 from oocgbm.readers.source import Schema, has_own_names
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
@@ -251,6 +252,8 @@ def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_
     conflicts = [name for name in names if columns and columns.differs(params, name)]
     binning = {} if has_reference else recorded_binning(store)
     conflicts += [name for name in binning if name in params.given and binning[name] != getattr(params, name)]
+    if not has_reference and has_other_forced_bins(store, params):
+        conflicts.append(FORCED_BINS)
     # A run can leave out more features, but only binning again brings back those that binning left out.
     ignores_others = store.binning.get("ignore_column", "") not in ("", recorded_value(params, "ignore_column"))
     if can_bin_again and ignores_others and "ignore_column" in names:

@@ -1,4 +1,4 @@
-"""Reads the files of names that a list of columns has as `file:PATH`."""
+"""Reads the files of names that a list of columns has as `file:PATH`, and the lines of other small files."""
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ from oocgbm.files.locations import locate
 from oocgbm.params import Params
 from oocgbm.params.column_lists import path_in, paths_in, split_items
 from oocgbm.params.kinds import BY_NAME
+from oocgbm.params.table import FORCED_BINS
 from oocgbm_storage import StoreError
 from oocgbm_storage.locations import Location
 
@@ -39,7 +40,7 @@ def read_name_file(path: str, params: Params) -> list[str]:
     except (OSError, StoreError) as error:
         raise ParameterError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if len(content) > _MOST_BYTES:
-        raise ParameterError(f"{path} is too large to be a list of names")
+        raise ParameterError(f"{path} is too large to be a list of names or bounds")
     for encoding in filter(None, (json.detect_encoding(content), params.encoding)):
         with contextlib.suppress(UnicodeError):
             return [line.strip() for line in _LINE_BREAK.split(content.decode(encoding))]
@@ -63,9 +64,16 @@ def numbers_in_file(text: str, params: Params) -> str | None:
 def recorded_value(params: Params, name: str) -> Any:
     """Return the parameter `name` for a record or a key: in a list of columns, a hash of a file's names replaces it.
 
-    So the value changes when the file does, and it holds no path that could be read later.
+    So the value changes when the file does, and it holds no path that could be read later. `forcedbins_filename`
+    becomes a hash too.
     """
     value = getattr(params, name)
+    if name == FORCED_BINS and value is not None:
+        try:
+            words = " ".join(read_name_file(value, params)).split()
+        except ParameterError as error:
+            raise ParameterError(f"{name}: {error}") from None
+        return f"<a file of bounds: {xxhash.xxh3_64_hexdigest(ascii(''.join(words)).encode())}>"
     if not (isinstance(value, str) and value.startswith(BY_NAME) and paths_in(value)):
         return value
 

@@ -216,7 +216,7 @@ def origins_of_binning(data: Any, params: Params) -> Origins:
 
 
 def _name_files(params: Params) -> list[str]:
-    return [path for path in files_of_lists(params) if os.path.isfile(path)]
+    return [path for path in (*files_of_lists(params), params.forcedbins_filename) if path and os.path.isfile(path)]
 
 
 def _find(patterns: Iterable[_Name], side_suffixes: tuple[str, ...]) -> Origins:

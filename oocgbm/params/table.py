@@ -250,6 +250,8 @@ class Table:
     """The most bins that a feature may have. With up to 16 a value takes half a byte, and with up to 256 one byte."""
     max_bin_by_feature: tuple[int, ...] = Role.BINNING((), kinds.BIN_COUNTS)
     """A value of max_bin for each feature, in the order of the features."""
+    forcedbins_filename: str | None = Role.BINNING(None, PATH)
+    """A JSON file of bin edges that some features must have."""
     min_data_in_bin: int = Role.BINNING(3, integer(1))
     """The fewest sampled rows that a bin may hold."""
     bin_construct_sample_cnt: int = Role.BINNING(200000, integer(1), "subsample_for_bin")
@@ -372,6 +374,8 @@ COLUMN_PARAMETERS = (
     "keep_columns",
     "use_columns",
 )
+# This names a file, so it is not recorded like other parameters: a store has a hash of the file, and a model nothing.
+FORCED_BINS = "forcedbins_filename"
 LISTS_OF_COLUMNS = tuple(name for name in PARAMETERS if PARAMETERS[name].kind in (kinds.COLUMNS, kinds.COLUMNS_OR_AUTO))
 
 

@@ -53,7 +53,6 @@ REFUSED: dict[str, tuple[str, ...]] = {
     "cegb_tradeoff": ("1",),
     "convert_model_language": (),
     "feature_contri fc fp feature_contrib feature_penalty": ("1",),
-    "forcedbins_filename": (),
     "forcedsplits_filename fs forced_splits forced_splits_file forced_splits_filename": (),
     "gpu_device_id_list": (),
     "linear_tree linear_trees": ("false",),

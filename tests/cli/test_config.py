@@ -131,7 +131,7 @@ def test_each_task_passes_over_the_parameters_of_the_others(caplog, recwarn):
         ("task=train", "task=train needs data=FILE"),
         ("task=predict data=a", "task=predict needs input_model=FILE"),
         ("task=predict data=a model_in=m parser_config_file=p", "parser_config_file=p is not implemented"),
-        ("task=save_binary data=a forcedbins_filename=f", "forcedbins_filename=f is not implemented"),
+        ("task=save_binary data=a parser_config_file=p", "parser_config_file=p is not implemented"),
         ("data=a num_gpu=2", "gpu_device_id=0,1"),
         ("data=a boosting=rf", "boosting=rf needs"),
         ("train a -o model config=my.conf", "config=my.conf does not apply to `oocgbm train`"),

@@ -1,5 +1,7 @@
 """Walks LightGBM's own list of parameters: each is supported, harmless, or refused by name."""
 
+from pathlib import Path
+
 import lightgbm
 import numpy as np
 import pytest
@@ -113,6 +115,7 @@ ACTING = {
     "feature_pre_filter": (False, {"feature_fraction": 0.4, "min_data_in_leaf": 70}),
     "max_bin": (4, {}),
     "max_bin_by_feature": ([3, 3, 3, 3, 20], {}),
+    "forcedbins_filename": (str(Path(__file__).with_name("forced_bins.json")), {"max_bin": 4}),
     "min_data_in_bin": (100, {}),
     "bin_construct_sample_cnt": (60, {}),
     "use_missing": (False, {}),

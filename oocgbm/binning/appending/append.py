@@ -13,6 +13,7 @@ import xxhash
 from oocgbm.binning.appending.advice import advise_rewrite
 from oocgbm.binning.appending.new_columns import add_columns, reference_for_columns
 from oocgbm.binning.edges.bin_numbers import numbers_after_growth
+from oocgbm.binning.edges.forced_bins import has_other_forced_bins
 from oocgbm.binning.input_record import (
     files_new_to,
     first_mentions,
@@ -34,6 +35,7 @@ from oocgbm.params.recorded import (
     show_history,
     show_setting,
 )
+from oocgbm.params.table import FORCED_BINS
 from oocgbm.readers.folders.paths import find_side_files
 from oocgbm.readers.inputs import open_source
 from oocgbm.readers.name_matching import match_names
@@ -172,12 +174,14 @@ def _inherit_parameters(params: Params, store: Store) -> Params:
     recorded, settings = store.binning, recorded_binning(store)
     if params.append == "columns":
         del settings["max_bin_by_feature"]  # a list that is given then describes the new features
-    for name, value in settings.items():
-        if name in params.given and getattr(params, name) != value:
-            raise ParameterError(
-                f"{show_setting(name, getattr(params, name))} was given, but {store.path} was binned "
-                f"{show_history(name, value)}: leave it out, or bin all the data again"
-            )
+    conflicts = [name for name, value in settings.items() if name in params.given and getattr(params, name) != value]
+    if params.append == "rows" and has_other_forced_bins(store, params):
+        conflicts.append(FORCED_BINS)
+    for name in conflicts[:1]:
+        raise ParameterError(
+            f"{show_setting(name, getattr(params, name))} was given, but {store.path} was binned "
+            f"{show_history(name, (recorded | settings).get(name, ''))}: leave it out, or bin all the data again"
+        )
     reading = {name: recorded[name] for name in ("bad_rows", "missing_label") if name in recorded}
     if store.origin.get("has_reference") and params.new_bins is None:
         # Validation data is of use only with the bins of its reference.

@@ -5,6 +5,7 @@ from typing import cast
 
 import numpy as np
 
+from oocgbm.binning.edges.forced_bins import ForcedEdges
 from oocgbm.binning.edges.sorted_sample import SortedSample, rows_of_value, unlisted_zeros
 from oocgbm.params import Params
 from oocgbm_kernels.binning import ZERO_THRESHOLD, ColumnSummary
@@ -146,6 +147,43 @@ def _cut_around_zero(values: np.ndarray, counts: np.ndarray, bins: int, min_data
 
 
 @compiled
+def _cut_between_forced(
+    values: np.ndarray,
+    counts: np.ndarray,
+    zeros: int,
+    bins: int,
+    min_data_in_bin: int,
+    candidates: tuple[np.ndarray, np.ndarray],
+    edges: np.ndarray,
+) -> int:
+    """As `_cut_around_zero`, for a feature with forced bounds. `candidates` are its bounds and ranks in `ForcedEdges`.
+
+    Zero's edges come first, and then as many forced bounds as fit. The ranges between those share the bins that are
+    left, by their rows, and the last range takes all that the others do not use.
+    """
+    bounds, ranks = candidates
+    has_negatives, has_positives = len(values) > 0 and values[0] < 0, len(values) > 0 and values[-1] > 0
+    below_zero = has_negatives and bins > 1
+    above_zero = has_positives if bins > 2 else bins == 2 and not has_negatives
+    forced = min(len(bounds) - 3, bins - 1 - below_zero - above_zero)
+    shared = spare = bins - 1 - below_zero - above_zero - forced
+    all_rows, used, stop = max(zeros + counts.sum(), 1), NONE_YET, NONE_YET
+    for index in range(len(bounds)):
+        bound, is_last = bounds[index], index == len(bounds) - 1
+        if not (ranks[index] < forced if ranks[index] >= 0 else is_last or (below_zero if bound < 0 else above_zero)):
+            continue
+        start = stop
+        while stop < len(values) and (is_last or values[stop] < bound):
+            stop += 1
+        rows = counts[start:stop].sum()
+        share = spare if is_last else min(int(rows * shared / all_rows + 0.5), spare)
+        cuts = cut_one_sign(values[start:stop], counts[start:stop], rows, share + 1, min_data_in_bin, edges[used:])
+        edges[used + cuts] = bound
+        used, spare = used + cuts + 1, spare - cuts
+    return used
+
+
+@compiled
 def _weigh_bins(
     values: np.ndarray, counts: np.ndarray, zeros: int, nans: int, edges: np.ndarray
 ) -> tuple[int, float, int, float]:
@@ -178,7 +216,13 @@ def _weigh_bins(
 
 @compiled
 def find_edges(
-    sample: SortedSample, facts: tuple, is_whole_table: bool, min_data_in_bin: int, edges: np.ndarray, results: tuple
+    sample: SortedSample,
+    facts: tuple,
+    forced: ForcedEdges | None,
+    is_whole_table: bool,
+    min_data_in_bin: int,
+    edges: np.ndarray,
+    results: tuple,
 ) -> int:
     """Writes the bin edges of many features into `edges`, one feature after the other, and returns their number.
 
@@ -198,9 +242,17 @@ def find_edges(
             bins, nans = max_bin[feature] - 1, max(nans, least_count)
         else:
             bins, zeros, nans = max_bin[feature], zeros + nans, 0
-        count = _cut_around_zero(values[:distinct], counts[:distinct], bins, min_data_in_bin, edges[used:])
+        found, count = (values[:distinct], counts[:distinct]), 0
+        # numba compiles this branch only if there are forced bounds.
+        if forced is not None:
+            start, stop = forced.starts[feature], forced.starts[feature + 1]
+            if stop > start:
+                candidates = forced.bounds[start:stop], forced.ranks[start:stop]
+                count = _cut_between_forced(*found, zeros, bins, min_data_in_bin, candidates, edges[used:])
+        if count == 0:
+            count = _cut_around_zero(*found, bins, min_data_in_bin, edges[used:])
         most_frequent_bin[feature], split_support[feature], fullest[feature], density[feature] = _weigh_bins(
-            values[:distinct], counts[:distinct], zeros, nans, edges[used : used + count]
+            *found, zeros, nans, edges[used : used + count]
         )
         edge_counts[feature] = count
         used += count

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.binning.edges.categories import MOST_CATEGORIES
+from oocgbm.binning.edges.forced_bins import ForcedBounds
 from oocgbm.columns.model_categories import category_names, value_lists
 from oocgbm.columns.model_columns import (
     find_model_features,
@@ -64,8 +65,11 @@ class ModelNeeds:
         roles = dataclasses.replace(roles, categorical=categorical, may_be_text=roles.may_be_text.difference(settled))
         return roles.with_text(roles.columns[np.isin(roles.features, list(self._named))].tolist())
 
-    def adapt_table(self, table: FeatureTable, max_bins: np.ndarray) -> FeatureTable:
-        """Returns `table` plus the model's edges, categories and NaN bins. Other edges drop out to meet `max_bins`."""
+    def adapt_table(self, table: FeatureTable, max_bins: np.ndarray, forced: ForcedBounds) -> FeatureTable:
+        """Returns `table` plus the model's edges, categories and NaN bins.
+
+        Other edges drop out to meet `max_bins`, unless they are `forced`.
+        """
         missing, fullest = table.missing.copy(), table.most_frequent_bin.copy()
         minimum, maximum = table.minimum.copy(), table.maximum.copy()
         missing[self._with_nan_bin] = MISSING_NAN
@@ -75,7 +79,8 @@ class ModelNeeds:
             if table.categorical[feature]:
                 raise InputError(f"the column {name} holds text, but the model takes numbers")
             data_edges, nan_bins = table.edges_of(feature), int(missing[feature] == MISSING_NAN)
-            edges[feature] = merged = _merge_edges(data_edges, np.unique(needed), int(max_bins[feature]) - nan_bins)
+            staying = np.union1d(needed, np.intersect1d(data_edges, forced.get(feature, [])))
+            edges[feature] = merged = _merge_edges(data_edges, staying, int(max_bins[feature]) - nan_bins)
             if len(merged) + nan_bins > MOST_BINS:
                 raise InputError(f"the model's thresholds on {name} need more than the {MOST_BINS:,} bins of a feature")
             is_nan_bin = fullest[feature] == len(data_edges)

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.binning.edges.forced_bins import read_forced_bounds, record_forced_bins
 from oocgbm.columns.names import match_columns, spread_names
 from oocgbm.columns.roles import recorded_columns
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
 from oocgbm.params.recorded import COLUMN_NAMES, recorded_binning, show_history, show_setting, to_record
+from oocgbm.params.table import FORCED_BINS
 from oocgbm.readers.lightgbm.binary_file import BinaryFile
 from oocgbm.readers.source import Schema, has_own_names
 from oocgbm.runtime.user_text import quote
@@ -43,6 +45,7 @@ class Choices:
             return
         self._check_binning()
         self._check_roles()
+        self._forced = read_forced_bounds(params, self.names, str(file.path))
         self.is_wanted = np.full(len(names), not params.use_columns)
         self.is_wanted[self._listed("use_columns")] = True
         self.is_wanted[self._listed("ignore_column")] = False
@@ -50,14 +53,20 @@ class Choices:
             raise InputError(f"{file.path} has no column that is left to be a feature")
 
     def check_bins(self, table: FeatureTable) -> None:
-        """Refuses the file's bins if they are not the reference's, or its categories if they are not those declared."""
+        """Refuses the file's bins if they are not the reference's, or lack the given categories or forced bounds."""
         path, reference = self._file.path, self._reference
         if reference is not None and not table.same_bins(reference.features):
             raise InputError(
                 f"{path} is binned already, with other bins than those of the data that it goes with; give its raw "
                 "data instead, or have LightGBM save it with the training Dataset as its reference"
             )
-        if reference is None and self._params.categorical_feature:
+        if reference is not None:
+            return
+        for feature, bounds in self._forced.items():
+            is_numerical = table.num_bins[feature] > 1 and not table.categorical[feature]
+            if is_numerical and set(bounds) != set(self._file.header.forced.get(feature, ())):
+                raise self._settled(FORCED_BINS, f"was binned without those bounds for {quote(table.names[feature])}")
+        if self._params.categorical_feature:
             is_declared = np.isin(np.arange(len(table)), self._listed("categorical_feature"))
             for feature in np.flatnonzero((is_declared != table.categorical) & (table.num_bins > 1))[:1]:
                 kind = "numbers" if is_declared[feature] else "categories"
@@ -69,6 +78,7 @@ class Choices:
         binning = params.for_binning() | header.binning if reference is None else recorded_binning(reference)
         record = to_record(binning) | recorded_columns(params) | {"label_index": header.label_index}
         record |= {"bad_rows": params.bad_rows, "missing_label": params.missing_label}
+        record |= record_forced_bins(params, reference)
         del record["id_column"]
         if reference is not None:
             return record | {"sample_rows": reference.binning.get("sample_rows", 0)}

@@ -28,6 +28,7 @@ class Header:
     names: Names  # of all features
     label_index: int
     binning: dict[str, Any]  # the parameters that the file was binned with, or nothing if it does not tell
+    forced: dict[int, np.ndarray]  # the forced bounds of the features that were given any
     has_raw: bool  # whether the numerical features' values follow the groups
     used: np.ndarray  # the numbers of the used features, in the order in which the groups list them
     group_sizes: np.ndarray  # the number of features in each group
@@ -86,11 +87,22 @@ def _parse(section: Section, check_width: Callable[[int], None]) -> Header:
     section.skip(9 * used * (version < (3, 0)))  # monotone_constraints and feature_contri
     binning = _binning(section.integers(features), *parameters)
     names = _read_names(section, features)
-    for _ in range(features):
-        section.skip(8 * section.scalars("i")[0])  # The forced bounds are among the edges.
+    forced = {}
+    for feature in range(features):
+        if count := section.scalars("i")[0]:
+            forced[feature] = np.frombuffer(section.raw(8 * count), "<f8")
     stop = section.finish()
     return Header(
-        version, rows, names, min(max(label_index, 0), features), binning, has_raw, numbers[order], group_sizes, stop
+        version,
+        rows,
+        names,
+        min(max(label_index, 0), features),
+        binning,
+        forced,
+        has_raw,
+        numbers[order],
+        group_sizes,
+        stop,
     )
 
 
