@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 # The cluster that trained a model may be long gone. As in LightGBM, only a call can ask for inexact predictions.
 _NOT_INHERITED = ("num_workers", "scheduler", "pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin")
+# These describe the files of the training data.
+_OF_TRAINING_FILES = ("join",)
 
 
 class Booster(BoosterBase):
@@ -113,7 +115,8 @@ class Booster(BoosterBase):
         settings = {"num_iteration_predict": num_iteration} | kinds | settings
         trained = self._state.params
         # A file of names may have changed or gone since training, and the model knows its own columns.
-        left_out = {*_NOT_INHERITED, *(name for name in LISTS_OF_COLUMNS if paths_in(getattr(trained, name)))}
+        left_out = {*_NOT_INHERITED, *_OF_TRAINING_FILES}
+        left_out.update(name for name in LISTS_OF_COLUMNS if paths_in(getattr(trained, name)))
         inherited = {name: value for name, value in trained.settings.items() if name not in left_out}
         run = Params(settings=inherited).updated(settings)
         if not is_dask(data):

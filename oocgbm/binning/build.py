@@ -113,9 +113,7 @@ def bin_source(
             return copy_new(binary_file, path, params, reference)
         precedent, spread = Precedent.of_store(reference), Spreader(workers.for_light_tasks)
         if reference is None and params.input_model:
-            # Only the model's way of reading applies, since the data may have other columns than the model.
-            known = Precedent.of_model(read_model(locate(params.input_model, params)))
-            precedent = Precedent(options=known.options, record=known.record)
+            precedent = Precedent.of_continued(read_model(locate(params.input_model, params)))
         table = open_source(
             source, params, header=expect_header(params), precedent=precedent, spread=spread, choose=first_mentions
         )

@@ -14,10 +14,12 @@ from oocgbm.binning.edges.commonest_bins import CommonestBins, KnownBins
 from oocgbm.binning.edges.forced_bins import ForcedBounds, ForcedEdges, count_bounds, warn_of_unmet_bounds
 from oocgbm.binning.edges.sample import Sample
 from oocgbm.binning.edges.sorted_sample import SortedSample
+from oocgbm.binning.edges.variant_counts import VariantCounts
 from oocgbm.binning.passes.feature_values import FeatureValues
 from oocgbm.binning.passes.reading import PassResult
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.model.variant_record import VariantRecord
 from oocgbm.params import Params
 from oocgbm.readers.sparse_rows import cut_by_entries, starts_of
 from oocgbm.readers.table_memory import SEARCH_BYTES_PER_SAMPLE_ROW, most_edges
@@ -27,7 +29,7 @@ from oocgbm.runtime.progress import task
 from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.binning import ZERO_THRESHOLD, ColumnSummary
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
-from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
+from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable, Names
 
 _MOST_CODE = 9_999_999
 _VALUES_AT_ONCE = 1 << 22
@@ -127,9 +129,17 @@ def measure_known_bins(
     """Returns the commonest bins of the rows that the first pass saw, among the bins of a reference's `table`."""
     values.finish(seen.rows)
     known = KnownBins(table, roles.features, roles.is_text)
-    for _ in search_sample(values.sample, budget, known.measure, sort=False):
+    for _ in search_sample(values.sample, budget, known.measure, step="Finding sparse features"):
         pass
     return known.found
+
+
+def measure_variants(values: FeatureValues, alleles: Names, roles: ColumnRoles, budget: Budget) -> VariantRecord | None:
+    """Returns the record of the features that are variants: the source's first columns, with these other `alleles`."""
+    counts = VariantCounts(alleles, roles)
+    for _ in search_sample(values.sample, budget, counts.measure, step="Counting alleles"):
+        pass
+    return counts.record(values.sample.rows)
 
 
 def value_range(summary: ColumnSummary, has_nan_bin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -173,11 +183,12 @@ def check_late_text(values: FeatureValues, roles: ColumnRoles, late: np.ndarray,
 
 
 def search_sample(
-    sample: Sample, budget: Budget, search: Callable[[slice, SortedSample], Found], *, sort: bool = True
+    sample: Sample, budget: Budget, search: Callable[[slice, SortedSample], Found], *, step: str | None = None
 ) -> Iterator[Found]:
     """Calls `search` on the sample, a range of features at a time, and yields the results in order.
 
     `search` is given a slice of the features that are read, and their sample. It runs on the budget's threads.
+    `step` names a search that places no edges, for which the sample is not sorted.
     """
     costs = starts_of(sample.lengths + _VALUES_PER_FEATURE)
     features, total = len(sample.lengths), int(costs[-1])
@@ -188,9 +199,9 @@ def search_sample(
     )
 
     def search_some(slices: list[slice], part: int) -> Found:
-        return search(slices[part], sample.read(slices[part], sort=sort))
+        return search(slices[part], sample.read(slices[part], sort=step is None))
 
-    with task("Placing edges" if sort else "Finding sparse features", features, "features") as bar:
+    with task(step or "Placing edges", features, "features") as bar:
         while slices := [slice(*bounds) for bounds in itertools.islice(ranges, threads)]:
             yield from run_parts(threads, len(slices), functools.partial(search_some, slices))
             bar.advance(slices[-1].stop - slices[0].start)

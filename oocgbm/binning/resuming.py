@@ -12,6 +12,7 @@ from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.files.name_files import recorded_value
 from oocgbm.params import PARAMETERS, Params, Role
+from oocgbm.readers.folders.paths import find_files
 from oocgbm.readers.source import reading_file
 from oocgbm.runtime.progress import log
 from oocgbm.version import __version__
@@ -47,6 +48,10 @@ class InputFiles:
         self.digest = digest.hexdigest()
 
 
+def joined_files(params: Params) -> list[Location]:
+    return [path for table in params.join for path, _ in find_files([locate(table, params)])]
+
+
 def describe_dependencies(
     inputs: InputFiles, params: Params, reference: Store | None, arguments: Any
 ) -> dict[str, str]:
@@ -58,6 +63,7 @@ def describe_dependencies(
         "the input": inputs.digest,
         **{name: json.dumps(recorded_value(params, name)) for name in _DECIDING},
         "input_model": InputFiles([locate(params.input_model, params)] if params.input_model else []).digest,
+        "the joined tables": InputFiles(joined_files(params)).digest,
         "the reference": "" if reference is None else reference.fingerprint,
         "the arguments": xxhash.xxh3_128_hexdigest(json.dumps(arguments).encode()),
         "the version of oocgbm": f"{__version__}, format {FORMAT_VERSION}",

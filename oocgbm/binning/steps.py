@@ -16,7 +16,14 @@ from oocgbm.binning.edges.forced_bins import ForcedBounds, count_bounds, read_fo
 from oocgbm.binning.edges.model_edges import ModelNeeds
 from oocgbm.binning.edges.row_picker import RowPicker
 from oocgbm.binning.edges.sample import Sample
-from oocgbm.binning.feature_bins import check_late_text, find_caseless, find_max_bins, make_features, measure_known_bins
+from oocgbm.binning.feature_bins import (
+    check_late_text,
+    find_caseless,
+    find_max_bins,
+    make_features,
+    measure_known_bins,
+    measure_variants,
+)
 from oocgbm.binning.input_record import describe_origin
 from oocgbm.binning.passes.feature_values import FeatureValues, Wanted
 from oocgbm.binning.passes.piece_passes import PiecePasses, StartOver, is_worth_cutting
@@ -244,6 +251,10 @@ class Binning:
             features, (commonest, density) = make_features(
                 values, seen, roles, max_bins, self._forced, params, settings.budget
             )
+            if source.other_alleles is not None:
+                variants = measure_variants(values, source.other_alleles, roles, settings.budget)
+                record = dataclasses.replace(self._inherited.record, variants=variants)
+                self._inherited = dataclasses.replace(self._inherited, record=record)
         self._distinct = {
             int(roles.features[index]): len(values.counts.of(index)[0])
             for index in np.flatnonzero(roles.categorical).tolist()

@@ -27,7 +27,7 @@ def run(arguments: Arguments) -> None:
     # Raw scores may be written to DATA.init: that file is meant to hold them, and `predict` does not read it.
     scores = SUFFIXES["init_score"] if params.predict_raw_score else None
     origins = origins_of_data(data, tuple(suffix for suffix in ALL_SUFFIXES if suffix != scores))
-    origins |= origins_of_files(model_file) | origins_of_files(params.config).without_access()
+    origins |= origins_of_files(model_file, *params.join) | origins_of_files(params.config).without_access()
     try:
         check_writable(output := locate(arguments.output, params), origins)
     except InputError as refusal:

@@ -26,6 +26,10 @@ def is_id_name(name: str) -> bool:
 def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> None:
     """Raises an error that asks for `label=` if a file's first column, the default label, does not look like one."""
     schema = source.schema
+    if schema.own_roles and roles.label is None and params.join:
+        raise ParameterError(
+            f"{schema.origin} has no label of its own; name a joined one with label=, or give label=none"
+        )
     if schema.starts_with_label or schema.own_roles or _first_is_named_like_a_label(schema):
         return
     likelier = _likelier_label(roles) if schema.names else None

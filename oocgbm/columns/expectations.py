@@ -1,4 +1,4 @@
-"""Makes every batch of binning and prediction use the missing values and category spellings of the training data."""
+"""Makes every batch of binning and prediction use the training data's missing values, spellings and alleles."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord
-from oocgbm.readers.packed_genotypes import CODE_VALUES, MISSING, PackedGenotypes
+from oocgbm.readers.packed_genotypes import CODE_VALUES, FLIPPED, MISSING, PackedGenotypes
 from oocgbm.readers.precedent import missing_numbers, shared_missing_values
 from oocgbm.readers.source import Batch, ColumnKind, Part, ReadLimits, ReadRules, Source, host_columns, is_on_gpu
 from oocgbm.readers.sparse_rows import SparseRows
@@ -38,6 +38,7 @@ class Expectations:
     misfits: Mapping[int, str] = dataclasses.field(default_factory=dict)
     kinds: Mapping[int, ColumnKind] = dataclasses.field(default_factory=dict)  # as `ReadRules.expected`
     categories: Mapping[int, Categories] = dataclasses.field(default_factory=dict)
+    is_flipped: np.ndarray | None = None  # marks the columns of `Source.flipped`, if there are any
 
     @classmethod
     def of(
@@ -63,7 +64,8 @@ class Expectations:
         is_typed &= record.has_kinds and not source.holds_codes
         misfits, kinds = _expect_kinds(source, columns[is_typed], np.isin(features[is_typed], record.dates))
         numbers = _expect_missing(source, record, features, columns, columns[is_coded])
-        return cls(shared_missing_values(record), numbers, misfits, kinds, categories)
+        is_flipped = np.isin(np.arange(source.schema.width), source.flipped) if len(source.flipped) else None
+        return cls(shared_missing_values(record), numbers, misfits, kinds, categories, is_flipped)
 
     def batches(self, part: Part, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
         """Yields a part's batches, with missing values as NaN and categories spelt as in training.
@@ -77,7 +79,9 @@ class Expectations:
         masks = [(numbers, np.flatnonzero(applies[columns] & is_number)) for numbers, applies in self.missing_numbers]
         misfits = np.flatnonzero(np.isin(columns, list(self.misfits)) & is_number)
         marks: list[np.ndarray] = []  # for sparse batches: the columns of the values that each of `masks` applies to
+        flipped = np.flatnonzero(self.is_flipped is not None and self.is_flipped[columns] & is_number)
         for batch in part.batches(columns, limits, rules):
+            batch = _with_other_alleles(batch, np.unique(batch.positions[flipped])) if len(flipped) else batch
             for number, (numbers, indices) in enumerate(masks):
                 if isinstance(batch.values, PackedGenotypes):
                     codes = np.where(np.isin(CODE_VALUES, numbers), MISSING, np.arange(len(CODE_VALUES)))
@@ -148,6 +152,16 @@ def _expect_missing(
     by_column[exempt] = -1
     found = [(missing_numbers(values), by_column == index) for index, values in enumerate(lists)]
     return [(some[~np.isnan(some)], applies) for some, applies in found if not np.isnan(some).all()]
+
+
+def _with_other_alleles(batch: Batch, positions: np.ndarray) -> Batch:
+    """Returns the batch with the copies of the other allele in the columns `positions`, which hold genotypes."""
+    if isinstance(batch.values, PackedGenotypes):
+        batch.values.recode(positions, FLIPPED)
+        return batch
+    values = batch.values.copy("K")
+    values[:, positions] = 2 - values[:, positions]
+    return dataclasses.replace(batch, values=values)
 
 
 def _as_stored(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:

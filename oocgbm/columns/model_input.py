@@ -131,7 +131,12 @@ class ModelReader:
     ) -> None:
         source, params, used = table.source, table.params, np.asarray(used, np.int64)
         self._schema, self._limits = source.schema, limits
-        self._columns = columns = find_model_columns(source, params, table.names, used, table.layout)
+        try:
+            self._columns = columns = find_model_columns(source, params, table.names, used, table.layout)
+        except InputError as error:
+            if source.schema.names is not None and has_own_names(table.names) and params.absent_columns == "error":
+                error.add_note("Add its table with join=, or predict without it with absent_columns=missing")
+            raise
         self._expectations = Expectations.of(
             source, table.record, used, columns, is_numerical=np.ones(len(used), bool), names=categories, coded=coded
         )

@@ -21,7 +21,7 @@ _EXPECTED_REPEATS = 15
 
 def unnamed_columns(schema: Schema) -> list[int]:
     """Returns the columns that were a frame's index or row names, judging by their names alone."""
-    if schema.names is None:
+    if schema.names is None or schema.own_roles is not None:
         return []
     names = schema.names
     leading = itertools.takewhile(

@@ -118,6 +118,7 @@ def bin_on_the_way(
         )
 
     origins = origins_of_data(data) | origins_of_store(reference) | origins_of_files(params.input_model).replaceable()
+    origins |= origins_of_files(*params.join)
     if arrays:
         origins |= IN_MEMORY
     if key := cache_key(data, as_for_reference, reference, feature_names, arrays):

@@ -203,7 +203,7 @@ def origins_of_settings(params: Params) -> Origins:
     output may overwrite `input_model`, and may have more readers than `config`."""
     selections = [text for text in (params.rows, params.valid_rows) if text and ("://" in text or os.path.isfile(text))]
     return (
-        origins_of_files(params.reference, params.fold_file, params.group_file, *selections)
+        origins_of_files(params.reference, params.fold_file, params.group_file, *selections, *params.join)
         | origins_of_files(params.input_model).replaceable()
         | origins_of_files(params.config, *_name_files(params)).without_access()
     )
@@ -212,7 +212,7 @@ def origins_of_settings(params: Params) -> Origins:
 def origins_of_binning(data: Any, params: Params) -> Origins:
     """Return the `Origins` of a store binned from `data`: the data's files, and any `reference` and `input_model`."""
     lists = origins_of_files(*_name_files(params)).without_access()
-    return origins_of_data(data) | origins_of_files(params.reference, params.input_model) | lists
+    return origins_of_data(data) | origins_of_files(params.reference, params.input_model, *params.join) | lists
 
 
 def _name_files(params: Params) -> list[str]:

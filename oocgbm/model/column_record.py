@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.model.variant_record import VariantRecord
 from oocgbm_storage import Store
 
 _FEATURE_SETS = ("dates", "untyped", "caseless")
@@ -29,7 +30,8 @@ def _no_features() -> np.ndarray:
 class ColumnRecord:
     """How a table's columns were read: which held dates, which were left out, and which values meant missing.
 
-    It lists only the exceptions, so that the record of a wide table of numbers is a few bytes.
+    It lists only the exceptions, so that the record of a wide table of numbers is a few bytes. Only `variants` has
+    something for every feature.
     """
 
     has_kinds: bool = False  # whether `dates`, `untyped` and `caseless` were recorded
@@ -44,6 +46,7 @@ class ColumnRecord:
     left_out: tuple[int, ...] = ()
     row_numbers: tuple[int, ...] = ()  # the columns of `left_out` that only numbered the rows, and are not kept
     lacks_thousands: bool = False  # whether its text had a recorded decimal mark and no thousands separators
+    variants: VariantRecord | None = None
 
     @classmethod
     def of_store(cls, store: Store) -> Self:
@@ -91,8 +94,9 @@ class ColumnRecord:
                 _checked_numbers(fields.get("left_out", ())),
                 _checked_numbers(fields.get("row_numbers", ())),
                 lacks_thousands=fields.get("lacks_thousands") is True,
+                variants=_parse_variants(fields["variants"], features) if "variants" in fields else None,
             )
-        except (ValueError, TypeError, AttributeError):
+        except (ValueError, TypeError, AttributeError, KeyError):
             raise InputError("column_record does not describe the columns") from None
 
     def to_json(self) -> dict[str, Any]:
@@ -101,6 +105,10 @@ class ColumnRecord:
         fields["other_missing_values"] = [[start, stop, list(some)] for start, stop, some in self.other_missing_values]
         fields |= {name: list(getattr(self, name)) for name in ("missing_values", "left_out", "row_numbers")}
         fields["lacks_thousands"] = self.lacks_thousands
+        fields["variants"] = self.variants and {
+            "features": _show_runs(self.variants.features),
+            **self.variants.to_json(),
+        }
         fields = {name: value for name, value in fields.items() if value or (name == "dates" and self.has_kinds)}
         return fields if self.unread is None else fields | {"unread": _show_runs(self.unread)}
 
@@ -127,16 +135,16 @@ class ColumnRecord:
             for first, last in _runs(np.sort(new[which == index]))
         ]
         unread = None if self.unread is None else np.sort(new[np.isin(old, self.unread)])
+        sets["variants"] = self.variants and self.variants.renumbered(old, new)
         return dataclasses.replace(
             self, **sets, unread=unread, other_missing_values=tuple(others), left_out=(), row_numbers=()
         )
 
     def only_for(self, is_used: np.ndarray) -> Self:
         """Return the record for a model, which notes dates and the like only for features in the mask `is_used`."""
-        sets = {name: getattr(self, name) for name in _FEATURE_SETS}
-        return dataclasses.replace(
-            self, unread=None, row_numbers=(), **{name: some[is_used[some]] for name, some in sets.items()}
-        )
+        sets = {name: getattr(self, name)[is_used[getattr(self, name)]] for name in _FEATURE_SETS}
+        variants = self.variants and self.variants.renumbered(np.flatnonzero(is_used), np.flatnonzero(is_used))
+        return dataclasses.replace(self, unread=None, row_numbers=(), variants=variants, **sets)
 
 
 NOT_RECORDED = ColumnRecord()
@@ -150,6 +158,7 @@ def join_records(stores: Sequence[Store]) -> dict[str, Any]:
     joined: dict[str, Any] = {"has_kinds": any(record.has_kinds for record in records), "unread": None}
     for name in (*_FEATURE_SETS, *["unread"] * all(record.unread is not None for record in records)):
         joined[name] = np.concatenate([start + getattr(record, name) for start, _, record in parts])
+    joined["variants"] = VariantRecord.join([(start, each.variants) for start, _, each in parts if each.variants])
     others = []
     for start, stop, record in parts:
         if joined["has_kinds"] and not record.has_kinds:
@@ -196,6 +205,10 @@ def _parse_runs(text: str, features: int) -> np.ndarray:
             raise ValueError
         is_listed[int(first) : int(last or first) + 1] = True
     return np.flatnonzero(is_listed)
+
+
+def _parse_variants(fields: Mapping[str, Any], features: int) -> VariantRecord:
+    return VariantRecord.parse(fields, _parse_runs(fields["features"], features))
 
 
 def _checked_numbers(numbers: Any) -> tuple[int, ...]:

@@ -241,6 +241,10 @@ class Table:
     """A column that is kept unbinned, and written beside each row's prediction."""
     keep_columns: str = Role.COLUMNS("", kinds.COLUMNS)
     """Columns that the store keeps unbinned, so that a later run can use them as labels, weights or to choose rows."""
+    join: tuple[str, ...] = Role.COLUMNS((), kinds.PATHS)
+    """Tables whose columns, such as labels and covariates, are added to the rows with the same id, in any row order."""
+    check_strands: bool = Role.COLUMNS(True, BOOLEAN)
+    """Refuse a later cohort in which an A/T or C/G variant's frequency says that it is on the other strand."""
     bad_rows: str = Role.COLUMNS("error", one_of("error", "skip", "missing"))
     """What to do with a row that cannot be read. skip drops it, and missing reads its bad fields as missing values."""
     missing_label: str = Role.COLUMNS("error", one_of("error", "skip"))
@@ -284,6 +288,8 @@ class Table:
     """Predict each feature's SHAP value, followed by the expected score."""
     predict_disable_shape_check: bool = Role.PREDICTION(False, BOOLEAN)
     """Accept data with more or fewer columns than the model has features."""
+    absent_columns: str = Role.PREDICTION("error", one_of("error", "missing"))
+    """What to do if a table lacks a feature. missing reads it as missing, or as its commonest value if it never was."""
     start_iteration_predict: int = Role.PREDICTION(0, integer())
     """The first round to predict with, counted from 0."""
     num_iteration_predict: int = Role.PREDICTION(-1, integer())

@@ -15,7 +15,7 @@ from oocgbm.columns.model_input import ValueBatch
 from oocgbm.datasets.access import open_to_predict
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.store_columns import find_id_name
-from oocgbm.errors import ParameterError
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.locations import names_a_store, open_store
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
@@ -119,7 +119,13 @@ class Predictor:
         # A Dataset's predictions line up with its labels. Without a record of skipped rows, ids identify the rows.
         by_default = "stored" if is_dataset or (id_name and not rows.is_known) else "input"
         counted = rows.counted_as(params.row_numbers or by_default, "the predictions")
-        scorer = StoreScorer(self.model, kind, store, id_name)
+        params.refuse(["join"], "a store")
+        try:
+            scorer = StoreScorer(self.model, kind, store, id_name)
+        except InputError as error:
+            if params.absent_columns == "missing":
+                error.add_note("absent_columns=missing does not apply to a store; predict from its files")
+            raise
         if workers:
             batches = on_clusters.score_store(scorer, selection, workers)
         else:

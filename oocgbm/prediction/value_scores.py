@@ -14,6 +14,7 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
 from oocgbm.params import Params
+from oocgbm.prediction.absent_features import stand_ins
 from oocgbm.prediction.kinds import MOST_VALUES_IN_BATCH, USUAL_VALUES_IN_BATCH, PredictionKind, values_in_batch
 from oocgbm.prediction.sparse_tables import SparseLayout, SparseTable
 from oocgbm.readers.objects.batched import is_dask
@@ -37,7 +38,8 @@ class ValueScorer:
     kind: PredictionKind
     memory: int | None
     threads: int
-    is_given: np.ndarray | None = None  # which of the forest's columns the tables have; the rest count as 0
+    is_given: np.ndarray | None = None  # which of the forest's columns the tables have
+    stand_ins: np.ndarray | float = 0.0  # the values of the others
 
     def scores(self, tables: Iterable[ValueBatch]) -> Iterator[ValueBatch]:
         """Yield the raw predictions for `tables`, whose columns must be numbered as the forest's splits number them."""
@@ -55,8 +57,8 @@ class ValueScorer:
                 if is_given is None:
                     kind.add(self.forest, table, start, raw, self.threads, slice(None))
                 else:
-                    padded = np.zeros((rows, len(is_given)), table.dtype)
-                    padded[:, is_given] = table[start : start + rows]
+                    padded = np.empty((rows, len(is_given)))
+                    padded[:, is_given], padded[:, ~is_given] = table[start : start + rows], self.stand_ins
                     kind.add(self.forest, padded, 0, raw, self.threads, slice(None))
                 if is_skipped is not None:
                     kind.mark_skipped(raw, is_skipped[start : start + step])
@@ -65,6 +67,7 @@ class ValueScorer:
     def _sparse_table(self, rows: SparseRows) -> SparseTable:
         is_given = np.ones(rows.width, bool) if self.is_given is None else self.is_given
         slots, fill = np.flatnonzero(is_given).astype(np.int32), np.zeros(len(is_given))
+        fill[~is_given] = self.stand_ins
         if rows.nan_fill is not None:
             fill[slots[rows.nan_fill]] = np.nan
         return SparseTable(SparseLayout(self.forest, slots, fill), rows.starts, rows.columns, rows.values)
@@ -88,7 +91,7 @@ class OpenTable:
         """Open `data`. `narrow` is a forest that reads only the used features, with those features' numbers."""
         self._forest, (self._used,) = narrow
         self.kind, self._params, self._with_ids = kind, params, with_ids
-        precedent = Precedent.of_model(model)
+        precedent = dataclasses.replace(Precedent.of_model(model), needed=self._used)
         self._input = table = ModelInput(data, params, precedent, model.label_index)
         self._names: Mapping[int, Sequence[str]] = {} if table.source.is_bare_matrix else model.categories
         lists = {} if table.source.holds_codes else value_lists(model, table.text_features)
@@ -108,23 +111,29 @@ class OpenTable:
             self._names = category_names(model, lists, self._used.tolist())
         self.source = self._input.source
         self._coded = sorted({*model.categories, *model.pandas_features, *lists} - {*self._names})
-        self._is_given = None
-        if params.predict_disable_shape_check:
-            is_given = np.isin(self._used, list(self._input.columns()))
-            if absent := self._used[~is_given].tolist():
-                self._used, self._is_given = self._used[is_given], is_given
-                log.warning(
-                    "predict_disable_shape_check: %s lacks %d of the features that the trees use, such as %s; "
-                    "they count as zero",
-                    self.source.schema.origin,
-                    len(absent),
-                    quote(model.feature_names[absent[0]]),
-                )
+        self._is_given: np.ndarray | None = None
+        self._stand_ins: np.ndarray | float = 0.0
+        if params.predict_disable_shape_check or params.absent_columns == "missing":
+            self._leave_out_absent(model)
+
+    def _leave_out_absent(self, model: Model) -> None:
+        """Read only the used features that the table has. Without any, `absent_columns` leaves the usual error."""
+        is_given, is_zero = np.isin(self._used, list(self._input.columns())), self._params.absent_columns == "error"
+        if is_given.all() or not (is_zero or is_given.any()):
+            return
+        absent, self._used, self._is_given = self._used[~is_given], self._used[is_given], is_given
+        name, origin = quote(model.feature_names[absent[0]]), self.source.schema.origin
+        lack = f"{origin} lacks {len(absent):,} of the features that the trees use, such as {name}"
+        if is_zero:
+            log.warning("predict_disable_shape_check: %s; they count as zero", lack)
+        else:
+            self._stand_ins = stand_ins(model, absent)
+            log.info("absent_columns=missing: %s, and has the other %s", lack, f"{len(self._used):,}")
 
     def reader_and_scorer(self, limits: ReadLimits) -> tuple[ModelReader, ValueScorer]:
         reader = ModelReader(self._input, self._used, self._names, limits, with_ids=self._with_ids, coded=self._coded)
-        scorer = ValueScorer(self._forest, self.kind, self._params.host_memory, limits.threads, self._is_given)
-        return reader, scorer
+        memory = self._params.host_memory
+        return reader, ValueScorer(self._forest, self.kind, memory, limits.threads, self._is_given, self._stand_ins)
 
     def scores_in_threads(self, limits: ReadLimits) -> Iterator[ValueBatch]:
         """Yield the raw predictions of a table in memory. Each thread reads and predicts its own share of the rows."""

@@ -27,32 +27,35 @@ class AskedColumns:
     """The names that the parameters give, or that a model or a store has, and the patterns of `keep_columns`."""
 
     typed: Sequence[str] = ()
-    known: Sequence[str] = ()
+    known: Sequence[Sequence[str]] = ()
     patterns: Sequence[str] = ()
-    names_an_id: bool = False  # whether `id_column` is given
+    id_name: str = ""  # `id_column`
+    joined: Sequence[str] = ()  # the columns of the tables in `join`, which replace annotations of the same name
 
     @classmethod
-    def of(cls, params: Params, precedent: Precedent) -> Self:
+    def of(cls, params: Params, precedent: Precedent, joined: Sequence[str] = ()) -> Self:
         def items(name: str) -> list[str]:
             text = getattr(params, name)
             return [text.removeprefix(BY_NAME), *all_items(text, params)] if text.startswith(BY_NAME) else []
 
         typed = [item for name in COLUMN_PARAMETERS if name != "ignore_column" for item in items(name)]
-        known = Names.join([precedent.names, precedent.kept, [precedent.label_name]])
+        known = Names.of(precedent.trained_names), precedent.kept, [precedent.label_name]
         patterns = list(filter(is_pattern, items("keep_columns")))
-        return cls(Names.of(dict.fromkeys(typed)), known, patterns, bool(params.id_column))
+        return cls(Names.of(dict.fromkeys(typed)), known, patterns, params.id_column.removeprefix(BY_NAME), joined)
 
     def choose(self, names: Sequence[str], id_name: str, label: str | None, first: int) -> tuple[list[str], OwnRoles]:
         """Return those of the annotations `names` that become columns, numbered from `first` on, and their roles.
 
         `id_name` and `label` are the annotations that have those roles unless a parameter says otherwise.
         """
-        own = (None if self.names_an_id else id_name), label
-        chosen = [name for name, is_asked in zip(names, self._among(names), strict=True) if is_asked or name in own]
+        own = (None if self.id_name else id_name), (None if label in self.joined else label)
+        is_replaced = np.array([name in self.joined and name != self.id_name for name in names], bool)
+        is_chosen = self.among(names) & ~is_replaced
+        chosen = [name for name, is_asked in zip(names, is_chosen, strict=True) if is_asked or name in own]
         return chosen, OwnRoles(*(None if name is None else first + chosen.index(name) for name in own))
 
-    def _among(self, names: Sequence[str]) -> np.ndarray:
-        is_asked = Names.of(self.known).find(names) != ABSENT
+    def among(self, names: Sequence[str]) -> np.ndarray:
+        is_asked = np.array([any(name in some for some in self.known) for name in names], bool)
         found = match_names(self.typed, list(names))
         is_asked[found[found != ABSENT]] = True
         is_matched = [any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns) for name in names]

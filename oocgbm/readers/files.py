@@ -12,6 +12,7 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.params import Params
+from oocgbm.readers.annotations import AskedColumns
 from oocgbm.readers.folders.paths import find_files, find_side_files, key_kinds
 from oocgbm.readers.formats import find_genotype_opener, find_opener
 from oocgbm.readers.pieces import join_parts
@@ -45,14 +46,18 @@ def open_files(
     precedent: Precedent,
     spread: Spread,
     choose: Callable[[Sequence[Location]], Sequence[bool]] | None = None,
+    joined: Sequence[str] = (),
 ) -> Source:
-    """Open the files that `patterns` match as one `Source`, reading each one's start. `open_source` has the options."""
+    """Open the files that `patterns` match as one `Source`, reading each one's start. `open_source` has the options.
+
+    `joined` names the columns that `join` will add.
+    """
     paths, all_keys = zip(*find_files([locate(pattern, params) for pattern in patterns]), strict=True)
     kinds_of_keys = key_kinds(all_keys)
     if choose is not None:
         paths, all_keys = zip(*itertools.compress(zip(paths, all_keys, strict=True), choose(paths)), strict=True)
     if find_genotype_opener(paths[0]):
-        return _open_genotypes(paths, params, precedent)
+        return _open_genotypes(paths, params, precedent, AskedColumns.of(params, precedent, joined))
     openers = [find_opener(path) for path in paths]
     text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
     text_shards = open_text_shards(text_paths, params, header, precedent, spread) if text_paths else []
@@ -103,7 +108,7 @@ def open_files(
     )
 
 
-def _open_genotypes(paths: Sequence[Location], params: Params, precedent: Precedent) -> Source:
+def _open_genotypes(paths: Sequence[Location], params: Params, precedent: Precedent, asked: AskedColumns) -> Source:
     from oocgbm.readers.genotypes.cohort import open_cohort
 
     openers = []
@@ -111,7 +116,7 @@ def _open_genotypes(paths: Sequence[Location], params: Params, precedent: Preced
         if (opener := find_genotype_opener(path)) is None:
             raise InputError(f"{path} is not a file of genotypes, as {paths[0]} is; add a table to them with join=")
         openers.append(opener)
-    return open_cohort(paths, openers, params, precedent)
+    return open_cohort(paths, openers, params, precedent, asked)
 
 
 def _open_typed_shards(

@@ -14,6 +14,7 @@ from oocgbm.readers.precedent import NO_PRECEDENT, Precedent
 from oocgbm.readers.source import Part, Source, Spread, one_by_one
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm_storage.locations import Location
+from oocgbm_storage.names import Names
 
 
 def open_source(
@@ -35,9 +36,17 @@ def open_source(
     paths = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
         from oocgbm.readers.files import open_files
+        from oocgbm.readers.joining import SHARED_PARAMETERS, join_tables, names_of
 
         params = precedent.with_missing_values(params)
-        return open_files(paths, params, opening, header=header, precedent=precedent, spread=spread, choose=choose)
+        shared = Params.parse({name: params.settings[name] for name in SHARED_PARAMETERS if name in params.settings})
+        tables = [open_source(path, shared, header=True) for path in params.join]
+        joined = Names.join([names_of(table) for table in tables]) if tables else ()
+        source = open_files(
+            paths, params, opening, header=header, precedent=precedent, spread=spread, choose=choose, joined=joined
+        )
+        return join_tables(source, tables, params, precedent) if tables else source
+    params.refuse(["join"], "a table in memory")
     table, label, weight = split_batch(data, "the data")
     if is_dask(table):
         from oocgbm.readers.objects.dask_input import open_dask

@@ -33,6 +33,9 @@ class Precedent:
     edges: int = 0  # how many bin edges the store's features have together
     is_for_predicting: bool = False  # if so, a row needs no label, and every row gets a prediction
     label_name: str = ""
+    id_name: str = ""
+    needed: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))  # the features in use
+    continued_names: Sequence[str] = ()  # the features of an `input_model`, which the table need not all have
 
     @classmethod
     def of_store(cls, store: Store | None) -> Self:
@@ -42,7 +45,10 @@ class Precedent:
         categories = [*table.categories.values(), *recorded_lists(store).values()]
         classes, record = store.binning.get("label_classes", ()), ColumnRecord.of_store(store)
         known = cls(table.names, options, store.kept_names, categories, classes, record=record, edges=len(table.edges))
-        return dataclasses.replace(known, label_name=store.binning.get("label_name", ""))
+        label_name, id_name = store.binning.get("label_name", ""), store.binning.get("id_column", "")
+        return dataclasses.replace(
+            known, label_name=label_name, id_name=id_name, needed=np.flatnonzero(table.num_bins > 1)
+        )
 
     @classmethod
     def of_model(cls, model: Model) -> Self:
@@ -53,6 +59,17 @@ class Precedent:
             record = dataclasses.replace(record, missing_values=options.missing_values)
         names, classes = model.feature_names, model.label_classes
         return cls(names, options, (), categories, classes, model.column_names, record, is_for_predicting=True)
+
+    @classmethod
+    def of_continued(cls, model: Model) -> Self:
+        """Return only the way in which `model` reads, for a table to continue it on, which may have other columns."""
+        known, needed = cls.of_model(model), np.unique(model.join_trees("split_feature", np.int64))
+        return cls(options=known.options, record=known.record, needed=needed, continued_names=known.trained_names)
+
+    @property
+    def trained_names(self) -> Sequence[str]:
+        """What the training data called the features."""
+        return self.column_names or self.names or self.continued_names
 
     def record_under(self, params: Params) -> ColumnRecord:
         """Return the `ColumnRecord`, with its missing values replaced by `params.missing_values` if the user set it."""

@@ -240,6 +240,8 @@ class Source:
     is_files: bool = False  # in files, the first column is the label unless the user says otherwise
     is_sparse: bool = False  # whether its batches are `SparseRows`, as far as the first part shows
     packed_columns: int = 0  # how many of the first columns can be read as `PackedGenotypes`
+    other_alleles: Names | None = None  # of the first columns, if those are variants
+    flipped: Sequence[int] | np.ndarray = ()  # the variants whose batches count the other allele than their names say
     may_change: bool = True  # whether a second pass must be checked against the first
     held_bytes: int = 0  # memory that its open files need, whatever the limits
     # Cuts the table, in order, into pieces of about so many bytes. None if only this process can read it.

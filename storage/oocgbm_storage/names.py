@@ -90,6 +90,9 @@ class Names(Sequence[str]):
             raise IndexError(f"there are only {len(self)} names")
         if len(indices) and (np.diff(indices) == 1).all():
             return self._between(int(indices[0]), int(indices[-1]) + 1)
+        return self._taken(indices)
+
+    def _taken(self, indices: np.ndarray) -> "Names":
         runs = (self._at(indices[start : start + RUN_LENGTH]) for start in range(0, len(indices), RUN_LENGTH))
         return Names.of(itertools.chain.from_iterable(runs))
 
@@ -245,6 +248,16 @@ class _Listed(Names):
 
     def _between(self, start: int, stop: int) -> Names:
         return self if stop - start == len(self) else Names.from_utf8(self._text, self._offsets[start : stop + 1])
+
+    def _taken(self, indices: np.ndarray) -> Names:
+        starts, lengths = self._offsets[indices], self._offsets[indices + 1] - self._offsets[indices]
+        offsets = np.r_[0, np.cumsum(lengths)]
+        text = np.empty(offsets[-1], np.uint8)
+        for first in range(0, len(indices), RUN_LENGTH):
+            stop = min(first + RUN_LENGTH, len(indices))
+            shifts = np.repeat(starts[first:stop] - offsets[first:stop], lengths[first:stop])
+            text[offsets[first] : offsets[stop]] = self._text[np.arange(offsets[first], offsets[stop]) + shifts]
+        return Names.from_utf8(text, offsets)
 
     def _run(self, start: int, stop: int) -> list[str]:
         bounds = self._offsets[start : stop + 1].tolist()

@@ -5,6 +5,7 @@ readers do not see, says otherwise:
 
     <!-- not run: REASON -->                      The block is only parsed.
     <!-- given: FILE ... [with COLUMNS]; ... -->  The test first makes these tables, which stand for the reader's own.
+    <!-- given: a genetic study -->               It makes the cohorts and tables that docs/genotypes.md describes.
 """
 
 import itertools
@@ -24,6 +25,7 @@ import pytest
 
 import oocgbm
 from command_line import call, succeeded
+from genotype_samples import write_study
 from oocgbm.cli.arguments import parse_arguments
 from oocgbm.cli.commands import COMMANDS
 from oocgbm.cli.config import parse_config
@@ -63,6 +65,8 @@ def prose_of(page):
 
 def make_tables(given):
     """Writes the tables of a `given` comment: small whole numbers, after a label of 0 or 1 that depends on the last."""
+    if given == "a genetic study":
+        return write_study()
     names, _, columns = given.partition(" with ")
     label, *features = (columns or "y,a,b,c").split(",")
     for path in map(Path, names.split()):

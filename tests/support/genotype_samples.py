@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,3 +115,20 @@ class Cohort:
 def trees_of(booster):
     text = booster.model_to_string()
     return text[text.index("Tree=0") : text.index("end of trees")]
+
+
+def write_study():
+    """Writes the files that docs/genotypes.md starts from, into the working folder."""
+    first, second = Cohort.random(400), Cohort.random(90, seed=1, prefix="t")
+    tables = {"phenotypes.tsv": ["#FID\tIID\theight\tweight"], "covariates.tsv": ["IID\tage\tsex"]}
+    for row, (name, height) in enumerate(zip(first.samples, first.label, strict=True)):
+        tables["phenotypes.tsv"].append(f"{name}\t{name}\t{height}\t{row % 7 or 'NA'}")
+    tables["covariates.tsv"] += [f"{name}\t{row % 40}\t{'FM'[row % 2]}" for row, name in enumerate(first.samples)][9:]
+    tables["covariates2.tsv"] = ["IID\tage\tsex", *(f"{name}\t33\tF" for name in second.samples)]
+    for name, lines in tables.items():
+        Path(name).write_text("\n".join([lines[0], *lines[:0:-1]]) + "\n")
+    for cohort, folder in ((first, "cohort1"), (second.flipped([0, 3]).variants(np.arange(60) != 4), "cohort2")):
+        Path(folder).mkdir()
+        cohort.label[:] = -9
+        for number, chosen in ((1, slice(30)), (2, slice(30, None))):
+            cohort.variants(chosen).write_bed(Path(folder, f"chr{number}"))

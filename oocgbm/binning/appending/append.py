@@ -20,7 +20,7 @@ from oocgbm.binning.input_record import (
     repeated_rows_error,
     warn_of_repeat,
 )
-from oocgbm.binning.resuming import InputFiles
+from oocgbm.binning.resuming import InputFiles, joined_files
 from oocgbm.columns.names import find_columns
 from oocgbm.columns.reference_roles import match_roles
 from oocgbm.columns.roles import expect_header, recorded_columns
@@ -193,7 +193,7 @@ def _command_marks(paths: Sequence[Location], params: Params) -> list[str]:
     """Returns a list with one hash of this append's files and options, to detect a repeat. Empty without files."""
     if not paths:
         return []
-    state = InputFiles([*paths, *find_side_files(paths)]).digest
+    state = InputFiles([*paths, *find_side_files(paths), *joined_files(params)]).digest
     choice = list(recorded_columns(params).values()) if params.append == "columns" else []
     identity = [params.append, choice, [str(full_name(path, follow_links=True)) for path in paths], state]
     return [xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())]

@@ -11,7 +11,7 @@ from oocgbm.errors import InputError
 from oocgbm.readers.added_columns import HELD_BYTES_PER_CELL, AddedTable, with_columns
 from oocgbm.readers.annotations import AskedColumns
 from oocgbm.readers.by_feature.matrix import FeatureMatrix
-from oocgbm.readers.packed_genotypes import FLIPPED, PackedGenotypes
+from oocgbm.readers.packed_genotypes import PackedGenotypes
 from oocgbm.readers.source import Batch, Part, Piece, ReadLimits, ReadRules, Schema, Source, reading_file
 from oocgbm.readers.typed.arrow_table import ArrowTable
 from oocgbm.readers.typed.field_columns import Opening
@@ -36,13 +36,9 @@ def source_of(
     schema: Schema,
     paths: Sequence[Location],
     place: Callable[[int], str],
-    is_flipped: np.ndarray | None = None,
 ) -> Source:
-    """Return the table `matrix`, which is read from `paths`. `place(row)` names a row in messages.
-
-    The columns that `is_flipped` marks are genotypes of which the other allele is to be counted.
-    """
-    part = _AllRows(matrix, place, paths[0], np.zeros(matrix.width, bool) if is_flipped is None else is_flipped)
+    """Return the table `matrix`, which is read from `paths`. `place(row)` names a row in messages."""
+    part = _AllRows(matrix, place, paths[0])
     stamps = list(map(_stamp, paths))
 
     def parts() -> Generator[Part, None, None]:
@@ -86,7 +82,6 @@ class _AllRows(Part):
     matrix: FeatureMatrix
     place: Callable[[int], str]
     path: Location
-    is_flipped: np.ndarray
 
     @property
     def rows(self) -> int:
@@ -105,10 +100,8 @@ class _AllRows(Part):
         if rules.allows_packed and self.matrix.is_packed and len(columns) and not texts and not rules.verbatim:
             yield Batch(self._read_packed(wanted, limits.threads), positions, self.place, path=self.path)
             return
-        is_flipped = self.is_flipped[wanted]
         for start, stop in row_ranges(0, self.rows, rows_to_copy(limits, 8 * len(wanted))):
             values = self.matrix.read(wanted, start, stop) if len(wanted) else np.empty((0, stop - start))
-            values[is_flipped] = 2 - values[is_flipped]
             unconverted = [arrow_vector(values[position].copy()) for position in verbatim]
             named = {index: as_names(arrow_vector(values[positions[index]]), rules.missing) for index in texts}
             for index, (codes, _) in named.items():
@@ -130,7 +123,6 @@ class _AllRows(Part):
                 genotypes.put(first, self.matrix.read_codes(columns[first:last]))
 
         run_ranges(threads, len(columns), self.rows // 16, read_range)
-        genotypes.recode(np.flatnonzero(self.is_flipped[columns]), FLIPPED)
         return genotypes
 
 

@@ -2,4 +2,5 @@
 
 Start at `cohort`, which joins the files of several chromosomes into one table. Each format has a module that returns a
 `GenotypeFile`. `variants` and `samples` describe the columns and rows, and `field_lines` reads their lists.
+`alleles` and `strands` match a later cohort to the training data.
 """

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,19 +13,28 @@ from oocgbm.params import Params
 from oocgbm.readers.annotations import AskedColumns
 from oocgbm.readers.by_feature.matrix import SideBySide
 from oocgbm.readers.by_feature.table import source_of, with_annotations
+from oocgbm.readers.genotypes.alleles import match_variants
 from oocgbm.readers.genotypes.genotype_file import GenotypeFile
 from oocgbm.readers.genotypes.samples import ID, Samples, default_label
-from oocgbm.readers.genotypes.variants import Variants
+from oocgbm.readers.genotypes.strands import check_strands
+from oocgbm.readers.genotypes.variants import Variants, as_names_list
 from oocgbm.readers.precedent import Precedent
-from oocgbm.readers.source import Schema, Source, check_width
+from oocgbm.readers.source import ReadLimits, Schema, Source, check_width, has_own_names
+from oocgbm.runtime.progress import log
+from oocgbm.runtime.resources import host_budget, thread_count
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
+from oocgbm_storage.names import Names
 
 GenotypeOpener = Callable[[Location, Params], GenotypeFile]
 
 
 def open_cohort(
-    paths: Sequence[Location], openers: Sequence[GenotypeOpener], params: Params, precedent: Precedent
+    paths: Sequence[Location],
+    openers: Sequence[GenotypeOpener],
+    params: Params,
+    precedent: Precedent,
+    asked: AskedColumns,
 ) -> Source:
     """Return the table of the genotype files `paths`, such as one for each chromosome, with the same samples."""
     origin = str(paths[0]) if len(paths) == 1 else f"{paths[0]} (with {len(paths) - 1:,} more)"
@@ -47,10 +57,32 @@ def open_cohort(
         )
     place = functools.partial(_place, origin, samples[ID])
     source = source_of(matrix, Schema(origin, len(names), names, has_genotypes=True), paths, place)
-    source = dataclasses.replace(source, notes=(f"{matrix.rows:,} samples and {matrix.width:,} variants",))
+    notes = (f"{matrix.rows:,} samples and {matrix.width:,} variants",)
+    source = dataclasses.replace(source, notes=notes, other_alleles=as_names_list(variants.other))
+    source = aligned_to(precedent, source, variants, params)
     label = None if params.label_column or precedent.is_for_predicting else default_label(samples)
     pa.default_memory_pool().release_unused()
-    return with_annotations(source, samples, AskedColumns.of(params, precedent), ID, label)
+    return with_annotations(source, samples, asked, ID, label)
+
+
+def aligned_to(precedent: Precedent, source: Source, variants: Variants, params: Params) -> Source:
+    """Return `source`, whose columns are the `variants`, with the names and counted alleles of the training data."""
+    if not has_own_names(precedent.trained_names):
+        return source
+    match = match_variants(variants, precedent, source.schema.origin)
+    if params.check_strands:
+        check_strands(
+            source, match, precedent, ReadLimits(min(host_budget(params) // 4, 1 << 28), thread_count(params))
+        )
+    names, other_alleles = match.aligned(variants, Names.of(precedent.trained_names))
+    if flipped := int(match.is_flipped.sum()):
+        log.info("%s counts the other allele of %s variant(s), which are flipped", source.schema.origin, f"{flipped:,}")
+    return dataclasses.replace(
+        source,
+        schema=dataclasses.replace(source.schema, names=names),
+        other_alleles=source.other_alleles and other_alleles,
+        flipped=np.flatnonzero(match.is_flipped),
+    )
 
 
 def _check_same_samples(first: Location, samples: Samples, path: Location, others: Samples) -> None:

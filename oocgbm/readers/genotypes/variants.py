@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from oocgbm.model.variant_record import UNKNOWN_ALLELE
 from oocgbm_storage.names import Names
 
 
@@ -25,12 +26,12 @@ class Variants:
 
         A variant without an id gets one such as 1:1234:A:G, which is the same whichever allele a cohort counts.
         """
-        ids, counted, other = (_strings(each) for each in (ids, counted, other))
-        counted, other = pc.ascii_upper(counted), pc.ascii_upper(other)
+        ids, counted, other = map(as_strings, (ids, counted, other))
+        counted, other = _alleles(counted), _alleles(other)
         if pc.any(is_unnamed := pc.equal(ids, ".")).as_py():
-            chromosomes = pc.replace_substring_regex(_strings(chromosomes), "(?i)^chr", "")
+            chromosomes = pc.replace_substring_regex(as_strings(chromosomes), "(?i)^chr", "")
             alleles = pc.min_element_wise(counted, other), pc.max_element_wise(counted, other)
-            ids = pc.if_else(is_unnamed, joined_by(":", chromosomes, _strings(positions), *alleles), ids)
+            ids = pc.if_else(is_unnamed, joined_by(":", chromosomes, as_strings(positions), *alleles), ids)
         return cls(ids, counted, other)
 
     @classmethod
@@ -57,5 +58,14 @@ def as_names_list(texts: pa.Array) -> Names:
     return Names.from_utf8(text or b"", np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset))
 
 
-def _strings(values: Any) -> pa.Array:
+def _alleles(texts: pa.Array) -> pa.Array:
+    """Return alleles in capitals. PLINK 1 writes 0 for one that it has not seen, and PLINK 2 and VCF a point."""
+    return pc.if_else(pc.equal(texts, "0"), pa.scalar(UNKNOWN_ALLELE, texts.type), pc.ascii_upper(texts))
+
+
+def as_strings(values: Any) -> pa.Array:
+    """Return `Names`, a list or an Arrow array as an array of large strings."""
+    if isinstance(values, Names):
+        buffers = [None, *map(pa.py_buffer, values.utf8()[::-1])]
+        return pa.Array.from_buffers(pa.large_string(), len(values), buffers)
     return (values if isinstance(values, pa.Array) else pa.array(values)).cast(pa.large_string())
