@@ -6,6 +6,7 @@ As a table, column 0 is the label, column 1 + i is index i, and absent entries a
 import contextlib
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
@@ -51,9 +52,14 @@ _QUERY_DIGITS, _LEAST_OF_QUERY_DIGITS = 20, np.uint64(10**19)
 
 _SUFFIXES = {".svm", ".libsvm", ".svmlight"}
 _ENTRY = re.compile(rb"(?:\d+|qid):[^:,;|]*")
-_LABEL = re.compile(rb"[-+]?[\d.][-+\d.,e]*|nan?", re.IGNORECASE)
+_LABEL = re.compile(rb"[-+]?[\d.][-+\d.,e]*|nan?|true|false", re.IGNORECASE)
 _VALUES_AND_TIMES = re.compile(rb"[^\s:]+(?:\t\d\d?:[0-5]\d)+")  # as likely to be TSV
 _JUDGED_ENTRIES = 20
+# An entry as other tools write it, such as f3:1, 3.0:1 or `3: 1`. A time of day is matched too, but gives no index.
+_LOOSE_ENTRY = re.compile(
+    rb"(?<![\w:.])(?:[0-2]?\d:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?(?![\d.:])|[A-Za-z_]*(\d{1,18})(?:\.0)?: ?[-+]?[\d.])"
+)
+_LEAST_LOOSE_ENTRIES, _JUDGED_LINES = 3, 5
 _LEAST_ENTRY_BYTES = len("1:1 ")
 _CUT_BYTES, _CHUNK_BYTES, _CHUNK_ROWS = 256 << 20, 1 << 20, 1 << 15
 _LEAST_CUT_BYTES, _USUAL_CUTS = 16 << 20, 64
@@ -161,6 +167,21 @@ def is_libsvm(byte_range: ByteRange, start: bytes) -> bool | None:
     return has_suffix or None
 
 
+def refuse_near_libsvm(byte_range: ByteRange, start: bytes) -> None:
+    """Raise if a file that is not LibSVM has ascending index:value entries, which would be read as categories."""
+    lines = [line for line in start.splitlines() if line.strip() and not line.startswith(b"#")][:_JUDGED_LINES]
+    for line in lines:
+        indices = [int(index) for index in _LOOSE_ENTRY.findall(line) if index]
+        if len(indices) < _LEAST_LOOSE_ENTRIES or indices != sorted(indices):
+            return
+    for line in lines[:1]:
+        raise InputError(
+            f"{byte_range.file.path} looks like LibSVM, but has lines such as {quote(line.decode(errors='replace'))}"
+            "; write them like `1 3:0.5 7:2`, with a number as the label, spaces between entries and decimal points, "
+            "or give its delimiter to read it as a table"
+        )
+
+
 def has_query_ids(files: Sequence[ByteRange]) -> bool:
     """Return whether the table's first row has a qid."""
     for byte_range in files:
@@ -178,9 +199,33 @@ def find_width(files: Sequence[ByteRange], memory: int, spread: Spread) -> int:
     failed = dict.fromkeys(byte_range for (byte_range, _), width in zip(cuts, widths, strict=True) if width is None)
     # Only reading a file from its start can say on which line a fault is.
     width = max([*filter(None, widths), *(_read_width(byte_range, check_width) for byte_range in failed)])
+    for byte_range in files if width == 1 else ():
+        _refuse_first_fault(byte_range)
     for byte_range in () if has_room(width, memory, is_sparse=True) else files:
         _read_width(byte_range, functools.partial(check_room, memory=memory, whole_width=width, is_sparse=True))
     return width
+
+
+def _refuse_first_fault(byte_range: ByteRange) -> None:
+    """Raise if one of the first rows is malformed. That is why a table has no features if all its rows are."""
+    with contextlib.closing(read_first_rows(byte_range, _LIBSVM)) as chunks:
+        for chunk in itertools.islice(chunks, 1):
+            notes = _read_notes(chunk)
+            for row in notes[notes[:, _FAULT_STOP] > 0][:1]:
+                place = byte_range.place(chunk.byte_range.line + int(row[_LINE]))
+                raise InputError(f"{place}: {_describe_fault(chunk, row)}")
+
+
+def _describe_fault(chunk: Chunk, notes: np.ndarray) -> str:
+    """Say what is wrong with the row that has these `notes`."""
+    return (
+        f"{_text_at(chunk, notes[_FAULT_START], notes[_FAULT_STOP])} is not a LibSVM entry: index:value with an index "
+        "that is new on its line, or one qid with a whole number of up to 64 bits"
+    )
+
+
+def _text_at(chunk: Chunk, start: int, stop: int) -> str:
+    return quote(chunk.text[start : min(stop, start + 256)].tobytes().decode(errors="replace"))
 
 
 def _try_width(task: tuple[ByteRange, ByteRange]) -> int | None:
@@ -278,10 +323,6 @@ class _Parser:
         self, chunk: Chunk, entries: SparseRows, unread: np.ndarray, notes: np.ndarray
     ) -> Iterator[tuple[int, BadRow]]:
         """Yield (line, `BadRow`) for each malformed row or row with an `unread` field, or raise as `bad_rows` says."""
-
-        def text_at(start: int, stop: int) -> str:
-            return quote(chunk.text[start : min(stop, start + 256)].tobytes().decode(errors="replace"))
-
         policy, has_ids = self._request.rules.bad_rows, self._form.has_query_ids
         is_malformed = (notes[:, _FAULT_STOP] > 0) | ((notes[:, _QUERY_SIGN] != _NO_QUERY) != has_ids)
         rows, targets = entries.starts.searchsorted(unread[:, 0], "right") - 1, entries.columns[unread[:, 0]]
@@ -289,17 +330,15 @@ class _Parser:
             line = int(notes[row, _LINE]) + chunk.byte_range.line
             message, can_mend = chunk.byte_range.place(line), not is_malformed[row]
             if notes[row, _FAULT_STOP]:
-                entry = text_at(notes[row, _FAULT_START], notes[row, _FAULT_STOP])
-                message += (
-                    f": {entry} is not a LibSVM entry: index:value with an index that is new on its line, "
-                    "or one qid with a whole number of up to 64 bits"
-                )
+                message += f": {_describe_fault(chunk, notes[row])}"
             elif is_malformed[row]:
                 message += f": it has {'no' if has_ids else 'a'} qid, unlike the first line"
             else:
                 first = rows.searchsorted(row)
                 column = self._columns[targets[first]]
-                message += f", {f'index {column - 1}' if column else 'the label'}: {text_at(*unread[first, 1:])}"
+                message += (
+                    f", {f'index {column - 1}' if column else 'the label'}: {_text_at(chunk, *unread[first, 1:])}"
+                )
                 message += " is not a number"
             if policy == "error" or (policy == "missing" and not can_mend):
                 raise InputError(f"{message}; mend it, or set bad_rows=skip{' or missing' if can_mend else ''}")

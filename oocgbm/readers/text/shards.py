@@ -26,7 +26,7 @@ from oocgbm.readers.text.first_rows import (
     sample_rows,
     shows_thousands,
 )
-from oocgbm.readers.text.libsvm import LibSvm, find_width, has_query_ids, is_libsvm
+from oocgbm.readers.text.libsvm import LibSvm, find_width, has_query_ids, is_libsvm, refuse_near_libsvm
 from oocgbm.readers.text.limits import TooManyColumns, most_record_bytes, with_least_memory
 from oocgbm.readers.text.part import TextPart
 from oocgbm.readers.text.streams import TextFile
@@ -140,7 +140,10 @@ def _find_text(path: Location, params: Params, memory: int) -> tuple[ByteRange, 
         raise InputError(f"{path} {kind} neither text nor a table in a known format; if it is text, set encoding=")
     mark_bytes = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)
     byte_range = skip_lines(ByteRange(file, mark_bytes, longest=most_record_bytes(memory // 2)), params.skip_lines)
-    return byte_range, is_libsvm(byte_range, byte_range.read_start() if byte_range.start else start)
+    start = byte_range.read_start() if byte_range.start else start
+    if (verdict := is_libsvm(byte_range, start)) is False and params.delimiter is None:
+        refuse_near_libsvm(byte_range, start)
+    return byte_range, verdict
 
 
 def _open_libsvm(shards: list[TextShard], params: Params, precedent: Precedent, memory: int, spread: Spread) -> None:

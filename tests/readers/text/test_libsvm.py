@@ -109,3 +109,44 @@ def test_appended_higher_indices_are_left_out_only_on_request_or_under_a_referen
     model = oocgbm.train({"verbosity": -1}, oocgbm.Dataset(valid.path), 1)
     model.save_model(saved := first.with_name("model.txt"))
     succeeded(call("predict", saved, wider, "-o", first.with_name("out.txt"), "append=true"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "1,1:0.5,2:3,7:1",
+        "1; 1:0.5; 2:3; 7:1",
+        "1 1:0,5 2:3,25 7:1,5",
+        "1 1: 0.5 2: 3 7: 1",
+        "1 f1:0.5 f2:3 f7:1",
+        "1 1.0:0.5 2.0:3 7.0:1",
+        "1 0:1:0.5 0:12:3 1:17:1",
+        "1.0:0.25 1:0.5 2:3 7:1",
+        "spam 1:0.5 2:3 7:1",
+    ],
+)
+def test_what_only_resembles_libsvm_is_not_read_as_categories(read, line):
+    with pytest.raises(InputError, match="looks like LibSVM, but has lines such as"):
+        read(f"{line}\n" * 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("1,1:0.5,2:3,7:1\n", {"delimiter": ","}),
+        ("1,9:30,10:45,12:00\n", {}),
+        ("1,9:30:00,10:45:10,12:00:59\n", {}),
+        ("1,1:0,2:1,3:0\n0,2:2,0:1,1:1\n", {}),
+    ],
+)
+def test_times_scores_and_a_table_with_a_given_delimiter_stay_tables(read, content, options):
+    assert len(read(content * 3, header=False, **options).rows[0]) == 4
+
+
+def test_labels_may_be_true_and_false(read):
+    assert read("True 0:2 1:3\nFalse 0:4 1:5\n").rows == [[1, 2, 3], [0, 4, 5]]
+
+
+def test_a_fault_on_every_line_is_named_and_not_taken_for_a_lack_of_features(binned, save):
+    with pytest.raises(InputError, match=r"line 2: 'qid:a7' is not a LibSVM entry"):
+        binned(save("# queries\n1 qid:a7 0:2\n0 qid:a7 0:3\n"))
