@@ -31,6 +31,7 @@ from oocgbm.runs.model_state import ModelState
 from oocgbm.runtime import progress
 from oocgbm.runtime.user_text import quote
 from oocgbm.runtime.watchdog import watching
+from oocgbm.to_lightgbm import lightgbm_booster
 from oocgbm_storage.names import default_name
 
 if TYPE_CHECKING:
@@ -169,6 +170,14 @@ class Booster(BoosterBase):
         self.free_dataset()
         self._state.model, self._state.origins, self.best_iteration = model, NO_ORIGINS, -1
         return self
+
+    def to_lightgbm(self) -> Any:
+        """Return a copy of the model as a `lightgbm.Booster`, for tools that check the type, such as SHAP."""
+        self._verify_rounds(is_saving=True)
+        booster = lightgbm_booster(self._model)
+        booster.best_iteration = self.best_iteration
+        booster.best_score = {name: dict(metrics) for name, metrics in self.best_score.items()}
+        return booster
 
     def dump_model(
         self,

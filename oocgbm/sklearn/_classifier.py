@@ -20,6 +20,7 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
     `classes_` has the sorted labels of `y`, or else of the store or file. The Booster is trained on indices into it.
     """
 
+    _class_in_lightgbm = "LGBMClassifier"
     _has_classes = True
     _default_objective = "binary"  # or "multiclass", if the data has more than two classes
 

@@ -20,6 +20,7 @@ from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._inputs import ARRAY_RULES, count_columns, is_out_of_core, is_plain_array
 from oocgbm.sklearn._settings import prediction_settings, training_settings, with_defaults_shown
 from oocgbm.sklearn._store_rows import StoreRows, as_dataset, in_chosen_order, whole_labels
+from oocgbm.sklearn._to_lightgbm import lightgbm_estimator
 from oocgbm_storage.names import default_name
 from oocgbm_storage.remote.credentials import StorageOptions
 
@@ -59,6 +60,7 @@ class OOCGBMModel(BaseEstimator):
 
     _has_classes = False
     _default_objective: str | None = None
+    _class_in_lightgbm = "LGBMModel"
     _keywords: tuple[str, ...] = ()  # the names of the parameters that were given through **kwargs
     _columns_in: int | None = None  # the number of columns in `fit`'s X, if that was a table in memory
 
@@ -163,6 +165,10 @@ class OOCGBMModel(BaseEstimator):
             **prediction_settings(self.get_params(deep=False), kwargs),
         )
         return in_chosen_order(X, predictions) if isinstance(X, StoreRows) else predictions
+
+    def to_lightgbm(self) -> Any:
+        """Return a copy as LightGBM's own fitted estimator, for tools that check the type, such as SHAP."""
+        return lightgbm_estimator(self, self._class_in_lightgbm)
 
     booster_: Booster = fitted(lambda self: self._Booster, "The trained model.")
     objective_ = fitted(lambda self: self._objective, "The objective that was used.")

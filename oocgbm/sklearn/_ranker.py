@@ -10,6 +10,7 @@ from oocgbm.sklearn._model import OOCGBMModel
 class OOCGBMRanker(OOCGBMModel):
     """A ranker with the interface of `lightgbm.LGBMRanker`. `OOCGBMModel` describes the arguments."""
 
+    _class_in_lightgbm = "LGBMRanker"
     _default_objective = "lambdarank"
 
     def fit(  # type: ignore[override]

@@ -12,6 +12,7 @@ from oocgbm.sklearn._model import OOCGBMModel
 class OOCGBMRegressor(RegressorMixin, OOCGBMModel):
     """A regressor with the interface of `lightgbm.LGBMRegressor`. `OOCGBMModel` describes the arguments."""
 
+    _class_in_lightgbm = "LGBMRegressor"
     _default_objective = "regression"
 
     def fit(  # type: ignore[override]

@@ -17,7 +17,7 @@ _NOT_FOR_TRAIN = ("class_weight", "client", "importance_type")
 # A keyword argument for the same parameter overrides these, whatever its spelling.
 _OVERRIDABLE = ("n_estimators", "n_jobs", "objective")
 _MULTICLASS_OBJECTIVES = ("multiclass", "softmax", "multiclassova", "multiclass_ova", "ova", "ovr")
-_FOR_PREDICT = ("pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin", "predict_disable_shape_check")
+FOR_PREDICT = ("pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin", "predict_disable_shape_check")
 
 
 def training_settings(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, A
     spellings = {
         spelling
         for name, parameter in PARAMETERS.items()
-        if (parameter.role == Role.MACHINE and name not in ("num_workers", "scheduler")) or name in _FOR_PREDICT
+        if (parameter.role == Role.MACHINE and name not in ("num_workers", "scheduler")) or name in FOR_PREDICT
         for spelling in (name, *parameter.aliases)
     }
     inherited = canonical_names({name: value for name, value in values.items() if name in spellings - {"n_jobs"}})

@@ -65,7 +65,7 @@ def test_other_tools_predict_the_same(case, tmp_path):
     served = treelite.gtil.predict(treelite.frontend.load_lightgbm_model(path), codes, nthread=1)
     np.testing.assert_allclose(predictions[rows], served.reshape(predictions.shape)[rows], rtol=3e-7)
     by_class = contributions.reshape(len(FRAME), -1, len(NAMES) + 1)
-    assert_close(by_class[:, :, :-1].transpose(0, 2, 1), shap.TreeExplainer(theirs)(codes).values)
+    assert_close(by_class[:, :, :-1].transpose(0, 2, 1), shap.TreeExplainer(ours.to_lightgbm())(codes).values)
 
     loaded = oocgbm.Booster(model_file=path)
     assert {name: loaded.params[name] for name in theirs.params} == theirs.params
