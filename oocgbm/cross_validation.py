@@ -18,16 +18,18 @@ from oocgbm.datasets.dataset import Dataset, Subset
 from oocgbm.datasets.folds import make_folds
 from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import ParameterError
+from oocgbm.fold_preprocessing import FoldInput, Preprocessor, preprocess
 from oocgbm.init_model import InputModel, with_input_model
 from oocgbm.params import Params
 from oocgbm.params.spellings import overridden, without
 from oocgbm.runs.data_in_use import DataInUse
 from oocgbm.runs.loop import run_rounds
-from oocgbm.runs.opening import long_run, open_session
-from oocgbm.runs.session import Evaluation
+from oocgbm.runs.opening import long_run, open_separate_folds, open_session
+from oocgbm.runs.session import Evaluation, Session
 from oocgbm.runs.setup import prepare_params, shown_params
 from oocgbm.runs.stepper import Stepper
 from oocgbm.runs.user_functions import UserMetrics, metrics_in, objective_in
+from oocgbm.runtime import progress
 from oocgbm.training_data.sets import Fold
 
 
@@ -42,7 +44,7 @@ def cv(
     metrics: str | Sequence[str] | None = None,
     feval: UserMetrics = None,
     init_model: InputModel | None = None,
-    fpreproc: None = None,
+    fpreproc: Preprocessor | None = None,
     seed: int = 0,
     callbacks: Sequence[Callback] | None = None,
     eval_train_metric: bool = False,
@@ -58,14 +60,13 @@ def cv(
     Early stopping watches the mean over the folds, and cuts the results at the best round.
     `params` overrides the arguments of the same names, but `metrics` overrides `params`.
     With `client`, a dask client, its workers do the work.
+
+    `fpreproc(training, test, params)` returns those three anew for each fold. The folds then share no scans.
     """
     if not isinstance(train_set, Dataset):
         raise TypeError(f"cv takes an oocgbm.Dataset, not {type(train_set).__name__}")
-    if fpreproc is not None:
-        raise ParameterError(
-            "cv(fpreproc=...) is not implemented, since the folds share each scan of the data: for data or parameters "
-            "that differ by fold, call train on each Dataset.subset"
-        )
+    if not (fpreproc is None or callable(fpreproc)):
+        raise TypeError(f"fpreproc must be a function, not {type(fpreproc).__name__}")
     objective, functions = objective_in(params), metrics_in(feval)
     given = overridden(params.settings if isinstance(params, Params) else params, {"metric": metrics})
     params = prepare_params(given, train_set, num_boost_round)
@@ -88,24 +89,31 @@ def cv(
         names = ["train", "valid"] if eval_train_metric or params.is_provide_training_metric else ["valid"]
         probes = [Probe(0, fold, name == "valid") for name in names for fold in range(len(splits))]
         evaluation = Evaluation(dataset_of, objective, functions, names, probes, _average_over_folds)
-        with open_session(params, [rows], evaluation, clock, [Fold(*split) for split in splits]) as session:
+        shown, _ = shown_params(given, params, train_set)
+        pairs = [(dataset_of(Probe(0, fold)), dataset_of(Probe(0, fold, True))) for fold in range(len(splits))]
+        opening: contextlib.AbstractContextManager[Session]
+        if fpreproc is None:
+            # A fold's Datasets hold only its own rows already.
+            inputs = [FoldInput(Params.parse(without(params.settings, "rows")), *pair, given) for pair in pairs]
+            opening = open_session(params, [rows], evaluation, clock, [Fold(*split) for split in splits])
+        else:
+            with clock.timing("callbacks"), progress.task("Running fpreproc"):
+                inputs = preprocess(fpreproc, pairs, shown, params)
+            opening = open_separate_folds(params, train_set, [fold[:3] for fold in inputs], evaluation, clock)
+        with opening as session, contextlib.ExitStack() as stack:
             model = CVBooster()
             model.boosters = list(map(booster_of, session.models))
-            shown, shown_by_boosters = shown_params(given, params, train_set)
-            with contextlib.ExitStack() as stack:
-                for fold, booster in enumerate(model.boosters):
-                    booster.params = dict(shown_by_boosters)
-                    validation = {name: Probe(0, fold, name == "valid") for name in names}
-                    stack.enter_context(lending(booster, DataInUse(session, Probe(0, fold), validation, {})))
-                outcome = run_rounds(session, model, callbacks or (), shown)
+            for number, (booster, fold) in enumerate(zip(model.boosters, inputs, strict=True)):
+                booster.params = shown_params(fold.given, fold.params, fold.training)[1]
+                validation = {name: Probe(0, number, name == "valid") for name in names}
+                stack.enter_context(lending(booster, DataInUse(session, Probe(0, number), validation, {})))
+            outcome = run_rounds(session, model, callbacks or (), shown)
 
-    for fold, booster in enumerate(model.boosters if return_cvbooster else ()):
-        # A fold's Datasets hold only its own rows already.
-        state, sets = state_of(booster), {name: dataset_of(Probe(0, fold, name == "valid")) for name in names}
-        state.params = Params.parse(without(state.params.settings, "rows"))
-        training = sets.get("train") or dataset_of(Probe(0, fold))
-        valid_sets = {data: name for name, data in sets.items()}
-        booster._stepper = Stepper(state, params, training, valid_sets, objective, client)
+    for booster, fold in zip(model.boosters, inputs, strict=True) if return_cvbooster else ():
+        state, sets = state_of(booster), {"train": fold.training, "valid": fold.test}
+        state.params = fold.params.updated({name: state.params.settings.get(name) for name in state.reset_names})
+        valid_sets = {sets[name]: name for name in names}
+        booster._stepper = Stepper(state, fold.params, fold.training, valid_sets, objective, client)
     model.report, rounds = outcome.report, None
     if outcome.best_iteration:
         model.best_iteration, rounds = outcome.best_iteration, outcome.best_iteration - session.spec.input_rounds

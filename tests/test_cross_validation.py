@@ -174,7 +174,6 @@ def test_saved_folds_load_here_and_in_lightgbm(tmp_path):
 @pytest.mark.parametrize(
     ("params", "options", "message"),
     [
-        ({}, {"fpreproc": print}, "fpreproc"),
         ({}, {"nfold": 1}, "nfold=1"),
         ({"valid_rows": "0:5"}, {}, "valid_rows=0:5 does not apply to cv"),
         ({"early_stopping_round": 2}, {"metrics": "None"}, "needs a metric"),

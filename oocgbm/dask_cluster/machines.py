@@ -55,7 +55,7 @@ def allot(
     for machine, gpu in zip(newcomers, gpu_ids, strict=True):
         memory, threads = _memory_of(machine, resources, on_host[machine.host]), _threads_of(machine, resources)
         own = dataclasses.replace(resources, gpu_device_id=(gpu,), host_memory=memory, num_threads=threads)
-        allotted.append((own, 1 / on_card[card_of(machine, gpu)]))
+        allotted.append((own, 1 / on_card[card_of(machine, gpu)] / resources.runs))
     return allotted
 
 
@@ -79,7 +79,8 @@ def _memory_of(machine: Machine, resources: Resources, neighbours: int) -> int:
     if machine.free_memory == resources.host_memory:
         return machine.free_memory
     share, limit = machine.free_memory // neighbours, machine.memory_limit
-    return min(share, max(int(limit * _SHARE_FOR_TRAINING) - _BESIDE_THE_BUDGET, limit // 8)) if limit else share
+    own = min(share, max(int(limit * _SHARE_FOR_TRAINING) - _BESIDE_THE_BUDGET, limit // 8)) if limit else share
+    return own // resources.runs
 
 
 def _threads_of(machine: Machine, resources: Resources) -> int:

@@ -17,6 +17,8 @@ class ModelState:
         self.model, self.params, self.origins = model, params, origins
         self.shown_params: dict[str, Any] = dict(params.settings)
         """The dictionary that users see as `Booster.params`."""
+        self.reset_names: set[str] = set()
+        """The main names of the parameters that `update_params` has set."""
         self.report: dict[str, Any] = {}
         self.check_rounds: Callable[[], None] | None = None
         """A function that runs the self-check and raises if it fails. It is set only while a run calls user code."""
@@ -27,3 +29,4 @@ class ModelState:
         # A parameter that was given under another alias must not go on showing its old value.
         aliases = {name: values[main] for name in self.shown_params if (main := canonical_name(name)) in values}
         self.shown_params.update(shown | aliases)
+        self.reset_names.update(values)

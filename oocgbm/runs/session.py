@@ -14,6 +14,7 @@ from oocgbm.boosting.strategies import RoundEffect, take_round
 from oocgbm.boosting.training_protocol import Probe, Scores, Training
 from oocgbm.errors import ParameterError
 from oocgbm.files.origins import Origins
+from oocgbm.model import Model
 from oocgbm.model.outputs import output_transform
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.planning.forecast import log_expectations
@@ -60,6 +61,11 @@ class Evaluation(NamedTuple):
     results_of: Callable[[Sequence[str], Sequence[Scores]], Results] = name_scores
     """A function that combines the data sets' `names` and each probe's metric results into a round's results."""
 
+    @classmethod
+    def of_datasets(cls, datasets: Sequence[Any]) -> "Evaluation":
+        """Return an evaluation of nothing, for one model whose `datasets` are its training and validation sets."""
+        return cls(lambda probe: datasets[probe.validation])
+
 
 class Session:
     """Holds a run's models and the record of its rounds, runs one round at a time, and writes checkpoints."""
@@ -88,7 +94,7 @@ class Session:
             progress.log.info("Resuming from round %d of the checkpoint in %s", len(saved.records), checkpoints.folder)
         with trainer.activate():
             self.sizes = trainer.plan(saved.sizes)
-        self.models = [ModelState(model, params, origins) for model in empty_models(params, spec, self.sizes)]
+        self.models = [ModelState(model, params, origins) for model in self._empty_models()]
         self._verified_at, self._last_cost = time.monotonic(), 0.0
         self.is_check_due = False
         """Whether to verify and save after the next round, even if `checkpoint_interval` has not passed."""
@@ -130,6 +136,7 @@ class Session:
         self.set_params(self.params)
         for state in self.models:
             state.model.trees[:] = self.spec.input_trees
+            state.reset_names.clear()
 
     def replay_round(self, index: int) -> Results:
         """Add the trees of `records[index]`, a round grown earlier, to the models, and return that round's metrics."""
@@ -215,9 +222,7 @@ class Session:
 
     def note_callbacks(self, has_ended: bool) -> None:
         """Record in `position` which parameters the callbacks have reset, and whether one has ended the run."""
-        params, changed = self.models[0].params, {}
-        if params is not self.params:
-            changed = dict(sorted(params.for_model().items() - self.params.for_model().items()))
+        changed = self._changed_parameters()
         self.position = dataclasses.replace(self.position, reset_parameters=changed, is_ended_by_callback=has_ended)
 
     def verify_and_save_if_due(self) -> None:
@@ -258,6 +263,14 @@ class Session:
             "checkpoint_seconds": seconds.get("checkpoints", 0.0),
             "seconds": seconds,
         }
+
+    def _empty_models(self) -> list[Model]:
+        return empty_models(self.params, self.spec, self.sizes)
+
+    def _changed_parameters(self) -> dict[str, str]:
+        if (params := self.models[0].params) is self.params:
+            return {}
+        return dict(sorted(params.for_model().items() - self.params.for_model().items()))
 
     def _users_gradients(self, objective: UserFunction | None) -> list[np.ndarray]:
         if self.params.objective != "custom":

@@ -244,7 +244,7 @@ class Stepper:
                 # The rows that `train` held out stay out.
                 rows, _ = rows_of_run(self.train_set, params.updated({"valid_rows": state.params.valid_rows}))
                 datasets = [rows, *self.valid_sets]
-                evaluation = Evaluation(lambda probe: datasets[probe.validation])
+                evaluation = Evaluation.of_datasets(datasets)
                 self._session = session = stack.enter_context(open_session(params, datasets, evaluation, clock))
             stack.callback(_stop, session)
             self._stack.enter_context(stack.pop_all())

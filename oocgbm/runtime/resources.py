@@ -33,7 +33,7 @@ _UNCOUNTED_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Resources:
-    """The devices, memory and threads that training may use. Each field but `has_chosen_gpus` copies a parameter."""
+    """The devices, memory and threads that training may use. All fields but the last two copy a parameter."""
 
     device_type: str
     gpu_device_id: tuple[int, ...]
@@ -51,10 +51,12 @@ class Resources:
     verbosity: int
     has_chosen_gpus: bool
     """Whether the user gave `gpu_device_id`. If not, the workers of a cluster spread over all the GPUs."""
+    runs: int
+    """The number of runs that start together and divide a cluster's default budgets among them."""
 
     @classmethod
     def from_params(cls, params: Params) -> Self:
-        return params.narrowed(cls, has_chosen_gpus="gpu_device_id" in params.given)
+        return params.narrowed(cls, has_chosen_gpus="gpu_device_id" in params.given, runs=1)
 
 
 def format_bytes(count: float) -> str:

@@ -1,5 +1,7 @@
 """Each worker's share of its machine, against figures worked by hand."""
 
+import dataclasses
+
 import pytest
 
 from oocgbm.dask_cluster.machines import Machine, allot
@@ -23,6 +25,12 @@ def test_workers_share_their_machines_memory_and_keep_under_dasks_limit():
     machines = [machine(), machine(), machine(limit=10 * GB), machine("b")]
     assert allotted("host_memory", machines) == [20 * GB, 20 * GB, 7.2 * GB, 60 * GB]
     assert allotted("host_memory", machines, host_memory=60 * GB) == [60 * GB] * 4
+
+
+def test_runs_that_start_together_divide_the_default_budgets():
+    resources = dataclasses.replace(Resources.from_params(Params()), runs=3)
+    shares = allot(resources, [machine(gpus=CARDS[:1])] * 2, [])
+    assert [(own.host_memory, gpu_share) for own, gpu_share in shares] == [(10 * GB, pytest.approx(1 / 6))] * 2
 
 
 def test_threads_are_dasks_or_a_share_of_the_cores():

@@ -134,6 +134,8 @@ c = crossed(return_cvbooster=True)["cvbooster"]; c.update(), c.eval_valid(), c.b
 c = crossed(return_cvbooster=True)["cvbooster"]; c.boosters[0].best_iteration, c.boosters[0].best_score
 c = crossed(return_cvbooster=True)["cvbooster"]; c.save_model("c.json") is c, lgb.CVBooster("c.json").predict(X),
     lgb.CVBooster().model_from_string(c.model_to_string(2)).num_trees(), pickle.loads(pickle.dumps(c)).predict(X)
+r = crossed(fpreproc=lambda a, b, params: (a, b, params | {"eta": float(a.construct().get_label().mean()) / 4}),
+    return_cvbooster=True, feval=worst); c = r["cvbooster"]; r, c.update(), c.eval_valid(), c.boosters[1].params
 c = lgb.CVBooster(); c.boosters, c.best_iteration, json.loads(c.model_to_string())
 """)
 
@@ -331,6 +333,9 @@ lgb.record_evaluation([])
 lgb.cv(P, X)
 crossed(rounds=0)
 crossed(folds=3)
+crossed(fpreproc=3)
+crossed(fpreproc=lambda a, b, params: None)
+crossed(fpreproc=lambda a, b, params: (a, b))
 crossed(BINARY, YES, folds=None, nfold=1)
 # Estimators
 lgb.LGBMRegressor().predict(X)
@@ -446,10 +451,9 @@ lgb.LGBMRegressor(**E).fit(FRAME, Y).feature_names_in_
 lgb.LGBMClassifier(objective="multiclass", **E).fit(X, YES)
 """),
     "`plot_tree`, `create_tree_digraph`": lines("lgb.create_tree_digraph(model()).body"),
-    "`refit`, `set_network`, `position`, `fpreproc`": lines("""
+    "`refit`, `set_network`, `position`": lines("""
 model().refit(X, Y)
 model().set_network("")
 data(position=KINDS)
-crossed(fpreproc=lambda *fold: fold)
 """),
 }
