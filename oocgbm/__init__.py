@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from oocgbm.booster import Booster
     from oocgbm.cross_validation import cv
     from oocgbm.cv_booster import CVBooster
+    from oocgbm.dask import *  # noqa: F403
     from oocgbm.datasets.dataset import Dataset, Sequence
     from oocgbm.plotting import *  # noqa: F403
     from oocgbm.sklearn import *  # noqa: F403
@@ -69,8 +70,9 @@ _HEAVY_EXPORTS = {
     "train": "oocgbm.training",
     **dict.fromkeys(_PLOTS, "oocgbm.plotting"),
     **dict.fromkeys(_ESTIMATORS, "oocgbm.sklearn"),
+    **dict.fromkeys(("DaskLGBMClassifier", "DaskLGBMRanker", "DaskLGBMRegressor"), "oocgbm.dask"),
 }
-_MODULES_OF_LIGHTGBM = ("basic", "compat", "engine", "plotting", "sklearn")
+_MODULES_OF_LIGHTGBM = ("basic", "compat", "dask", "engine", "plotting", "sklearn")
 
 if not TYPE_CHECKING:
 

@@ -42,10 +42,11 @@ MAY_IMPORT = {
     "runs": ["distributed", "datasets", "callback"],
     "api": ["runs", "prediction"],
     "sklearn": ["api"],
+    "dask": ["sklearn"],
     "plotting": ["api"],
     "inspection": ["api"],
     "doctor": ["api"],
-    "__init__": ["sklearn", "plotting"],
+    "__init__": ["dask", "plotting"],
     "cli": ["__init__", "inspection", "doctor"],
 }
 TRAINING = ("streaming", "trees", "objectives", "metrics", "scan", "modes", "planning", "boosting", "distributed")

@@ -206,9 +206,12 @@ class OOCGBMModel(BaseEstimator):
         left_out = ("client", "storage_options") if self.__sklearn_is_fitted__() else ("client",)
         return super().__getstate__() | {name: None for name in left_out if name in self._keywords}
 
-    def _fit(self, arguments: dict[str, Any], settings: dict[str, Any] | None = None) -> Self:
-        """Train and set the fitted attributes. `arguments` is `fit`'s `locals()`. `settings` are default parameters."""
-        values = self.get_params(deep=False)
+    def _fit(self, arguments: dict[str, Any], settings: dict[str, Any] | None = None, client: Any = None) -> Self:
+        """Train and set the fitted attributes. `arguments` is `fit`'s `locals()`. `settings` are default parameters.
+
+        A `client` replaces the estimator's own.
+        """
+        values = self.get_params(deep=False) | ({} if client is None else {"client": client})
         settings = (settings or {}) | training_settings(values, _DEFAULTS)
         if settings.get("objective", self._default_objective) is None:
             raise ParameterError(f"{type(self).__name__} needs an objective")

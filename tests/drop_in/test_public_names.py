@@ -11,7 +11,7 @@ import oocgbm
 from oocgbm.runtime.progress import log
 
 
-@pytest.mark.parametrize("name", [name for name in lightgbm.__all__ if not name.startswith("Dask")])
+@pytest.mark.parametrize("name", lightgbm.__all__)
 def test_lightgbms_names_are_there_and_its_functions_take_the_same_arguments(name):
     ours, theirs = getattr(oocgbm, name), getattr(lightgbm, name)
     assert inspect.isclass(ours) == inspect.isclass(theirs)

@@ -63,7 +63,7 @@ def test_the_manual_lists_these_differences():
 
 def public_functions():
     """The code of each public function, method and property that LightGBM defines, by name."""
-    for name in (name for name in lightgbm.__all__ if not name.startswith("Dask")):
+    for name in lightgbm.__all__:
         value = getattr(lightgbm, name)
         members = vars(value) if inspect.isclass(value) else {"": value}
         for member, function in members.items():

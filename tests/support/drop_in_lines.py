@@ -4,7 +4,7 @@ from both_libraries import lines
 
 MODULES = lines("""
 [importlib.import_module(lgb.__name__ + "." + name) is getattr(lgb, name)
-    for name in "basic callback compat engine plotting sklearn".split()]
+    for name in "basic callback compat dask engine plotting sklearn".split()]
 [getattr(lgb.engine, name) is getattr(lgb, name) for name in ("train", "cv", "CVBooster")]
 [getattr(lgb.basic, name) is getattr(lgb, name) for name in ("Booster", "Dataset", "EvalResult", "Sequence")]
 [issubclass(lgb.basic.LGBMDeprecationWarning, FutureWarning), issubclass(lgb.basic.LightGBMError, Exception)]
@@ -169,6 +169,9 @@ lgb.early_stopping(4).stopping_rounds, lgb.log_evaluation(3).period, lgb.record_
 
 ESTIMATORS = lines("""
 [kind().get_params() for kind in (lgb.LGBMModel, lgb.LGBMRegressor, lgb.LGBMClassifier, lgb.LGBMRanker)]
+[(kind(max_bin=9).get_params(), repr(clone(kind(num_leaves=5))), kind().to_local().get_params(), kind().to_local(),
+    inspect.getfullargspec(kind).kwonlydefaults, pickle.loads(pickle.dumps(kind())).client)
+    for kind in (lgb.DaskLGBMRegressor, lgb.DaskLGBMClassifier, lgb.DaskLGBMRanker)]
 m = lgb.LGBMRegressor(max_bin=9).set_params(num_leaves=5, alpha=0.3); m.get_params(), clone(m).get_params(), repr(m)
 m = lgb.LGBMRegressor(**E).fit(FRAME, Y, W, eval_X=FRAME[:99], eval_y=Y[:99], eval_metric="l1"); m.predict(FRAME),
     m.score(FRAME, Y), m.best_iteration_, m.best_score_, m.evals_result_, m.feature_importances_, m.feature_name_,
@@ -346,6 +349,14 @@ lgb.LGBMRegressor().n_features_in_
 lgb.LGBMRegressor().feature_names_in_
 lgb.LGBMRegressor(**E).fit(X, Y).feature_names_in_
 lgb.LGBMModel().fit(X, Y)
+lgb.DaskLGBMRegressor().client_
+lgb.DaskLGBMRegressor().fit(X, Y)
+lgb.DaskLGBMClassifier().fit(X, YES)
+lgb.DaskLGBMRanker().fit(X, KINDS, group=GROUP)
+lgb.DaskLGBMRegressor().predict(X)
+lgb.DaskLGBMClassifier().predict(X)
+lgb.DaskLGBMClassifier().predict_proba(X)
+lgb.DaskLGBMRanker().predict(X)
 lgb.LGBMRegressor(**E, importance_type="absent").fit(X, Y).feature_importances_
 lgb.LGBMRegressor(**E).fit(X, None)
 lgb.LGBMRegressor(**E).fit(X, Y[:9])
@@ -450,6 +461,7 @@ b = trained(P | {"early_stopping_round": 5}); b.model_from_string(b.model_to_str
 lgb.LGBMRegressor(**E).fit(FRAME, Y).feature_names_in_
 lgb.LGBMClassifier(objective="multiclass", **E).fit(X, YES)
 """),
+    "Dask estimators": lines("[*inspect.signature(lgb.DaskLGBMRegressor.fit).parameters]"),
     "`plot_tree`, `create_tree_digraph`": lines("lgb.create_tree_digraph(model()).body"),
     "`refit`, `set_network`, `position`": lines("""
 model().refit(X, Y)
