@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 # The cluster that trained a model may be long gone. As in LightGBM, only a call can ask for inexact predictions.
 _NOT_INHERITED = ("num_workers", "scheduler", "pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin")
 # These describe the files of the training data.
-_OF_TRAINING_FILES = ("join",)
+_OF_TRAINING_FILES = ("join", "transposed")
 
 
 class Booster(BoosterBase):

@@ -16,6 +16,7 @@ from pathlib import Path
 from benchmarks import (
     awkward_input,
     baseline,
+    biology,
     clusters,
     columns,
     cpu,
@@ -47,6 +48,7 @@ SUITES = {
     "predict": prediction.against_lightgbm,
     "clusters": clusters.on_clusters,
     "ingest": ingest.binning,
+    "biology": biology.own_files,
     "shards": awkward_input.small_shards,
     "wide-input": awkward_input.wide_tables,
     "checkpoints": long_runs.checkpoints,
@@ -68,7 +70,7 @@ def main() -> int:
         "--device",
         choices=["cpu", "cuda"],
         default="cuda" if importlib.util.find_spec("cupy") else "cpu",
-        help="columns, sparse, baseline: where to train; by default the GPU, if CuPy is installed",
+        help="columns, sparse, biology, baseline: where to train; by default the GPU, if CuPy is installed",
     )
     parser.add_argument(
         "--corpus", type=Path, help="sparse: a folder that has a folder of texts for each of two classes"

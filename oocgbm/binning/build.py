@@ -97,6 +97,7 @@ def bin_source(
         def copy_new(file: Location, path: Location, params: Params, reference: Store | None) -> Store:
             from oocgbm.binning.lightgbm.importing import Importer
 
+            params.refuse(("join", "transposed"), "a binary Dataset of LightGBM")
             if workers.is_cluster:
                 log.info("%s is binned already, so it is copied here and not by workers", file)
             return Importer(file, params, arrays_for(None), feature_names, reference).write(path)

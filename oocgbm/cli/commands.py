@@ -65,8 +65,8 @@ COMMANDS = {
         Command(
             "bin",
             "Bin files, folders or globs into a store",
-            "Inputs are CSV, TSV, LibSVM, Parquet, Arrow, .npy, zarr or LightGBM's .bin. "
-            "Bin validation data with reference=STORE.",
+            "Inputs are CSV, TSV, LibSVM, Parquet, Arrow, .npy, zarr, LightGBM's .bin, PLINK, VCF, BCF, BGEN, AnnData, "
+            "Matrix Market or .npz. Bin validation data with reference=STORE.",
             inputs=("INPUT...",),
             output="STORE",
             roles=(Role.TEXT, Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE),

@@ -4,37 +4,27 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oocgbm.errors import InputError, ParameterError
+from oocgbm.errors import InputError
+from oocgbm.readers.genotypes.plink_columns import MISSING_PHENOTYPE, is_raw
 from oocgbm.readers.source import Schema
 
-_FIRST_NAMES = ["FID", "IID", "PAT", "MAT", "SEX", "PHENOTYPE"]
 _IDS, _PHENOTYPE = (0, 1, 2, 3), 5
-_MISSING_PHENOTYPE = -9
 
 
-def plink_non_features(schema: Schema, is_label_implied: bool, categorical: np.ndarray) -> list[int]:
+def plink_non_features(schema: Schema, categorical: np.ndarray) -> list[int]:
     """Returns a PLINK .raw file's id and phenotype columns that are not in `categorical`, or [] for other tables."""
-    if not _is_raw(schema):
+    if not is_raw(schema):
         return []
-    if is_label_implied:
-        raise ParameterError(
-            f"{schema.origin} is a PLINK .raw file, whose first column is the family's id and not the label; "
-            "give label=PHENOTYPE, or label=none"
-        )
     return [column for column in (*_IDS, _PHENOTYPE) if column not in categorical]
 
 
 def is_plink_phenotype(schema: Schema, column: int | None) -> bool:
-    return schema.has_genotypes or (column == _PHENOTYPE and _is_raw(schema))
+    return schema.has_genotypes or (column == _PHENOTYPE and is_raw(schema))
 
 
 def check_phenotypes(labels: np.ndarray, place: Callable[[int], str]) -> None:
-    for row in np.flatnonzero(labels == _MISSING_PHENOTYPE)[:1].tolist():
+    for row in np.flatnonzero(labels == MISSING_PHENOTYPE)[:1].tolist():
         raise InputError(
             f"{place(row)}: the label is -9, which PLINK writes for a missing phenotype; "
             "give missing_values=-9 missing_label=skip"
         )
-
-
-def _is_raw(schema: Schema) -> bool:
-    return (schema.names or [])[: len(_FIRST_NAMES)] == _FIRST_NAMES

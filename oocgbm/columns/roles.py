@@ -111,8 +111,9 @@ def assign_roles(
     is_unread = np.zeros(schema.width, bool)
     is_unread[ignored] = True
     is_unread[weight + group + scores] = True
-    is_unread[plink_non_features(schema, label is not None and not params.label_column, declared)] = True
-    if label is not None and not params.label_column and (is_unread[label] or label == kept.get(id_name or "")):
+    is_unread[plink_non_features(schema, declared)] = True
+    is_first = label is not None and not params.label_column and schema.own_roles is None
+    if is_first and (is_unread[0] or kept.get(id_name or "") == 0):
         raise ParameterError(
             f"{schema.describe(0)} of {schema.origin} has another role, but as the first column it is also the label; "
             "name the label with label=NAME, or give label=none"

@@ -241,6 +241,8 @@ class Table:
     """A column that is kept unbinned, and written beside each row's prediction."""
     keep_columns: str = Role.COLUMNS("", kinds.COLUMNS)
     """Columns that the store keeps unbinned, so that a later run can use them as labels, weights or to choose rows."""
+    transposed: bool = Role.COLUMNS(False, BOOLEAN)
+    """The files have a feature on each line, and a sample in each column."""
     join: tuple[str, ...] = Role.COLUMNS((), kinds.PATHS)
     """Tables whose columns, such as labels and covariates, are added to the rows with the same id, in any row order."""
     check_strands: bool = Role.COLUMNS(True, BOOLEAN)

@@ -3,7 +3,8 @@
 Start at `source`, which defines what every input becomes, and at `inputs.open_source`, the way in. `folders/` finds the
 files, `formats` tells them apart, `text/` and `typed/` read them, and `files` joins them into one table. `objects/`
 takes input from Python, and `values/` says what cells mean. A sparse table's batches are `sparse_rows`.
-`genotypes/` reads cohorts through `by_feature/`, and their batches are `packed_genotypes`.
+`genotypes/` reads cohorts through `by_feature/`, and their batches are `packed_genotypes`. `sparse_files/` reads
+single cells and sparse matrices. `joining` adds other tables' columns by id.
 
 To add a file format:
 
@@ -11,6 +12,7 @@ To add a file format:
    the class from `formats.find_opener`. If only reading a file tells its rows, as with JSON Lines, subclass
    `shard.Shard` and `source.Part` instead. The docstring of `Shard` says what they must do.
    `find_opener` sees a file's bytes as they are stored, so a format that comes gzipped needs a case of its own.
+   A format of genotypes needs only a function that returns a `GenotypeFile`, in `formats.find_genotype_opener`.
 2. Remove the format from `formats._UNREAD_FORMATS`, and its refusal from `tests/readers/test_formats.py`, if there.
 3. If the format is stored as a folder, recognise it wherever `folders/paths.py` calls `_is_zarr`, or the files in it
    are taken for shards. Test for it first in `find_opener`, which takes every folder for zarr. Add its metadata file to

@@ -1,6 +1,7 @@
 """Joins files of any mix of formats into one table, with one order of columns and one `ColumnKind` for each column."""
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -14,16 +15,19 @@ from oocgbm.files.locations import locate
 from oocgbm.params import Params
 from oocgbm.readers.annotations import AskedColumns
 from oocgbm.readers.folders.paths import find_files, find_side_files, key_kinds
-from oocgbm.readers.formats import find_genotype_opener, find_opener
+from oocgbm.readers.formats import SparseOpener, find_genotype_opener, find_opener
+from oocgbm.readers.genotypes.plink_columns import is_raw
 from oocgbm.readers.pieces import join_parts
-from oocgbm.readers.precedent import Precedent
+from oocgbm.readers.precedent import NO_PRECEDENT, Precedent
 from oocgbm.readers.shard import ColumnMap, Shard
 from oocgbm.readers.source import LOOKING_LIMITS, Batch, ColumnKind, Part, Piece, ReadRules, Schema, Source, Spread
+from oocgbm.readers.sparse_files.options import FileOptions
 from oocgbm.readers.text.limits import find_most_rows
 from oocgbm.readers.text.shards import cut_text_shards, join_small_shards, open_text_shards
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.shard import Opener, TypedShard
 from oocgbm.readers.values.strings import numbers_of
+from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 
@@ -56,9 +60,41 @@ def open_files(
     kinds_of_keys = key_kinds(all_keys)
     if choose is not None:
         paths, all_keys = zip(*itertools.compress(zip(paths, all_keys, strict=True), choose(paths)), strict=True)
+    asked = functools.cache(functools.partial(AskedColumns.of, params, precedent, joined))
     if find_genotype_opener(paths[0]):
-        return _open_genotypes(paths, params, precedent, AskedColumns.of(params, precedent, joined))
-    openers = [find_opener(path) for path in paths]
+        params.refuse(["transposed"], "genotypes, whose format tells samples from variants")
+        return _open_genotypes(paths, params, precedent, asked())
+    found = [find_opener(path) for path in paths]
+    has_sparse = any(isinstance(opener, SparseOpener) for opener in found)
+    if has_sparse and len(paths) > 1:
+        params.refuse(["transposed"], "several sparse files")
+    options = FileOptions(asked(), scratch_folder(params), params.transposed) if has_sparse else None
+    openers = [functools.partial(o.open, options=options) if isinstance(o, SparseOpener) else o for o in found]
+    open_shards = functools.partial(_open_shards, paths, openers, all_keys, kinds_of_keys, params, opening, spread)
+    if params.transposed and not has_sparse:
+        from oocgbm.readers.by_feature.transposed import open_transposed
+
+        return open_transposed(functools.partial(open_shards, NO_PRECEDENT), params, asked())
+    source = open_shards(precedent, header)
+    if not is_raw(source.schema):
+        return source
+    from oocgbm.readers.genotypes.text_exports import as_raw_cohort
+
+    return as_raw_cohort(source, params, precedent)
+
+
+def _open_shards(
+    paths: Sequence[Location],
+    openers: list[Opener | None],
+    all_keys: Sequence[Mapping[str, str | None]],
+    kinds_of_keys: Mapping[str, ColumnKind],
+    params: Params,
+    opening: Opening,
+    spread: Spread,
+    precedent: Precedent,
+    header: bool | None,
+) -> Source:
+    """Return the table whose rows are those of all `paths`. A path whose opener is None is text."""
     text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
     text_shards = open_text_shards(text_paths, params, header, precedent, spread) if text_paths else []
     opened = _open_typed_shards(paths, openers, iter(text_shards), opening, params)
@@ -96,10 +132,10 @@ def open_files(
         rows=sum(rows) if len(rows) == len(shards) else None,
         text_bytes=None if rows else sum(sizes),
         is_files=True,
-        is_sparse=schema.starts_with_label,
+        is_sparse=schema.starts_with_label or all(shard.is_sparse for shard in shards),
         held_bytes=max(shard.held_bytes for shard in shards),
         pieces=pieces,
-        paths=paths,
+        paths=tuple(paths),
         notes=tuple(dict.fromkeys(note for shard in shards for note in shard.notes)),
         conflicts=conflicts,
         text_options={} if recorded is None else recorded.options,

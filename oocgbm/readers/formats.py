@@ -5,7 +5,6 @@ The formats in `_UNREAD_FORMATS` get an error that names them, since some would 
 
 import codecs
 import contextlib
-import importlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -13,18 +12,20 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 
 from oocgbm.errors import InputError
+from oocgbm.params import Params
 from oocgbm.readers.source import reading_file
 from oocgbm.readers.text.streams import COMPRESSED_SUFFIXES, find_compression
 from oocgbm.readers.typed import npy
 from oocgbm.readers.typed.arrow_file import CONTINUATION, FILE_MAGIC, ArrowFile
 from oocgbm.readers.typed.shard import Opener
+from oocgbm.readers.typed.table import StoredTable
 from oocgbm.readers.typed.zarr_array import open_zarr
 from oocgbm_storage.locations import Location
 
 # An ARFF file starts with comments, which can fill pages.
 _START_BYTES = 1 << 16
 _TO_PARQUET = "save the table as Parquet"
-_TO_SAMPLES = "which is not read; export it with a row for each sample, as plink2 --export A does"
+_TO_PGEN = "which is not read; convert it with plink2 --make-pgen"
 
 
 class _Unread(NamedTuple):
@@ -34,26 +35,18 @@ class _Unread(NamedTuple):
 
 
 _UNREAD_FORMATS = (
-    _Unread(f"is a VCF file, {_TO_SAMPLES}", rb"##fileformat=VCF|#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\b"),
-    _Unread(f"is a BCF file, {_TO_SAMPLES}", rb"BCF[\x02\x04]"),
-    _Unread(f"is a BGEN file, {_TO_SAMPLES}", rb"(?s:.{7}\0.{8}bgen)", (".bgen",)),
-    _Unread(f"is an Oxford .gen or .haps file, {_TO_SAMPLES}", suffixes=(".gen", ".haps")),
-    _Unread(f"is a PLINK .traw file, {_TO_SAMPLES}", rb"CHR\sSNP\s\(C\)M\sPOS\sCOUNTED\sALT\s"),
-    _Unread("lists a cohort's variants or samples; give the file of its genotypes", suffixes=(".bim", ".fam")),
-    _Unread(f"is a PLINK .pgen file, {_TO_SAMPLES}", rb"l\x1b[\x02-\x30]"),
-    _Unread(f"is a PLINK .ped or .tped file, {_TO_SAMPLES}", suffixes=(".ped", ".tped")),
+    _Unread(f"is an Oxford .gen or .haps file, {_TO_PGEN}", suffixes=(".gen", ".haps")),
     _Unread(
-        "is a Matrix Market file, which is not read; load it with scipy.io.mmread, and pass it with samples as rows",
-        rb"(?i:%%?MatrixMarket\s)",
+        "lists a cohort's variants or samples; give the file of its genotypes",
+        suffixes=(".bim", ".fam", ".pvar", ".psam"),
     ),
+    _Unread(f"is a PLINK .ped or .tped file, {_TO_PGEN}", suffixes=(".ped", ".tped")),
     _Unread(
         f"is an ARFF file, which is not read; {_TO_PARQUET} or CSV",
         rb"(?:\s*+%[^\n]*+)*+\s*+(?i:@relation\s)",
         (".arff",),
     ),
-    _Unread("is an AnnData file (.h5ad), which is not read; load it with anndata, and pass X", suffixes=(".h5ad",)),
     _Unread(f"is an HDF5 file; {_TO_PARQUET} or zarr, or pass a function that reads it in batches", rb"\x89HDF"),
-    _Unread("is a .npz archive, which is not read; load it with NumPy or SciPy, and pass that", suffixes=(".npz",)),
     _Unread("is a spreadsheet, a zip archive or .npz; save the table as CSV or .npy", rb"PK\x03\x04|\xd0\xcf\x11\xe0"),
     _Unread("is compressed with xz; unpack it, or use gzip, bz2 or zstd", rb"\xfd7zXZ"),
     _Unread(
@@ -70,30 +63,58 @@ _UNREAD_FORMATS = (
 )
 
 
-class _Genotypes(NamedTuple):
-    opener: str  # the module in `genotypes`, and its function
-    start: bytes  # a pattern for its first bytes, once they are unpacked
+class _Known(NamedTuple):
+    name: str
+    start: bytes = b""
     suffixes: tuple[str, ...] = ()
 
 
-_Format = TypeVar("_Format", _Unread, _Genotypes)
+_Format = TypeVar("_Format", _Unread, _Known)
 
-_GENOTYPE_FORMATS = (_Genotypes("plink1.open_bed", rb"l\x1b[\0\x01]", (".bed",)),)
+_GENOTYPE_FORMATS = (
+    _Known("bed", rb"l\x1b[\0\x01]", (".bed",)),
+    _Known("pgen", rb"l\x1b[\x02-\x30]", (".pgen",)),
+    _Known("vcf", rb"##fileformat=VCF|#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\b|BCF[\x02\x04]", (".bcf",)),
+    _Known("bgen", rb"(?s:.{7}\0.{8}bgen)", (".bgen",)),
+    _Known("traw", rb"CHR\sSNP\s\(C\)M\sPOS\sCOUNTED\sALT\s"),
+)
+_SPARSE_FORMATS = (
+    _Known("anndata", suffixes=(".h5ad",)),
+    _Known("mtx", rb"(?i:%%?MatrixMarket\s)"),
+    _Known("npz", suffixes=(".npz",)),
+)
 
 
-def find_genotype_opener(path: Location) -> Callable[..., Any] | None:
+def find_genotype_opener(path: Location) -> Callable[[Location, Params], Any] | None:
     """Return the function that opens `path` as a `GenotypeFile`, or None if it has no genotypes."""
     if path.is_dir() or not (found := _recognised(_GENOTYPE_FORMATS, path, _first_bytes(path)[1])):
         return None
-    module, name = found.opener.split(".")
-    return getattr(importlib.import_module(f"oocgbm.readers.genotypes.{module}"), name)
+    from oocgbm.readers.genotypes import bgen, plink1, plink2, text_exports, vcf
+
+    openers = {"bed": plink1.open_bed, "pgen": plink2.open_pgen, "vcf": vcf.open_vcf, "bgen": bgen.open_bgen}
+    return {**openers, "traw": text_exports.open_traw}[found.name]
 
 
-def find_opener(path: Location) -> Opener | None:
+class SparseOpener(NamedTuple):
+    """The function that opens one of `_SPARSE_FORMATS`. It is an `Opener` once it has been given its `FileOptions`."""
+
+    open: Callable[..., StoredTable]
+
+
+def _sparse_opener(name: str) -> SparseOpener:
+    from oocgbm.readers.sparse_files import anndata, matrix_market, npz
+
+    openers = {"anndata": anndata.open_anndata, "mtx": matrix_market.open_matrix_market, "npz": npz.open_npz}
+    return SparseOpener(openers[name])
+
+
+def find_opener(path: Location) -> Opener | SparseOpener | None:
     """Return the class or function that opens `path` as a `StoredTable`, or None for text. Refuse `_UNREAD_FORMATS`."""
     if path.is_dir():
-        return open_zarr
+        return _sparse_opener("anndata") if (path / "obs").is_dir() and (path / "var").is_dir() else open_zarr
     start, unpacked = _first_bytes(path)
+    if sparse := _recognised(_SPARSE_FORMATS, path, unpacked):
+        return _sparse_opener(sparse.name)
     if unread := _recognised(_UNREAD_FORMATS, path, unpacked):
         raise InputError(f"{path} {unread.problem}")
     if _recognised(_GENOTYPE_FORMATS, path, unpacked):

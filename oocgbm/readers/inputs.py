@@ -46,7 +46,7 @@ def open_source(
             paths, params, opening, header=header, precedent=precedent, spread=spread, choose=choose, joined=joined
         )
         return join_tables(source, tables, params, precedent) if tables else source
-    params.refuse(["join"], "a table in memory")
+    params.refuse(["join", "transposed"], "a table in memory")
     table, label, weight = split_batch(data, "the data")
     if is_dask(table):
         from oocgbm.readers.objects.dask_input import open_dask

@@ -15,7 +15,7 @@ from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import Batch, ReadLimits, ReadRules, Schema, Source, one_by_one
 from oocgbm.runtime.progress import log, task
-from oocgbm.runtime.resources import format_bytes, host_budget, thread_count
+from oocgbm.runtime.resources import format_bytes, host_budget
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.names import Names
 
@@ -41,7 +41,7 @@ def join_tables(source: Source, tables: Sequence[Source], params: Params, preced
     """Return `source` with the columns of `tables`. A row whose id a table lacks has missing values in its columns."""
     key, schema = _find_key(source.schema, params, precedent), source.schema
     assert schema.names is not None
-    limits = ReadLimits(min(host_budget(params) // 4, 1 << 28), thread_count(params))
+    limits = ReadLimits.for_opening(params)
     table_keys = [_key_in(table, schema.names[key]) for table in tables]
     all_ids = [_read_ids(table, column, limits, params) for table, column in zip(tables, table_keys, strict=True)]
     _report_matches(source, key, tables, all_ids, limits, params)

@@ -81,6 +81,7 @@ class Shard(abc.ABC):
     path: Location
     schema: Schema | None = None  # None for a file with nothing in it
     rows: int | None = None  # None if only reading the file tells
+    is_sparse: bool = False  # whether its batches can be `SparseRows`, if it is typed
     held_bytes: int = 0  # the memory that the file needs while it is open
     notes: list[str]  # what its reader decided, for `Source.notes`
     columns: ColumnMap  # set by `files.open_files`, before the file is read or cut

@@ -17,8 +17,10 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
+from oocgbm.params import Params
 from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.sparse_rows import SparseRows
+from oocgbm.runtime.resources import host_budget, thread_count
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 from oocgbm_storage.names import Names, default_name
@@ -34,6 +36,11 @@ class ReadLimits:
     threads: int
     gpu_memory: int = 1 << 27  # bytes for a converted copy of a batch that is on a GPU
     allows_views: bool = True  # whether a batch that is only a view of the user's array may exceed these limits
+
+    @classmethod
+    def for_opening(cls, params: Params) -> "ReadLimits":
+        """Return the limits for a reading that is part of opening a source, before there is a budget."""
+        return cls(min(host_budget(params) // 4, 1 << 28), thread_count(params))
 
 
 # The limits for looking at a few values, before there is a budget.

@@ -13,8 +13,7 @@ TEXT = "FID IID PAT MAT SEX PHENOTYPE rs1_A\n" + "".join(ROWS)
 
 
 def test_the_familys_id_is_not_the_label(written):
-    with pytest.raises(InputError, match=r"PLINK .raw .*label=PHENOTYPE"):
-        oocgbm.Dataset(written("a.raw", TEXT)).construct()
+    assert oocgbm.Dataset(written("a.raw", TEXT)).construct().get_label().tolist() == [0] * 20 + [8] * 20
 
 
 def test_ids_and_the_phenotype_are_no_features(written):

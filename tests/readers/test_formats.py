@@ -9,24 +9,14 @@ import pyarrow as pa
 import pytest
 
 from binning_reference import assert_same_store
-from command_line import call, error_of
 from oocgbm.errors import InputError
 from oocgbm.readers import files
 from oocgbm.readers.typed.matrix import MatrixBatch, matrix_layout
 from oocgbm.readers.typed.table import StoredTable, cut_rows, row_ranges, rows_to_copy
 from table_reading import matrix, opened, parts_of_pieces
 
-VCF_TABLE = b"#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\tFORMAT\ts1\n" + b"1\t5\trs1\tA\tG\t.\t.\t.\tGT\t0/1\n" * 20
-VCF = b"##fileformat=VCFv4.2\n" + VCF_TABLE
 ARFF = b"@RELATION iris\n@attribute x numeric\n@attribute y {a,b}\n@data\n1,a\n"
 SAMPLES = [
-    ("VCF", VCF),
-    ("VCF", VCF_TABLE),
-    ("PLINK .traw", b"CHR\tSNP\t(C)M\tPOS\tCOUNTED\tALT\tf_1\n1\trs1\t0\t5\tA\tG\t2\n"),
-    ("PLINK .pgen", b"\x6c\x1b\x10\x01\0\0\0"),
-    ("BCF", b"BCF\x02\x02\x10\0\0\0"),
-    ("BGEN", b"\x14\0\0\0\x14\0\0\0\x0a\0\0\0\x05\0\0\0bgen"),
-    ("Matrix Market", b"%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 5\n"),
     ("ARFF", ARFF),
     ("ARFF", b"\xef\xbb\xbf" + b"% a, comment\r\n\r\n" * 500 + ARFF),
 ]
@@ -50,9 +40,7 @@ def test_the_first_bytes_tell_the_format(tmp_path, pack):
             opened(tmp_path / "data")
 
 
-@pytest.mark.parametrize(
-    ("file", "name"), [("a.h5ad", "AnnData"), ("a.npz", ".npz"), ("a.tped.gz", "PLINK"), ("a.GEN", "Oxford")]
-)
+@pytest.mark.parametrize(("file", "name"), [("a.tped.gz", "PLINK"), ("a.GEN", "Oxford")])
 def test_the_suffix_tells_where_they_cannot(tmp_path, file, name):
     (tmp_path / file).write_text("1 rs1 0 5 1 2\n")
     with pytest.raises(InputError, match=f"is an? {name}"):
@@ -62,11 +50,6 @@ def test_the_suffix_tells_where_they_cannot(tmp_path, file, name):
 def test_a_table_that_is_packed_with_pzstd_is_read(tmp_path):
     (tmp_path / "a.csv.zst").write_bytes(pzstd(b"y,x\n1,2\n3,4\n"))
     assert matrix(opened(tmp_path / "a.csv.zst")).tolist() == [[1, 2], [3, 4]]
-
-
-def test_train_refuses_a_vcf_in_several_gzip_members(tmp_path):
-    (tmp_path / "a.vcf.gz").write_bytes(gzip.compress(VCF[:9]) + gzip.compress(VCF[9:]))
-    assert "a.vcf.gz is a VCF file" in error_of(call("train", tmp_path / "a.vcf.gz", "-o", tmp_path / "model.txt"))
 
 
 @pytest.mark.parametrize("header", ["CHR\tSNP\tPOS", "CHROM\tPOS\tID", "BCF,x,y", "%change,x,y", "BZ,x,y", "@id,x,y"])

@@ -20,6 +20,7 @@ class FeatureMatrix(abc.ABC):
     width: int
     is_packed: bool = False  # whether every value is 0, 1, 2 or missing, and `read_codes` works
     slices_rows: bool = True  # whether reading a few rows of a column costs less than reading all
+    held_bytes: int = 0  # the memory that the open file needs
 
     @abc.abstractmethod
     def read(self, columns: np.ndarray, start: int, stop: int) -> np.ndarray:
@@ -72,6 +73,7 @@ class SideBySide(FeatureMatrix):
         self.rows, self.width = matrices[0].rows, int(self._starts[-1])
         self.is_packed = all(matrix.is_packed for matrix in matrices)
         self.slices_rows = all(matrix.slices_rows for matrix in matrices)
+        self.held_bytes = sum(matrix.held_bytes for matrix in matrices)
 
     def read(self, columns: np.ndarray, start: int, stop: int) -> np.ndarray:
         return _joined([matrix.read(own, start, stop) for matrix, own in self._shares(columns)])

@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
+from oocgbm.params import Params
 from oocgbm.readers.added_columns import HELD_BYTES_PER_CELL, AddedTable, with_columns
 from oocgbm.readers.annotations import AskedColumns
 from oocgbm.readers.by_feature.matrix import FeatureMatrix
+from oocgbm.readers.by_feature.spool import Spool
 from oocgbm.readers.packed_genotypes import PackedGenotypes
 from oocgbm.readers.source import Batch, Part, Piece, ReadLimits, ReadRules, Schema, Source, reading_file
 from oocgbm.readers.typed.arrow_table import ArrowTable
@@ -19,26 +21,24 @@ from oocgbm.readers.typed.numpy_vectors import arrow_vector
 from oocgbm.readers.typed.part import TypedPart
 from oocgbm.readers.typed.table import row_ranges, rows_to_copy
 from oocgbm.readers.values.arrow_columns import as_names
+from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.cpu.threads import run_ranges
 from oocgbm_storage.locations import Location, current_stamp
 
 # A larger batch is no faster, since it only touches fresh pages.
 _USEFUL_BATCH_BYTES, _USEFUL_BYTES_PER_THREAD = 16 << 20, 4 << 20
-# A thread reads this much at a time, which is still in the processor's cache when it is copied.
-_READ_BYTES = 1 << 20
+# A thread reads this many genotypes at a time, which are still in the processor's cache when they are copied.
+_READ_CELLS = 1 << 21
 # Beside its codes, a packed column takes about this much memory for its counts and bins.
 _BYTES_BESIDE_A_COLUMN = 256
 
 
 def source_of(
-    matrix: FeatureMatrix,
-    schema: Schema,
-    paths: Sequence[Location],
-    place: Callable[[int], str],
+    matrix: FeatureMatrix, schema: Schema, paths: Sequence[Location], place: Callable[[int], str], params: Params
 ) -> Source:
     """Return the table `matrix`, which is read from `paths`. `place(row)` names a row in messages."""
-    part = _AllRows(matrix, place, paths[0])
+    part = _AllRows(matrix, place, paths[0], params)
     stamps = list(map(_stamp, paths))
 
     def parts() -> Generator[Part, None, None]:
@@ -49,7 +49,14 @@ def source_of(
 
     packed = matrix.width * matrix.is_packed
     return Source(
-        schema, parts, matrix.rows, is_files=True, may_change=False, paths=tuple(paths), packed_columns=packed
+        schema,
+        parts,
+        matrix.rows,
+        is_files=True,
+        may_change=False,
+        paths=tuple(paths),
+        packed_columns=packed,
+        held_bytes=matrix.held_bytes,
     )
 
 
@@ -82,6 +89,7 @@ class _AllRows(Part):
     matrix: FeatureMatrix
     place: Callable[[int], str]
     path: Location
+    params: Params
 
     @property
     def rows(self) -> int:
@@ -100,8 +108,11 @@ class _AllRows(Part):
         if rules.allows_packed and self.matrix.is_packed and len(columns) and not texts and not rules.verbatim:
             yield Batch(self._read_packed(wanted, limits.threads), positions, self.place, path=self.path)
             return
-        for start, stop in row_ranges(0, self.rows, rows_to_copy(limits, 8 * len(wanted))):
-            values = self.matrix.read(wanted, start, stop) if len(wanted) else np.empty((0, stop - start))
+        matrix, most_rows = self.matrix, rows_to_copy(limits, 8 * len(wanted))
+        if len(wanted) and most_rows < self.rows and not matrix.slices_rows:
+            matrix, wanted = self._spooled(wanted, limits), np.arange(len(wanted))
+        for start, stop in row_ranges(0, self.rows, most_rows):
+            values = matrix.read(wanted, start, stop) if len(wanted) else np.empty((0, stop - start))
             unconverted = [arrow_vector(values[position].copy()) for position in verbatim]
             named = {index: as_names(arrow_vector(values[positions[index]]), rules.missing) for index in texts}
             for index, (codes, _) in named.items():
@@ -115,11 +126,18 @@ class _AllRows(Part):
                 path=self.path,
             )
 
+    def _spooled(self, columns: np.ndarray, limits: ReadLimits) -> FeatureMatrix:
+        """Return a copy of `columns` in a scratch file, so that each is decoded once and not for every batch."""
+        spool = Spool(self.rows, scratch_folder(self.params))
+        for first, last in row_ranges(0, len(columns), rows_to_copy(limits, 8 * self.rows)):
+            spool.add(self.matrix.read(columns[first:last], 0, self.rows))
+        return spool.finish()
+
     def _read_packed(self, columns: np.ndarray, threads: int) -> PackedGenotypes:
         genotypes = PackedGenotypes.empty(len(columns), self.rows, threads)
 
         def read_range(start: int, stop: int) -> None:
-            for first, last in row_ranges(start, stop, 4 * _READ_BYTES // self.rows):
+            for first, last in row_ranges(start, stop, _READ_CELLS // self.rows):
                 genotypes.put(first, self.matrix.read_codes(columns[first:last]))
 
         run_ranges(threads, len(columns), self.rows // 16, read_range)

@@ -15,13 +15,13 @@ from oocgbm.readers.by_feature.matrix import SideBySide
 from oocgbm.readers.by_feature.table import source_of, with_annotations
 from oocgbm.readers.genotypes.alleles import match_variants
 from oocgbm.readers.genotypes.genotype_file import GenotypeFile
-from oocgbm.readers.genotypes.samples import ID, Samples, default_label
+from oocgbm.readers.genotypes.plink_columns import ID
+from oocgbm.readers.genotypes.samples import Samples
 from oocgbm.readers.genotypes.strands import check_strands
 from oocgbm.readers.genotypes.variants import Variants, as_names_list
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ReadLimits, Schema, Source, check_width, has_own_names
 from oocgbm.runtime.progress import log
-from oocgbm.runtime.resources import host_budget, thread_count
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 from oocgbm_storage.names import Names
@@ -38,10 +38,10 @@ def open_cohort(
 ) -> Source:
     """Return the table of the genotype files `paths`, such as one for each chromosome, with the same samples."""
     origin = str(paths[0]) if len(paths) == 1 else f"{paths[0]} (with {len(paths) - 1:,} more)"
-    matrices, lists, samples = [], [], None
+    matrices, lists, samples, label = [], [], None, None
     for path, opener in zip(paths, openers, strict=True):
         file = opener(path, params)
-        samples = samples or file.samples
+        samples, label = (file.samples, file.label) if samples is None else (samples, label)
         _check_same_samples(paths[0], samples, path, file.samples)
         matrices.append(file.matrix)
         lists.append(file.variants)
@@ -56,32 +56,30 @@ def open_cohort(
             "drop the repeats with plink2 --rm-dup"
         )
     place = functools.partial(_place, origin, samples[ID])
-    source = source_of(matrix, Schema(origin, len(names), names, has_genotypes=True), paths, place)
+    source = source_of(matrix, Schema(origin, len(names), names, has_genotypes=True), paths, place, params)
     notes = (f"{matrix.rows:,} samples and {matrix.width:,} variants",)
     source = dataclasses.replace(source, notes=notes, other_alleles=as_names_list(variants.other))
     source = aligned_to(precedent, source, variants, params)
-    label = None if params.label_column or precedent.is_for_predicting else default_label(samples)
+    label = None if params.label_column or precedent.is_for_predicting else label
     pa.default_memory_pool().release_unused()
     return with_annotations(source, samples, asked, ID, label)
 
 
-def aligned_to(precedent: Precedent, source: Source, variants: Variants, params: Params) -> Source:
-    """Return `source`, whose columns are the `variants`, with the names and counted alleles of the training data."""
+def aligned_to(precedent: Precedent, source: Source, variants: Variants, params: Params, first: int = 0) -> Source:
+    """Return `source`, whose columns from `first` on are `variants`, with the training data's names and alleles."""
     if not has_own_names(precedent.trained_names):
         return source
     match = match_variants(variants, precedent, source.schema.origin)
     if params.check_strands:
-        check_strands(
-            source, match, precedent, ReadLimits(min(host_budget(params) // 4, 1 << 28), thread_count(params))
-        )
+        check_strands(source, first, match, precedent, ReadLimits.for_opening(params))
     names, other_alleles = match.aligned(variants, Names.of(precedent.trained_names))
     if flipped := int(match.is_flipped.sum()):
         log.info("%s counts the other allele of %s variant(s), which are flipped", source.schema.origin, f"{flipped:,}")
     return dataclasses.replace(
         source,
-        schema=dataclasses.replace(source.schema, names=names),
+        schema=dataclasses.replace(source.schema, names=Names.join([(source.schema.names or ())[:first], names])),
         other_alleles=source.other_alleles and other_alleles,
-        flipped=np.flatnonzero(match.is_flipped),
+        flipped=first + np.flatnonzero(match.is_flipped),
     )
 
 

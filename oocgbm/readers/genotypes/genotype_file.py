@@ -16,6 +16,7 @@ class GenotypeFile(NamedTuple):
     matrix: FeatureMatrix
     variants: Variants
     samples: Samples
+    label: str | None  # the samples' phenotype, if they have exactly one
 
 
 def find_companion(path: Location, suffixes: Sequence[str], content: str) -> Location:

@@ -9,11 +9,12 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.readers.by_feature.matrix import PackedMatrix
-from oocgbm.readers.genotypes.field_lines import read_fields
 from oocgbm.readers.genotypes.genotype_file import GenotypeFile, find_companion
-from oocgbm.readers.genotypes.samples import ID, read_samples
+from oocgbm.readers.genotypes.plink_columns import ID
+from oocgbm.readers.genotypes.samples import default_label, read_samples
 from oocgbm.readers.genotypes.variants import Variants
 from oocgbm.readers.source import reading_file
+from oocgbm.readers.text.field_lines import read_fields
 from oocgbm_storage.locations import Location
 
 _START, _SAMPLE_MAJOR = b"\x6c\x1b\x01", b"\x6c\x1b\x00"
@@ -49,7 +50,7 @@ def open_bed(path: Location, params: Params) -> GenotypeFile:
     matrix = _BedMatrix(path, len(samples[ID]), len(variants))
     _check_size(path, size - len(_START), matrix, bim, fam)
     _check_last_samples(matrix, path, fam)
-    return GenotypeFile(matrix, variants, samples)
+    return GenotypeFile(matrix, variants, samples, default_label(samples))
 
 
 def read_variant_fields(path: Location) -> dict[str, Any]:

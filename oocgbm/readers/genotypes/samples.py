@@ -7,13 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
-from oocgbm.readers.genotypes.field_lines import read_fields
+from oocgbm.readers.genotypes.plink_columns import FAM_NAMES, ID, MISSING_PHENOTYPE
+from oocgbm.readers.text.field_lines import read_fields
 from oocgbm.readers.values.strings import numbers_of
 from oocgbm_storage.locations import Location
-
-ID, PHENOTYPE = "IID", "PHENOTYPE"
-FAM_NAMES = ("FID", ID, "PAT", "MAT", "SEX", PHENOTYPE)
-MISSING_PHENOTYPE = -9
 
 # By name, a column with an item for each sample. It has `ID`, which is text.
 Samples = Mapping[str, pa.Array]

@@ -26,8 +26,11 @@ _LEAST_DISTANCE = 0.1
 _STANDARD_ERRORS = 5
 
 
-def check_strands(source: Source, match: Match, precedent: Precedent, limits: ReadLimits) -> None:
-    """Refuse `source`, which is not flipped yet, if a needed variant's frequency mirrors the training data's."""
+def check_strands(source: Source, first: int, match: Match, precedent: Precedent, limits: ReadLimits) -> None:
+    """Refuse `source`, which is not flipped yet, if a needed variant's frequency mirrors the training data's.
+
+    The variants of `match` are its columns from `first` on.
+    """
     if (record := precedent.record.variants) is None:
         return
     places, trained = record.places_of(match.features), Names.of(precedent.trained_names)
@@ -39,7 +42,7 @@ def check_strands(source: Source, match: Match, precedent: Precedent, limits: Re
     columns, expected = columns[is_telling], expected[is_telling]
     if not len(columns):
         return
-    copies, called = _count_alleles(source, columns, limits)
+    copies, called = _count_alleles(source, first + columns, limits)
     with np.errstate(invalid="ignore", divide="ignore"):
         found = abs(match.is_flipped[columns] - copies / called / 2)
         error = np.sqrt((1 / called + 1 / record.samples) / 8)

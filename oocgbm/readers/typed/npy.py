@@ -30,7 +30,7 @@ class NpyFile(StoredTable):
     def __init__(self, path: Location, opening: Opening) -> None:
         self._path = path
         with path.open("rb") as file:
-            self._shape, is_fortran, self._dtype = _read_header(file, path)
+            self._shape, is_fortran, self._dtype = read_header(file, path)
             self._offset, size = file.tell(), file.seek(0, os.SEEK_END)
         if self._dtype.hasobject:
             raise InputError(f"{path} holds pickled Python objects, which are never loaded; save the table as Parquet")
@@ -72,7 +72,7 @@ class NpyFile(StoredTable):
             raise InputError(f"{self._path} became shorter while it was being read")
 
 
-def _read_header(file: BinaryIO, path: Location) -> tuple[tuple[int, ...], bool, np.dtype]:
+def read_header(file: BinaryIO, path: Location) -> tuple[tuple[int, ...], bool, np.dtype]:
     """Return the array's shape, whether it is in Fortran order, and its type. Leave the file at the first value."""
     start = file.read(len(MAGIC) + 6)
     version = start[len(MAGIC) : len(MAGIC) + 2]

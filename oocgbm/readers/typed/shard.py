@@ -54,7 +54,7 @@ class TypedShard(Shard):
             f"the lists of {quote(name)} are {length:,} columns" for name, length in table.layout.lengths.values()
         ]
         self.schema = table.layout.schema if table.layout.schema.width else None
-        self.rows = table.rows
+        self.rows, self.is_sparse = table.rows, table.sparse_fields is not None
         # Only a text column can have a field that fails to parse.
         self._may_drop_rows = self._skips_bad_rows and ColumnKind.TEXT in table.layout.schema.all_kinds()
         self.held_bytes = table.held_bytes + (table.all_columns_bytes if self._may_drop_rows else 0)

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.readers.libraries import reading_as
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.field_columns import UNCOUNTED_BYTES, Opening
 from oocgbm.readers.typed.matrix import MatrixBatch, matrix_layout
 from oocgbm.readers.typed.table import StoredTable, TypedBatch, cut_rows, row_ranges, rows_to_copy
 from oocgbm.runtime.user_text import quote
-from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
 
@@ -26,13 +26,26 @@ _COPIES_OF_A_CHUNK = 4
 def open_zarr(path: Location, opening: Opening) -> "ZarrArray":
     import zarr
 
-    with _reading(str(path)):
-        array = zarr.open(_remote_store(path) if isinstance(path, RemotePath) else path, mode="r")
+    with reading_as(path, "zarr"):
+        array = open_zarr_node(path)
         inside = sorted(array.array_keys()) if isinstance(array, zarr.Group) else None
     if inside is not None:
         example = f", such as {quote(inside[0])}" if inside else ""
         raise InputError(f"{path} is a zarr group, and not a store of oocgbm; give the path of an array in it{example}")
     return ZarrArray(array, str(path), opening)
+
+
+def open_zarr_node(path: Location) -> Any:
+    """Return the array or the group at `path`."""
+    import zarr
+
+    return zarr.open(_remote_store(path) if isinstance(path, RemotePath) else path, mode="r")
+
+
+def refuse_pickles(array: Any, origin: str) -> None:
+    metadata = array.metadata.to_dict()
+    if "pickle" in json.dumps([metadata.get(key) for key in ("filters", "compressor", "codecs")], default=repr):
+        raise InputError(f"{origin} holds pickled Python objects, which are never loaded")
 
 
 def _remote_store(folder: RemotePath) -> Any:
@@ -63,9 +76,7 @@ class ZarrArray(StoredTable):
 
     def __init__(self, array: Any, origin: str, opening: Opening) -> None:
         self.layout = matrix_layout(origin, array.shape, array.dtype)
-        metadata = array.metadata.to_dict()
-        if "pickle" in json.dumps([metadata.get(key) for key in ("filters", "compressor", "codecs")], default=repr):
-            raise InputError(f"{origin} holds pickled Python objects, which are never loaded")
+        refuse_pickles(array, origin)
         self._array, self._origin = array, origin
         self.rows: int = array.shape[0]
         self._chunk_rows, self._chunk_columns = (max(1, length) for length in array.chunks)
@@ -92,18 +103,8 @@ class ZarrArray(StoredTable):
 
     def _read(self, target: np.ndarray, rows: slice, fields: np.ndarray) -> None:
         is_range = fields[-1] - fields[0] + 1 == len(fields)
-        with _reading(f"{self._origin}, rows {rows.start} to {rows.stop - 1},"):
+        with reading_as(f"{self._origin}, rows {rows.start} to {rows.stop - 1},", "zarr"):
             target[:] = self._array.oindex[rows, slice(int(fields[0]), int(fields[-1]) + 1) if is_range else fields]
 
     def _chunks_at_a_time(self, limits: ReadLimits) -> int:
         return max(1, limits.memory // 2 // _COPIES_OF_A_CHUNK // self._chunk_bytes)
-
-
-@contextlib.contextmanager
-def _reading(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, Inaccessible):
-        raise
-    except Exception as error:  # Each codec has errors of its own.
-        raise InputError(f"cannot read {place} as zarr: {quote(str(error) or type(error).__name__)}") from None

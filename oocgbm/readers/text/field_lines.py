@@ -1,4 +1,4 @@
-"""Reads PLINK's lists of samples and variants: lines of fields that are separated by spaces or tabs."""
+"""Reads lists of samples, variants or genes, such as a .bim file: lines of fields between spaces or tabs."""
 
 import codecs
 from collections.abc import Callable, Iterator, Sequence
