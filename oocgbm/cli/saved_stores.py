@@ -32,7 +32,13 @@ def saved_stores(data: str, params: Params) -> tuple[str, list[str]]:
     if store is None:
         return data, list(params.valid)
     aligned = params.updated({"reference": store})
-    return store, [(not names_a_store(path, params) and _saved_store(path, aligned)) or path for path in params.valid]
+
+    def for_validation(path: str) -> str:
+        if path == data:
+            return store
+        return (not names_a_store(path, params) and _saved_store(path, aligned)) or path
+
+    return store, list(map(for_validation, params.valid))
 
 
 def _saved_store(data: str, params: Params) -> str | None:

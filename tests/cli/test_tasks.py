@@ -131,6 +131,11 @@ def test_a_saved_store_that_is_out_of_date_is_not_trained_on(table):
     assert oocgbm.Dataset("train.csv.bin").num_data() == 200
 
 
+def test_a_saved_store_also_stands_for_the_training_file_as_validation_data():
+    result = call("train", "train.csv", "-o", "m.txt", "num_trees=1", "save_binary=true", "valid=train.csv")
+    assert (result.returncode, "valid_1" in result.stderr) == (0, True), result.stderr
+
+
 def test_lightgbms_own_binary_file_is_read_in_place_of_a_lost_file_and_never_replaced():
     lightgbm.Dataset("train.csv", params={"verbosity": -1}).save_binary("train.csv.bin")
     theirs = Path("train.csv.bin").read_bytes()

@@ -30,8 +30,8 @@ from oocgbm_storage.locations import Location
 # Each feature has a mapper, a column, a name and its places in the feature table and the writer's plans.
 _BYTES_PER_FEATURE = 400
 _LEAST_WORKING_BYTES, _LEAST_WORKING_BYTES_PER_FEATURE = 8_000_000, 64
-# Beyond these, more memory and more threads make the copy no faster.
-_MOST_WORKING_BYTES, _MOST_READING_THREADS = 2 << 30, 4
+# More threads than this only wait for the writer, and larger batches are no faster.
+_MOST_READING_THREADS = 4
 _LEAST_THREADED_BATCH_BYTES, _MOST_BATCH_BYTES = 8 << 20, 64 << 20
 
 
@@ -60,7 +60,8 @@ class Importer:
         file, params, header = self._file, self._params, self._file.header
         table, columns = self._read_features()
         held = len(table) * _BYTES_PER_FEATURE + len(table.edges) * LASTING_BYTES_PER_EDGE + self._reference_bytes
-        working = min(self._memory - held, _MOST_WORKING_BYTES)
+        # Sparse features keep every block open until the end, so the writer can use any amount of memory.
+        working = self._memory - held
         # LightGBM does not say why it dropped a feature, so none of them may pass for a constant.
         record = ColumnRecord(unread=np.flatnonzero(table.num_bins == 1))
         with StoreWriter(
