@@ -2,4 +2,5 @@
 
 Start at `build`, which opens the input, and `steps`, which orders the work. `passes` reads the input, `feature_bins`
 applies the rules in `edges`, `rows` handles the columns that are not binned, and `appending` grows a finished store.
+`lightgbm` copies a binary Dataset of LightGBM, which is binned already.
 """

@@ -5,6 +5,7 @@ files, `formats` tells them apart, `text/` and `typed/` read them, and `files` j
 takes input from Python, and `values/` says what cells mean. A sparse table's batches are `sparse_rows`.
 `genotypes/` reads cohorts through `by_feature/`, and their batches are `packed_genotypes`. `sparse_files/` reads
 single cells and sparse matrices. `joining` adds other tables' columns by id.
+`lightgbm/` reads the bins in a binary Dataset of LightGBM.
 
 To add a file format:
 

@@ -132,8 +132,8 @@ def test_a_saved_store_that_is_out_of_date_is_not_trained_on(table):
 
 
 def test_a_saved_store_also_stands_for_the_training_file_as_validation_data():
-    result = call("train", "train.csv", "-o", "m.txt", "num_trees=1", "save_binary=true", "valid=train.csv")
-    assert (result.returncode, "valid_1" in result.stderr) == (0, True), result.stderr
+    result = call("train", "a.csv", "-o", "model.txt", "num_trees=1", "save_binary=true", "valid=a.csv")
+    assert "valid_1" in succeeded(result).stderr
 
 
 def test_lightgbms_own_binary_file_is_read_in_place_of_a_lost_file_and_never_replaced():

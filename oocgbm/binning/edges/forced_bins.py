@@ -92,7 +92,7 @@ def _parse(path: str, text: str) -> list[Any]:
 
 def _read_entry(entry: Any, names: Names, place: str, origin: str) -> tuple[int, list[float]]:
     feature, bounds = (entry.get(key) if isinstance(entry, dict) else None for key in ("feature", "bin_upper_bound"))
-    if not isinstance(bounds, list) or type(feature) not in (int, float, str):
+    if not isinstance(bounds, list) or not isinstance(feature, int | float | str) or isinstance(feature, bool):
         raise ParameterError(f"{place}: expected a feature and a list of its bounds, such as {_EXAMPLE}")
     for bound in bounds:
         if type(bound) not in (int, float) or not abs(bound) <= _LARGEST_NUMBER:
