@@ -81,6 +81,7 @@ def bin_source(
     # A Dataset's store goes into a folder of oocgbm's own, which needs none of the checks of an output.
     output = contextlib.nullcontext() if is_dataset else store_output(path, origins_of_binning(source, params), params)
     with output, Workers(params, client) as workers, workers.opening(source) as source:
+        params = workers.for_reading(params)
 
         def arrays_for(rows: int | None) -> dict[str, Any]:
             return {

@@ -70,6 +70,11 @@ class Workers(contextlib.ExitStack):
         else:
             yield _with_absolute_paths(data) if self.are_elsewhere else data
 
+    def for_reading(self, params: Params) -> Params:
+        """Returns `params`, with absolute paths in `join` if workers are remote."""
+        is_relative = self.are_elsewhere and params.join
+        return params.updated({"join": _with_absolute_paths(params.join)}) if is_relative else params
+
     def shared(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context in which other work, such as binning a Dataset, uses this same cluster."""
         return one_cluster(Params(), self._client)

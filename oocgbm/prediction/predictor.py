@@ -143,7 +143,7 @@ class Predictor:
             _warn_of_codes(self.model)
         if workers:
             with workers.opening(data) as located:
-                table = self.open_table(kind, located, params, with_ids)
+                table = self.open_table(kind, located, workers.for_reading(params), with_ids)
             if table.source.pieces is not None:
                 return on_clusters.score_table(table, params, workers)
             log.info("Only this process can read %s, so it is predicted here", table.source.schema.origin)

@@ -38,7 +38,7 @@ class AskedColumns:
             text = getattr(params, name)
             return [text.removeprefix(BY_NAME), *all_items(text, params)] if text.startswith(BY_NAME) else []
 
-        typed = [item for name in COLUMN_PARAMETERS if name != "ignore_column" for item in items(name)]
+        typed = [item for name in COLUMN_PARAMETERS for item in items(name)]
         known = Names.of(precedent.trained_names), precedent.kept, [precedent.label_name]
         patterns = list(filter(is_pattern, items("keep_columns")))
         return cls(Names.of(dict.fromkeys(typed)), known, patterns, params.id_column.removeprefix(BY_NAME), joined)

@@ -21,7 +21,7 @@ from oocgbm_storage.names import Names
 
 # The parameters that apply to the joined tables too. The others describe the layout of the main input.
 SHARED_PARAMETERS = (
-    *("missing_values", "encoding", "decimal", "date_order"),
+    *("missing_values", "encoding", "decimal", "date_order", "totals_row"),
     *("host_memory", "num_threads", "scratch_dir", "storage_options"),
 )
 # PLINK's tables start with these beside IID. They are no covariates.

@@ -31,7 +31,7 @@ class ScratchFile:
     def append(self, array: np.ndarray) -> int:
         """Write `array` at the end, in C order, and return its offset."""
         beat()
-        content = memoryview(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         with self.opened() as file:
             offset, self.size = file.seek(self.size), self.size + len(content)
             while content:
@@ -56,9 +56,8 @@ class LocalCopy:
         if isinstance(path, Path):
             self.name = str(path.absolute())
             return
-        lease = scratch_lease(folder)
-        weakref.finalize(self, lease.end)
-        self.name = str(lease.folder / "input")
+        self._lease = scratch_lease(folder)
+        self.name = str(self._lease.folder / "input")
         with reading_file(path), path.open() as remote, _in_scratch(folder), open(self.name, "wb") as local:
             while content := remote.read(_COPY_BYTES):
                 beat()

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -18,8 +17,7 @@ from oocgbm.readers.by_feature.table import source_of, with_annotations
 from oocgbm.readers.source import ColumnKind, ReadLimits, ReadRules, Schema, Source, check_width
 from oocgbm.runtime.progress import task
 from oocgbm.runtime.resources import scratch_folder
-from oocgbm.runtime.user_text import quote
-from oocgbm_storage.names import Names
+from oocgbm_storage.names import Names, default_name
 
 ID = "id"
 
@@ -27,7 +25,7 @@ ID = "id"
 def open_transposed(open_lines: Callable[[bool | None], Source], params: Params, asked: AskedColumns) -> Source:
     """Return the table whose columns are the rows of `open_lines(header)`.
 
-    A first column of text, or one without a heading, names the features. Column names become the rows' ids.
+    A first column without a heading, or else the first of text, names the features. Headings become the rows' ids.
     """
     lines = open_lines(params.header)
     if params.header is None and lines.schema.names is None and lines.schema.all_kinds()[0] == ColumnKind.TEXT:
@@ -38,26 +36,42 @@ def open_transposed(open_lines: Callable[[bool | None], Source], params: Params,
     schema, origin = lines.schema, lines.schema.origin
     if schema.starts_with_label:
         raise InputError(f"{origin} is a LibSVM file, to which transposed=true does not apply")
-    has_names = int(schema.all_kinds()[0] == ColumnKind.TEXT or schema.blank_names > 0)
-    if schema.width == has_names:
-        raise InputError(f"{origin} has no column beside the names of its features")
-    matrix, texts = spool_lines(lines, has_names, range(has_names), params)
-    turned, ids = Schema(origin, matrix.width, None), None if schema.names is None else schema.names[has_names:]
-    if has_names:
-        turned = dataclasses.replace(Schema.named(origin, id_texts(texts[0])), blank_names=0)
-    source = source_of(matrix, turned, lines.paths, functools.partial(_place, origin, ids, has_names), params)
-    source = dataclasses.replace(source, notes=(*lines.notes, "transposed"), text_options=lines.text_options)
-    if not has_names:
+    naming, samples = _divide_columns(schema)
+    if not len(samples):
+        raise InputError(f"{origin} has no column of numbers; with transposed=true, every line must hold numbers")
+    try:
+        matrix, texts = spool_lines(lines, samples, naming, params)
+    except InputError as error:
+        error.add_note("With transposed=true, the columns that parameters name are the file's lines")
+        raise
+    turned = Schema(origin, matrix.width, None)
+    if naming:
+        turned = Schema(origin, matrix.width, Names.of(Schema.named(origin, id_texts(texts[0])).names or ()))
+    source = source_of(matrix, turned, lines.paths, lambda row: f"{origin}, {schema.describe(samples[row])}", params)
+    left_out = schema.width - len(naming) - len(samples)
+    notes = (*lines.notes, "transposed" + f", without {left_out:,} column(s) of no numbers" * bool(left_out))
+    source = dataclasses.replace(source, notes=notes, text_options=lines.text_options)
+    if not naming:
         return source
-    source = dataclasses.replace(source, schema=dataclasses.replace(turned, names=Names.of(turned.names or ())))
-    ids = list(map(str, range(matrix.rows))) if ids is None else list(ids)
-    return with_annotations(source, {ID: pa.array(ids, pa.large_string())}, asked, ID, None)
+    ids = map(str, range(matrix.rows)) if schema.names is None else Names.of(schema.names).take(samples)
+    return with_annotations(source, {ID: pa.array(list(ids), pa.large_string())}, asked, ID, None)
+
+
+def _divide_columns(schema: Schema) -> tuple[list[int], np.ndarray]:
+    """Return in a list the column that names the lines, if there is one, and then the columns that are samples."""
+    kinds, last = schema.all_kinds(), schema.width - 1
+    is_sample = kinds != ColumnKind.TEXT
+    is_sample[0] &= not schema.blank_names
+    naming = np.flatnonzero(~is_sample)[:1].tolist()
+    # A delimiter at the end of each line adds an empty column without a name.
+    is_sample[last] &= kinds[last] != ColumnKind.EMPTY or not schema.names or schema.names[last] != default_name(last)
+    return naming, np.flatnonzero(is_sample)
 
 
 def spool_lines(
-    lines: Source, first: int, text_columns: Sequence[int], params: Params
+    lines: Source, samples: np.ndarray, text_columns: Sequence[int], params: Params
 ) -> tuple[FeatureMatrix, list[pa.Array]]:
-    """Read `lines` once. Return a matrix with a column for each line's numbers, which start in its column `first`.
+    """Read `lines` once. Return a matrix with a column for each line, of its numbers in the columns `samples`.
 
     Also return the `text_columns` of all the lines, as large strings.
     """
@@ -65,10 +79,10 @@ def spool_lines(
     # A line that is left out would only turn into an absent feature.
     bad_rows = "error" if params.bad_rows == "error" else "missing"
     rules = ReadRules(verbatim=tuple(text_columns), bad_rows=bad_rows, will_be_copied=True)
-    spool, texts = Spool(schema.width - first, scratch_folder(params)), []
+    spool, texts = Spool(len(samples), scratch_folder(params)), []
     with contextlib.closing(lines.parts()) as parts, task("Reading lines", lines.rows, "features") as bar:
         for part in parts:
-            for batch in part.batches(np.arange(first, schema.width), ReadLimits.for_opening(params), rules):
+            for batch in part.batches(samples, ReadLimits.for_opening(params), rules):
                 if batch.rows:
                     check_width(schema.origin, count := count + batch.rows)
                     spool.add(np.ascontiguousarray(batch.values[:, batch.positions]))
@@ -77,7 +91,3 @@ def spool_lines(
     if not count:
         raise InputError(f"{schema.origin} has no lines of features")
     return spool.finish(), [pa.concat_arrays(chunks) for chunks in zip(*texts, strict=True)]
-
-
-def _place(origin: str, ids: Sequence[str] | None, first: int, row: int) -> str:
-    return f"{origin}, column {first + row} (counting from 0)" if ids is None else f"{origin}, column {quote(ids[row])}"

@@ -60,7 +60,7 @@ def open_cohort(
     notes = (f"{matrix.rows:,} samples and {matrix.width:,} variants",)
     source = dataclasses.replace(source, notes=notes, other_alleles=as_names_list(variants.other))
     source = aligned_to(precedent, source, variants, params)
-    label = None if params.label_column or precedent.is_for_predicting else label
+    label = None if params.label_column or precedent.label_name or precedent.is_for_predicting else label
     pa.default_memory_pool().release_unused()
     return with_annotations(source, samples, asked, ID, label)
 

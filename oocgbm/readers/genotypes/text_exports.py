@@ -27,12 +27,13 @@ _RAW_HEADING = r"^(?P<id>.+)_(?P<counted>[^_(]+)(?:\(/(?P<other>.+)\))?$"
 
 
 def open_traw(path: Location, params: Params) -> GenotypeFile:
-    layout = Params.parse({"host_memory": params.host_memory or "auto", "delimiter": "auto"})
+    # The parameters for text describe a joined table, and not this file.
+    layout = Params.parse({"host_memory": params.host_memory or "auto"})
     (shard,) = open_text_shards([path], layout, True, NO_PRECEDENT, one_by_one)
     assert shard.schema is not None
     shard.columns = ColumnMap(str(path), np.arange(shard.schema.width))
     lines = Source(shard.schema, lambda: (part for part in shard.parts()))
-    matrix, fields = spool_lines(lines, _FIRST_SAMPLE, _TRAW_FIELDS, params)
+    matrix, fields = spool_lines(lines, np.arange(_FIRST_SAMPLE, shard.schema.width), _TRAW_FIELDS, params)
     families, ids = zip(*map(_split_id, (shard.schema.names or ())[_FIRST_SAMPLE:]), strict=True)
     return GenotypeFile(matrix, Variants.of(*fields), {"FID": as_strings(families), ID: as_strings(ids)}, None)
 

@@ -105,7 +105,7 @@ class _Run(NamedTuple):
     """Entries in a scratch file that are sorted by row."""
 
     offset: int
-    count: int
+    entries: int
     marks: np.ndarray  # the row of every `_ENTRIES_PER_MARK`th entry, and of the last
 
 
@@ -173,6 +173,6 @@ class SpooledEntries(_SparseFile):
         low, high = run.marks.searchsorted([first, last]).tolist()
         if low == len(run.marks) or high == 0:
             return np.empty(0, self._type)
-        start, stop = max(low - 1, 0) * _ENTRIES_PER_MARK, min(high * _ENTRIES_PER_MARK, run.count)
+        start, stop = max(low - 1, 0) * _ENTRIES_PER_MARK, min(high * _ENTRIES_PER_MARK, run.entries)
         found = file.read(run.offset + start * self._type.itemsize, stop - start, self._type)
         return found[slice(*found["row"].searchsorted([first, last]))]

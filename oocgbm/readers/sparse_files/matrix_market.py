@@ -35,7 +35,7 @@ _ID = "barcode"
 
 class _Header(NamedTuple):
     shape: tuple[int, int]
-    count: int  # of the lines of entries
+    lines: int  # of entries
     fields: int  # of each line: 1 for a dense array, 2 for a pattern without values, or 3
     mirror: int
     end: int
@@ -48,7 +48,7 @@ def open_matrix_market(path: Location, opening: Opening, options: FileOptions) -
     is_transposed = options.is_transposed or bool(lists)
     shape, read = header.shape[:: -1 if is_transposed else 1], functools.partial(_entries, file, header, is_transposed)
     check_width(str(path), shape[1])
-    matrix = SpooledEntries(str(path), shape, np.dtype(np.float64), header.count, read, opening, options.scratch)
+    matrix = SpooledEntries(str(path), shape, np.dtype(np.float64), header.lines, read, opening, options.scratch)
     if not lists:
         return matrix
     barcodes = _read_list(path, [each for each in lists if "barcodes.tsv" in each.name], "barcodes", shape[0])
@@ -106,9 +106,9 @@ def _entries(file: TextFile, header: _Header, is_transposed: bool, most: int) ->
             if header.mirror:
                 rows, columns, values = (array[rows != columns] for array in (columns, rows, header.mirror * values))
                 yield (columns, rows, values) if is_transposed else (rows, columns, values)
-    if count != header.count:
-        cause = "is truncated" if count < header.count else "is damaged"
-        raise InputError(f"{file.path} {cause}: it has {count:,} entries, but its header calls for {header.count:,}")
+    if count != header.lines:
+        cause = "is truncated" if count < header.lines else "is damaged"
+        raise InputError(f"{file.path} {cause}: it has {count:,} entries, but its header calls for {header.lines:,}")
 
 
 def _parse(text: bytes, fields: int, path: Location) -> list[np.ndarray]:

@@ -5,7 +5,7 @@ import functools
 import math
 import zipfile
 from collections.abc import Iterator
-from typing import Any
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class _Member:
     """One array of an open archive, which is read from its start on."""
 
     def __init__(self, archive: zipfile.ZipFile, name: str, path: Location) -> None:
-        self._file: Any = archive.open(f"{name}.npy")
+        self._file = cast(BinaryIO, archive.open(f"{name}.npy"))
         shape, _, self.dtype = read_header(self._file, path)
         self.size = math.prod(shape)
         if self.dtype.hasobject:

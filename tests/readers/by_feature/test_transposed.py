@@ -9,7 +9,7 @@ from binning_reference import assert_same_store, mixed_table
 from command_line import call, succeeded
 from oocgbm.errors import InputError
 from oocgbm.readers.by_feature.spool import Spool
-from table_reading import opened
+from table_reading import opened, read
 
 VALUES, LABEL = mixed_table(90, 9)
 TABLE = pd.DataFrame(VALUES.astype(float), [f"s{row}" for row in range(90)], [f"g{n}" for n in range(9)])
@@ -27,6 +27,11 @@ def test_a_first_column_of_text_names_the_features(binned, tmp_path, name):
     store = binned(path, transposed=True, label="y")
     assert_same_store(store, binned((TABLE, LABEL)))
     assert (store.features.names, store.read_kept("id", 0, 90).to_pylist()) == (list(TABLE), list(map(str, ids)))
+
+
+def test_descriptions_and_a_delimiter_at_the_ends_of_lines_are_no_samples(written):
+    source = opened(written("a.csv", "gene,about,p,q,\ng1,kinase,1.5,2,\ng2,unknown,3,4.5,\n"), transposed=True)
+    assert read(source) == {"g1": [1.5, 2], "g2": [3, 4.5], "id": ["p", "q"]}
 
 
 def test_a_matrix_without_names_has_its_label_on_the_first_line(binned, tmp_path):

@@ -1,5 +1,6 @@
 """What plink2 and bcftools write of a cohort gives the bins and predictions of its plain matrix."""
 
+import gc
 import gzip
 import sys
 
@@ -176,3 +177,18 @@ def test_a_missing_library_is_named_with_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cyvcf2", None)
     with pytest.raises(InputError, match="needs cyvcf2, oocgbm's extra `genotypes`"):
         opened(COHORT.write_vcf(tmp_path / "a.vcf"))
+
+
+@pytest.mark.parametrize("kind", ["bed", "pgen", "bcf"])
+def test_files_at_a_url_are_read_and_leave_no_copy(binned, bucket, tmp_path, kind):
+    (folder := tmp_path / "files").mkdir()
+    COHORT.write_bed(folder / "cohort") if kind == "bed" else write(folder, kind)
+    COHORT.write_phenotypes(folder / "traits.txt")
+    url, params = (
+        bucket.put_folder("files", folder),
+        {"storage_options": bucket.options, "scratch_dir": tmp_path / "tmp"},
+    )
+    store = binned(f"{url}/cohort.{kind}", join=f"{url}/traits.txt", label="trait", **params)
+    assert_same_store(store, binned(COHORT.table))
+    gc.collect()
+    assert list(params["scratch_dir"].iterdir()) == []

@@ -1,8 +1,6 @@
 """PLINK 1's .bed, .bim and .fam files give the store and the trees of the plain matrix."""
 
-import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,10 +33,8 @@ def test_the_files_of_plink_give_the_trees_and_predictions_of_the_matrix(tmp_pat
     assert (list(ids), list(map(float, values))) == (COHORT.samples, expected.predict(COHORT.values).tolist())
 
 
-def test_real_genotypes_give_the_store_of_their_matrix(binned, tmp_path):
-    if not (mice := Path(os.environ.get("OOCGBM_TEST_DATA", ""), "mice_snp", "mice_snp.npz")).exists():
-        pytest.skip("needs the public data sets")
-    with np.load(mice) as arrays:
+def test_real_genotypes_give_the_store_of_their_matrix(binned, public_data, tmp_path):
+    with np.load(public_data / "mice_snp" / "mice_snp.npz") as arrays:
         values, weights = arrays["X"][:, ::10].astype(np.float32), arrays["y"]
     cohort = Cohort.random(*values.shape)
     cohort.values, cohort.label = values, weights
@@ -61,7 +57,7 @@ def test_a_column_of_the_samples_is_read_only_if_it_is_named(binned, bed):
     plain = binned(bed)
     assert (plain.kept_names, plain.binning["id_column"], len(plain.features)) == (("IID",), "IID", 60)
     assert plain.read_kept("IID", 0, 3).to_pylist() == ["s0", "s1", "s2"]
-    store = binned(bed, keep_columns="FID", use_columns="SEX,rs*")
+    store = binned(bed, keep_columns="FID", use_columns="SEX,*")
     assert (store.kept_names, store.features.names[-1]) == (("IID", "FID"), "SEX")
     assert store.read_kept("FID", 2, 4).to_pylist() == ["f0", "f1"]
     values, label = COHORT.table

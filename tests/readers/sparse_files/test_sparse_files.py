@@ -13,8 +13,10 @@ import oocgbm
 from binning_reference import assert_same_store
 from command_line import call, error_of, succeeded
 from oocgbm.errors import InputError
+from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.sparse_files import entries
 from oocgbm.readers.sparse_rows import SparseRows
+from oocgbm_storage import Store
 from table_reading import batches, matrix, opened, parts_of_pieces
 
 RNG = np.random.default_rng(0)
@@ -193,3 +195,19 @@ def test_repeated_entries_add_up_and_other_archives_are_refused(tmp_path):
     np.savez(path, format=b"csr", shape=(1, 1), data=np.array([{}]))
     with pytest.raises(InputError, match="pickled"):
         opened(path)
+
+
+@pytest.mark.parametrize("name", ["cells.h5ad", "cells.zarr"])
+def test_anndata_at_a_url_is_read(bucket, tmp_path, name):
+    (folder := tmp_path / "files").mkdir()
+    write_anndata(folder / name, scipy.sparse.csr_matrix(COUNTS), OBS[[]])
+    source = opened(f"{bucket.put_folder('files', folder)}/{name}", storage_options=bucket.options)
+    np.testing.assert_array_equal(matrix(source, np.arange(50), limits=ReadLimits(1 << 20, 1)), COUNTS)
+
+
+def test_workers_elsewhere_read_cells_and_a_joined_table(binned, client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_tenx(tmp_path / "cells")
+    OBS[["depth"]].to_csv("labels.csv")
+    oocgbm.build_store("cells", "store", {"join": "labels.csv", "label": "depth"}, client=client)
+    assert_same_store(Store.open("store"), binned((scipy.sparse.csr_matrix(COUNTS), OBS.depth)))
