@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.histogram_layout import LayoutTables
+from oocgbm_kernels.metric_records import GatheredScores, Marking, RowLossRules, ScoreBatch, ScoreBuckets
 from oocgbm_kernels.records import (
     EXTENT,
     BestSplits,
@@ -191,6 +192,37 @@ class Kernels(Protocol):
         """Returns the uint64 XXH3 of each EXTENT in `extents`, and adds them to any uint64 `total[0]`, wrapping."""
 
 
+class MetricKernels(Protocol):
+    """The arithmetic of the metrics. Every back end must give the same bits as the one for the CPU."""
+
+    def sum_losses(self, rules: RowLossRules, batch: ScoreBatch, memory: int) -> np.ndarray:
+        """Returns on the host the exact sum of each loss times the rows' weights, as int64 [losses, LIMBS].
+
+        The CPU works in about `memory` bytes.
+        """
+
+    def count_scores(self, batch: ScoreBatch, first_row: int, buckets: ScoreBuckets, tables: Buffer) -> None:
+        """Counts the rows into `tables` of scores, int64 [lanes, buckets, 2, 4]. `first_row` rows came before them.
+
+        The stripes of rows go to the lanes in turn. A GPU has one lane.
+        """
+
+    def gather_scores(
+        self, batch: ScoreBatch, first_row: int, buckets: ScoreBuckets, cursors: Buffer, gathered: GatheredScores
+    ) -> None:
+        """Copies the rows of some buckets to `gathered`, in any order within a class, bucket and lane.
+
+        `cursors` is int64 [lanes, buckets, 2, 2]: the index for the next such row, which it advances, and the index
+        from which on rows are dropped. Both are -1 for a bucket that is left out.
+        """
+
+    def sum_marks(self, gathered: GatheredScores, spare: GatheredScores | None, marking: Marking) -> int:
+        """Returns the sum of each positive row's weight times its mark. It overwrites `gathered` as it sorts them.
+
+        A GPU also needs a `spare` of the same size.
+        """
+
+
 class Marker(Protocol):
     """A point in a device's queue of work, which the host can wait for."""
 
@@ -224,6 +256,7 @@ class Device(Protocol):
     is_integrated: bool
     """Whether this is a GPU whose memory is the machine's RAM."""
     kernels: Kernels
+    metric_kernels: MetricKernels
     peak_bytes: int
     """The most GPU memory that the device's buffers have taken since `reset_peak`."""
 

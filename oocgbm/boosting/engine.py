@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from oocgbm.boosting.evaluation import SortBuffer
 from oocgbm.boosting.lambdarank_rows import Lambdarank
 from oocgbm.boosting.model_spec import RunSpec
+from oocgbm.boosting.training_protocol import Probe
+from oocgbm.metrics.row_sums import Workplace
 from oocgbm.modes.look_ahead import LookAhead
 from oocgbm.modes.plain import Mode
 from oocgbm.modes.tree_features import TreeFeatures
@@ -20,6 +23,7 @@ from oocgbm.runtime.team import Share
 from oocgbm.scan.losses import ModelLoss
 from oocgbm.scan.row_tables import CoupledLoss, ScoredRows, TrainingRows
 from oocgbm.scan.scanner import Scanner, Workspace
+from oocgbm.selection import RowSelection
 from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.streaming.pager import Pager
@@ -30,6 +34,7 @@ from oocgbm.streaming.row_state import Memory, SpillFile
 from oocgbm.streaming.stored_bins import StoredBins
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
+from oocgbm.training_data.targets import Targets
 from oocgbm_kernels import Device
 from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import CELL_BYTES, LANES, MAX_BUCKETS
@@ -44,6 +49,8 @@ class Engine:
     """Tables that are scored but not trained on: the validation sets, then any that `Workload.of_share` adds."""
     mode: Mode
     trees_at_once: int
+    workplace: Workplace
+    metric_constants: dict[Probe, dict[str, float]] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -77,8 +84,13 @@ def open_engine(
             training = TrainingRows(*parts[0], _losses(spec, device), share, _coupled_loss(spec, threads))
             others = [ScoredRows(*part) for part in parts[1:]]
             mode = _Assembly(spec, design, training, memory, workspace, threads).mode(stored[0])
-            _load_targets(training, spec)
-            yield Engine(training, others, mode, plan.trees_at_once)
+            held_out = [model.held_out for model in spec.models if model.held_out is not None]
+            _load_targets(training, spec.targets, [*(model.rows for model in spec.models), *held_out])
+            for rows, validation in zip(others, spec.data.sets[1:], strict=False):
+                _load_targets(rows, [validation.targets], [validation.rows])
+            sort_room = None if device.is_host else SortBuffer(device, spare, plan.sort_bytes)
+            workplace = Workplace(device, plan.metric_bytes, threads, share.team, sort_room)
+            yield Engine(training, others, mode, plan.trees_at_once, workplace)
         finally:
             # Copies that are still under way must not outlive their pinned buffers.
             device.synchronize()
@@ -105,12 +117,12 @@ def _new_workspace(device: Device, plan: Plan) -> Workspace:
     return Workspace(histograms, device.kernels.new_row_lists(listed, buckets))
 
 
-def _load_targets(rows: TrainingRows, spec: RunSpec) -> None:
-    rows.fill("labels", [targets.labels for targets in spec.targets])
+def _load_targets(rows: ScoredRows, targets: Sequence[Targets], selections: Sequence[RowSelection]) -> None:
+    rows.fill("labels", [own.labels for own in targets])
     if "weights" in rows.state:
-        rows.fill("weights", [own.weights or (lambda start, stop: np.ones(stop - start)) for own in spec.targets])
+        rows.fill("weights", [own.weights or (lambda start, stop: np.ones(stop - start)) for own in targets])
     if "selected" in rows.state:
-        rows.fill("selected", [model.rows.mask for model in spec.models])
+        rows.fill("selected", [selection.mask for selection in selections])
 
 
 class _Assembly:

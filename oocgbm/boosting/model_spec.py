@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oocgbm.boosting.strategies import Strategy
+from oocgbm.metrics.evaluate import AREAS
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.model import Tree
 from oocgbm.objectives.baseline import Baseline
@@ -62,14 +63,18 @@ class RunSpec:
         return targets[:1] if all(own is targets[0] for own in targets) else targets
 
     def workload(self) -> Workload:
-        tables = [Table(rows.store, self.data.selections(number)) for number, rows in enumerate(self.data.sets)]
+        tables = [Table(self.data.store, self.data.selections(0))] + [
+            Table(rows.store, [rows.rows], is_validated=True, is_weighted=bool(rows.targets.weights))
+            for rows in self.data.sets[1:]
+        ]
         shapes = [ModelShape(model.rows.count, len(model.trees), model.settings) for model in self.models]
         is_weighted = any(targets.weights for targets in self.targets)
         labels = len(self.targets), is_weighted
         features = self.data.store.features
         used = np.delete(np.arange(len(features)), np.asarray(self.data.ignored_features, np.int64))
         at_hand = features_at_hand(features, self.usable_features, used)
-        return Workload(tables, at_hand, shapes, *labels, self.constraints, self.choice, self.rounds)
+        sorts_scores = any(metric in AREAS for model in self.models for metric in model.metrics.names)
+        return Workload(tables, at_hand, shapes, *labels, self.constraints, self.choice, self.rounds, sorts_scores)
 
     def new_strategies(self) -> list[Strategy]:
         """Return a new `Strategy` for each model, in its state before the run's first round."""

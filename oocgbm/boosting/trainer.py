@@ -20,7 +20,7 @@ from oocgbm.model import Tree
 from oocgbm.modes.plain import ModeState
 from oocgbm.planning.design import WorkingSizes, design_in_team, find_budgets
 from oocgbm.planning.forecast import Expectation, expect
-from oocgbm.runtime.resources import Resources, thread_count
+from oocgbm.runtime.resources import Resources
 from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees
 from oocgbm.scan.routing import Junctions
@@ -131,8 +131,11 @@ class Trainer:
         return Boosted(trees, mode.state())
 
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]:
-        means = self._design.plan.metric_bytes, thread_count(self._resources), self._share.team
-        return [self._probed(probe).evaluate(self._spec.models[probe.model].metrics, *means) for probe in probes]
+        place, models, constants = self._engine.workplace, self._spec.models, self._engine.metric_constants
+        return [
+            self._probed(probe).evaluate(models[probe.model].metrics, place, constants.setdefault(probe, {}))
+            for probe in probes
+        ]
 
     def scores(self, probe: Probe) -> np.ndarray:
         return self._probed(probe).whole_scores()
@@ -188,12 +191,13 @@ class Trainer:
                 yield partial(_initial_scores, targets, score, line)
 
     def _probed(self, probe: Probe) -> ProbedRows:
-        engine, (validation, model, _) = self._engine, probe
+        engine, (validation, model, held_out) = self._engine, probe
         if not validation:
             engine.mode.update_training_scores()
         rows, lines = (engine.training, *engine.others)[validation], self._spec.models[model].trees
         divisor = self._strategies[model].divisor(self._model_round)
-        return ProbedRows(rows, lines, self._own_rows(validation), self._rows_of(probe), divisor)
+        selected_line = model + len(self._spec.models) * held_out
+        return ProbedRows(rows, lines, model, selected_line, self._own_rows(validation), self._rows_of(probe), divisor)
 
     def _batches(
         self, settings: Sequence[TreeSettings], rows: TrainingRows, features: Sequence[np.ndarray]

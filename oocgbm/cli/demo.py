@@ -8,10 +8,10 @@ from oocgbm.binning.build import build_store
 from oocgbm.cli.arguments import Arguments
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.metrics.auc import area_under_curve
-from oocgbm.metrics.row_sums import ScoreBatch
+from oocgbm.metrics.row_sums import Workplace
 from oocgbm.runtime.resources import format_bytes, host_budget, scratch_folder, thread_count
-from oocgbm.runtime.team import ALONE
 from oocgbm.training import train
+from oocgbm_kernels.metric_records import ScoreBatch
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import scratch_lease
 
@@ -51,7 +51,7 @@ def run(arguments: Arguments) -> None:
     features, labels = _batch(seed=_TRAINING_BATCHES)
     scores = booster.predict(features, raw_score=True)
     batch = ScoreBatch(scores[None], labels)
-    auc = area_under_curve(lambda: iter([batch]), host_budget(params), thread_count(params), ALONE)
+    auc = area_under_curve(lambda: iter([batch]), Workplace.on_cpu(host_budget(params), thread_count(params)))
     _report(f"Predicted {len(labels):,} new rows", started)
     print(f"Test AUC: {auc:.3f}")
 

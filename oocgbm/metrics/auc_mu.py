@@ -11,12 +11,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from oocgbm.metrics.auc import add_up_marks, runs_that_fit
-from oocgbm.metrics.auc_kernels import NOT_WON
-from oocgbm.metrics.row_sums import ReadBatches, ScoreBatch
+from oocgbm.metrics.row_sums import ReadBatches, Workplace
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.runtime import progress
-from oocgbm.runtime.team import Team
 from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.metric_records import NOT_WON, ScoreBatch
 from oocgbm_kernels.rules import EPSILON
 
 # An entry is one row of a pair's binary problem: a distance, a label and a weight.
@@ -27,9 +26,9 @@ _LEAST_BATCH_ROWS, _MOST_BATCH_ROWS = 1024, 1 << 18
 _MOST_AUC_BYTES_PER_ENTRY = 192
 
 
-def auc_mu(settings: MetricSettings, read_batches: ReadBatches, memory: int, threads: int, team: Team) -> float:
-    """Return the AUC-mu of all workers' rows. As in LightGBM, it is NaN if a class is absent."""
-    classes = settings.objective.classes
+def auc_mu(settings: MetricSettings, read_batches: ReadBatches, place: Workplace) -> float:
+    """Return the AUC-mu of all workers' batches on the host. As in LightGBM, it is NaN if a class is absent."""
+    classes, memory, team = settings.objective.classes, place.memory, place.team
     costs = np.reshape(settings.auc_mu_weights or np.ones(classes**2), (classes, classes))
     np.fill_diagonal(costs, 0)
     batch_rows = min(max(memory // 4 // _BYTES_PER_BATCH_ROW, _LEAST_BATCH_ROWS), _MOST_BATCH_ROWS)
@@ -52,8 +51,8 @@ def auc_mu(settings: MetricSettings, read_batches: ReadBatches, memory: int, thr
             room -= int(sizes[run].sum()) * _BYTES_PER_ENTRY
         for entries in (all_rows[pairs[run]] @ [2, 1]).tolist():
             progress.beat()
-            used = min(room, entries * _MOST_AUC_BYTES_PER_ENTRY)
-            lost, negative, positive = add_up_marks(NOT_WON, sources.pop(0), used, threads, team)
+            on_host = Workplace.on_cpu(min(room, entries * _MOST_AUC_BYTES_PER_ENTRY), place.threads, team)
+            lost, negative, positive = add_up_marks(NOT_WON, sources.pop(0), on_host)
             areas.append(1 - lost / (negative * positive) if negative and positive else math.nan)
     return math.fsum(areas) / len(areas)
 
@@ -67,7 +66,7 @@ def _small_batches(read_batches: ReadBatches, rows: int) -> Iterator[ScoreBatch]
 def _count_classes(classes: int, read_batches: ReadBatches) -> tuple[np.ndarray, bool]:
     """Return this worker's number of rows of each class, and whether the rows have weights."""
     counts, is_weighted = np.zeros(classes, np.int64), False
-    for _, labels, weights in read_batches():
+    for _, labels, weights, *_ in read_batches():
         is_weighted = weights is not None
         counts += np.bincount(labels.astype(np.int64), minlength=classes)
     return counts, is_weighted
@@ -97,7 +96,7 @@ class _Distances:
             for number, pair in enumerate(pairs):
                 entries = self._entries(batch, pair, rows_of[pair[0]], rows_of[pair[1]])
                 places = slice(filled[number], filled[number] + len(entries.labels))
-                for column, values in zip(problems[number], entries, strict=True):
+                for column, values in zip(problems[number], entries[:3], strict=True):
                     if column is not None:
                         column[..., places] = values
                 filled[number] = places.stop
@@ -107,7 +106,7 @@ class _Distances:
 
     def _entries(self, batch: ScoreBatch, pair: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> ScoreBatch:
         """Return binary AUC rows for `pair`: the batch's rows `firsts` as positives, twice, `seconds` as negatives."""
-        scores, _, weights = batch
+        scores, weights = batch.scores, batch.weights
         factors = self._costs[pair[0]] - self._costs[pair[1]]
         rows = np.concatenate([firsts, firsts, seconds])
         distances, labels = np.zeros(len(rows)), np.zeros(len(rows))

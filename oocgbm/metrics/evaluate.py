@@ -1,112 +1,130 @@
 """Computes a run's metrics from scored rows. Sums are exact, so no result depends on batches, threads or workers."""
 
-import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm.metrics.auc import area_under_curve, average_precision
 from oocgbm.metrics.auc_mu import auc_mu
 from oocgbm.metrics.ranking import ranking_metric
-from oocgbm.metrics.row_losses import ROW_LOSSES, RowLoss
-from oocgbm.metrics.row_sums import ReadBatches, ScoreBatch, rounded_weight, sum_over_rows
+from oocgbm.metrics.row_sums import ReadBatches, Workplace, sum_losses
 from oocgbm.metrics.settings import MetricResult, MetricSettings
-from oocgbm.model.outputs import output_transform
-from oocgbm.runtime.team import Team
+from oocgbm.metrics.single_precision import gamma_log_error, rounded_weight
+from oocgbm.model.outputs import output_of
 from oocgbm.training_data.whole_queries import QueryBatch
+from oocgbm_kernels.metric_records import RowLoss, RowLossRules
+
+AREAS = {"auc": area_under_curve, "average_precision": average_precision}
+"""The metrics that sort the scores on the device."""
 
 # LightGBM's r2 treats a sum of squares below this as 0.
 _LEAST_SQUARES = float(np.float32(1e-35))
 
+_Loss = tuple[RowLoss, float]
+_WEIGHT, _LABEL = (RowLoss.ONE, 0.0), (RowLoss.LABEL, 0.0)
+# These metrics are sums over rows. Each has its loss, and the field of `MetricSettings` with that loss's parameter.
+_LOSSES = {
+    **dict.fromkeys(("l2", "rmse", "r2"), (RowLoss.SQUARED_ERROR, None)),
+    "l1": (RowLoss.ABSOLUTE_ERROR, None),
+    "mape": (RowLoss.RELATIVE_ERROR, None),
+    "huber": (RowLoss.HUBER, "alpha"),
+    "fair": (RowLoss.FAIR, "fair_c"),
+    "quantile": (RowLoss.QUANTILE, "alpha"),
+    "poisson": (RowLoss.POISSON, None),
+    "gamma": (RowLoss.GAMMA, None),
+    "gamma_deviance": (RowLoss.GAMMA_DEVIANCE, None),
+    "tweedie": (RowLoss.TWEEDIE, "tweedie_variance_power"),
+    "binary_logloss": (RowLoss.BINARY_LOGLOSS, None),
+    "binary_error": (RowLoss.BINARY_ERROR, None),
+    "cross_entropy": (RowLoss.CROSS_ENTROPY, None),
+    "kullback_leibler": (RowLoss.KULLBACK_LEIBLER, None),
+    "multi_logloss": (RowLoss.MULTI_LOGLOSS, None),
+    "multi_error": (RowLoss.MULTI_ERROR, "multi_error_top_k"),
+}
 
-def evaluate_metrics(
-    settings: MetricSettings,
-    read_batches: ReadBatches,
-    read_queries: Callable[[str], Iterator[QueryBatch]],
-    memory: int,
-    threads: int,
-    team: Team,
-) -> list[MetricResult]:
-    """Compute each metric in `settings` over all workers' rows, using about `memory` bytes.
 
-    `settings.check_objective` and `check_labels` must have passed. `read_queries(metric)` gives the rows grouped by
-    query, for "ndcg" and "map". A mean is NaN if the weights sum to 0. A worker of higher rank must have later rows.
+class ScoreSource(NamedTuple):
+    """The rows to evaluate, in each of the forms that a metric may need."""
+
+    on_device: ReadBatches
+    on_host: ReadBatches
+    """These batches have only the selected rows, and their scores are divided already."""
+    queries: Callable[[str], Iterator[QueryBatch]]
+    """Gives the rows grouped by query. It takes the name of the metric that needs them, for its error."""
+    constants: dict[str, float]
+    """What has been found out about the labels and weights, to be kept from one round to the next."""
+
+
+def evaluate_metrics(settings: MetricSettings, source: ScoreSource, place: Workplace) -> list[MetricResult]:
+    """Compute each metric in `settings` over all workers' rows. A mean is NaN if the weights sum to 0.
+
+    `settings.check_objective` and `check_labels` must have passed.
     """
-    summed = _Sums(settings, read_batches, memory, threads, team).values()
-    areas: dict[str, Callable[..., float]] = {
-        "auc": area_under_curve,
-        "average_precision": average_precision,
-        "auc_mu": functools.partial(auc_mu, settings),
-    }
-    results: list[MetricResult] = []
+    sums, results = _Sums(settings, source, place), list[MetricResult]()
     for metric in settings.names:
-        if metric in summed:
+        if metric in _LOSSES:
             is_top_k = metric == "multi_error" and settings.multi_error_top_k > 1
             name = f"{metric}@{settings.multi_error_top_k}" if is_top_k else metric
-            results.append((name, summed[metric], metric == "r2"))
-        elif metric in areas:
-            results.append((metric, areas[metric](read_batches, memory, threads, team), True))
+            results.append((name, sums.value(metric), metric == "r2"))
+        elif metric in AREAS:
+            results.append((metric, AREAS[metric](source.on_device, place), True))
+        elif metric == "auc_mu":
+            results.append((metric, auc_mu(settings, source.on_host, place), True))
         else:
-            results += ranking_metric(settings, metric, read_queries(metric), threads, team)
+            results += ranking_metric(settings, metric, source.queries(metric), place.threads, place.team)
     return results
 
 
-@dataclasses.dataclass(frozen=True)
 class _Sums:
-    """Computes the metrics that are sums over rows, in one pass. r2 and weighted cross-entropies need a second pass."""
+    """Adds up, in one pass, the losses of all the metrics that are sums over rows."""
 
-    settings: MetricSettings
-    read_batches: ReadBatches
-    memory: int
-    threads: int
-    team: Team
+    def __init__(self, settings: MetricSettings, source: ScoreSource, place: Workplace) -> None:
+        self._source, self._place = source, place
+        self._losses = {metric: _loss_of(metric, settings) for metric in settings.names if metric in _LOSSES}
+        if not self._losses:
+            return
+        fixed = [_WEIGHT, _LABEL] if "r2" in self._losses else [_WEIGHT]
+        losses = (
+            *dict.fromkeys(self._losses.values()),
+            *(loss for loss in fixed if loss[0].name not in source.constants),
+        )
+        rules = RowLossRules(losses, *output_of(settings.objective.text))
+        self._totals = dict(zip(losses, sum_losses(source.on_device(), rules, place), strict=True))
+        source.constants.update({loss[0].name: self._totals[loss] for loss in fixed if loss in losses})
 
-    def values(self) -> dict[str, float]:
-        metrics = [metric for metric in self.settings.names if metric in ROW_LOSSES]
-        if not metrics:
-            return {}
-        losses = [*dict.fromkeys(ROW_LOSSES[metric] for metric in metrics), *([_label] if "r2" in metrics else [])]
-        transform = output_transform(self.settings.objective.text)
-        weight, *sums = self._add_up(losses, transform)
-        totals = dict(zip(losses, sums, strict=True))
-        divisors = dict.fromkeys(metrics, weight)
-        if entropies := {"cross_entropy", "kullback_leibler"}.intersection(metrics):
-            divisors |= dict.fromkeys(entropies, rounded_weight(self.read_batches, weight, self.team))
-        return {metric: self._value(metric, totals, divisors[metric]) for metric in metrics}
-
-    def _value(self, metric: str, totals: dict[RowLoss, float], weight: float) -> float:
-        total = totals[ROW_LOSSES[metric]]
-        if metric == "gamma_deviance":  # LightGBM reports the sum
+    def value(self, metric: str) -> float:
+        total, weight = self._totals[self._losses[metric]], self._source.constants[RowLoss.ONE.name]
+        on_host, team = self._source.on_host, self._place.team
+        if metric == "gamma_deviance":  # LightGBM reports the sum.
             return total
         if not weight:
             return math.nan
         if metric == "r2":
-            return self._r2(total, totals[_label] / weight, weight)
+            return self._r2(total, self._source.constants[RowLoss.LABEL.name] / weight, weight)
+        if metric == "gamma":
+            total -= self._constant("log error", lambda: gamma_log_error(on_host, team))
+        if metric in ("cross_entropy", "kullback_leibler"):
+            return total / self._constant("rounded weight", lambda: rounded_weight(on_host, weight, team))
         return math.sqrt(total / weight) if metric == "rmse" else total / weight
 
     def _r2(self, squared_errors: float, mean_label: float, weight: float) -> float:
-        _, spread = self._add_up([lambda _, labels, settings: np.square(labels - mean_label)], lambda scores: scores)
+        rules = RowLossRules(((RowLoss.LABEL_SPREAD, mean_label),))
+        spread = self._constant("spread", lambda: sum_losses(self._source.on_device(), rules, self._place)[0])
         # Equal labels may still differ from their mean by its rounding.
         if spread < _LEAST_SQUARES or math.sqrt(spread / weight) <= 2 * math.ulp(mean_label):
             return float(squared_errors < _LEAST_SQUARES)
         return 1 - squared_errors / spread
 
-    def _add_up(self, losses: list[RowLoss], transform: Callable[[np.ndarray], np.ndarray]) -> list[float]:
-        """Return the rows' total weight, and then each loss's weighted sum. `transform` turns scores to predictions."""
-
-        def terms(batch: ScoreBatch) -> list[np.ndarray]:
-            scores, labels, weights = batch
-            predictions = transform(scores)
-            with np.errstate(all="ignore"):  # a loss may well be infinite
-                row_losses = [loss(predictions, labels, self.settings) for loss in losses]
-                if weights is None:
-                    return [np.array([float(len(labels))]), *row_losses]
-                return [weights, *(np.multiply(values, weights, out=values) for values in row_losses)]
-
-        return sum_over_rows(self.read_batches(), terms, 1 + len(losses), self.memory, self.threads, self.team)
+    def _constant(self, name: str, compute: Callable[[], float]) -> float:
+        if name not in self._source.constants:
+            self._source.constants[name] = compute()
+        return self._source.constants[name]
 
 
-def _label(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
-    return labels.copy()
+def _loss_of(metric: str, settings: MetricSettings) -> _Loss:
+    loss, parameter = _LOSSES[metric]
+    shape = float(getattr(settings, parameter)) if parameter else 0.0
+    # Tweedie's formula divides by 0 at this power, and Poisson's is its limit but for a constant.
+    return (RowLoss.POISSON, 0.0) if (loss, shape) == (RowLoss.TWEEDIE, 1) else (loss, shape)

@@ -8,6 +8,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.metric_records import Output
 
 # The transforms are plain loops because NumPy's vector code may round an element by its place in the array.
 
@@ -53,24 +54,28 @@ def _identity(scores: np.ndarray, slope: float) -> None:
     pass
 
 
-_Function = Callable[[np.ndarray, float], None]
+_FUNCTIONS: dict[Output, Callable[[np.ndarray, float], None]] = {
+    Output.IDENTITY: _identity,
+    Output.EXPONENTIAL: _exponential,
+    Output.SIGMOID: _sigmoid,
+    Output.SOFTMAX: _softmax,
+    Output.SOFTPLUS: _softplus,
+    Output.SIGNED_SQUARE: _signed_square,
+}
 _REGRESSIONS = ("regression", "regression_l1", "huber", "fair", "quantile", "mape")
-_FUNCTIONS: dict[str, _Function] = {
-    **dict.fromkeys((*_REGRESSIONS, "lambdarank", "rank_xendcg", "custom"), _identity),
-    **dict.fromkeys(("poisson", "gamma", "tweedie"), _exponential),
-    **dict.fromkeys(("binary", "multiclassova", "cross_entropy"), _sigmoid),
-    "multiclass": _softmax,
-    "cross_entropy_lambda": _softplus,
+_OUTPUTS = {
+    **dict.fromkeys((*_REGRESSIONS, "lambdarank", "rank_xendcg", "custom"), Output.IDENTITY),
+    **dict.fromkeys(("poisson", "gamma", "tweedie"), Output.EXPONENTIAL),
+    **dict.fromkeys(("binary", "multiclassova", "cross_entropy"), Output.SIGMOID),
+    "multiclass": Output.SOFTMAX,
+    "cross_entropy_lambda": Output.SOFTPLUS,
 }
 
 
-def output_transform(objective: str) -> Callable[[np.ndarray], np.ndarray]:
-    """Return the function from raw scores to predictions for a model's objective line, such as "binary sigmoid:1".
-
-    The function returns a new float64 [classes, rows] array. It runs on one thread, without the GIL.
-    """
+def output_of(objective: str) -> tuple[Output, float]:
+    """Return the `Output`, and the slope of a sigmoid, for a model's objective line, such as "binary sigmoid:1"."""
     name, *words = objective.split() or ["custom"]
-    if name not in _FUNCTIONS:
+    if name not in _OUTPUTS:
         raise InputError(f"objective {name[:40]!r} is not one of LightGBM's")
     options = dict(word.partition(":")[::2] for word in words)
     try:
@@ -79,11 +84,18 @@ def output_transform(objective: str) -> Callable[[np.ndarray], np.ndarray]:
         slope = math.nan
     if not 0 < slope < math.inf:
         raise InputError(f"objective {objective[:60]!r} needs a positive sigmoid")
-    function = _signed_square if name in _REGRESSIONS and "sqrt" in options else _FUNCTIONS[name]
-    return functools.partial(_apply, function, slope)
+    return Output.SIGNED_SQUARE if name in _REGRESSIONS and "sqrt" in options else _OUTPUTS[name], slope
 
 
-def _apply(function: _Function, slope: float, raw_scores: np.ndarray) -> np.ndarray:
+def output_transform(objective: str) -> Callable[[np.ndarray], np.ndarray]:
+    """Return the function from raw scores to predictions for a model's objective line.
+
+    The function returns a new float64 [classes, rows] array. It runs on one thread, without the GIL.
+    """
+    return functools.partial(_apply, *output_of(objective))
+
+
+def _apply(output: Output, slope: float, raw_scores: np.ndarray) -> np.ndarray:
     predictions = np.array(raw_scores, np.float64, order="C")
-    function(predictions, slope)
+    _FUNCTIONS[output](predictions, slope)
     return predictions

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.errors import ParameterError
+from oocgbm.metrics.auc import BYTES_PER_WEIGHTED_ROW, GPU_BYTES_PER_ROW
 from oocgbm.modes.feature_slots import FeatureSlots, best_of
 from oocgbm.modes.working_rows import sample_capacity
 from oocgbm.planning.narrowing import plan_narrowing
 from oocgbm.planning.planner import make_plan
-from oocgbm.planning.workload import Workload, scanned_features
+from oocgbm.planning.workload import Table, Workload, scanned_features
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import Resources, format_bytes, host_budget, memory_of_features, thread_count
 from oocgbm.runtime.team import Share
@@ -91,7 +92,7 @@ def histogram_layout(features: FeatureTable, places: Places, directions: np.ndar
 
 def design_run(workload: Workload, budgets: Budgets, sizes: WorkingSizes | None = None) -> Design:
     """Choose a mode and plan its memory. A run that has begun passes `sizes`, to keep its working sets' sizes."""
-    shapes = [table.shape(workload.usable_features, state_bytes(scores=workload.trees)) for table in workload.tables]
+    shapes = [table.shape(workload.usable_features, _scored_state(table, workload.trees)) for table in workload.tables]
     layout = histogram_layout(workload.store.features, shapes[0].places, workload.constraints.directions)
     shapes[1:] = [_cached_if_it_pays(shape, workload, budgets) for shape in shapes[1:]]
     job = _plain_job(workload, shapes, layout)
@@ -158,13 +159,30 @@ def _cached_if_it_pays(shape: TableShape, workload: Workload, budgets: Budgets) 
     return shape if pays else replace(shape, is_cached=False)
 
 
+def _scored_state(table: Table, trees: int) -> dict[str, int]:
+    if not table.is_validated:
+        return state_bytes(scores=trees)
+    is_partial = table.has_rows_besides([table.selections[0].count])
+    return state_bytes(scores=trees, labels=1, weights=int(table.is_weighted), selected=int(is_partial))
+
+
+def _sort_bytes(workload: Workload, shapes: list[TableShape]) -> int:
+    """Return the room in which a GPU could sort all the scores of any validation set or held-out fold at once."""
+    held_out = [(selection.count, workload.is_weighted) for selection in workload.held_out]
+    sets = [(shape.rows, "weights" in shape.state_bytes) for shape in shapes[1:]]
+    sizes = (
+        rows * (BYTES_PER_WEIGHTED_ROW if is_weighted else GPU_BYTES_PER_ROW) for rows, is_weighted in held_out + sets
+    )
+    return max(sizes, default=0) * workload.sorts_scores
+
+
 def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLayout) -> Job:
     tables, models, trees, leaves = workload.tables, workload.models, workload.trees, workload.settings.leaves
-    used_rows = np.diff(shapes[0].block_starts)[tables[0].used_blocks()].sum()
+    counts = [*(model.rows for model in models), *(selection.count for selection in workload.held_out)]
     state = state_bytes(
         nodes=trees,
         gradients=trees,
-        selected=len(models) if min(model.rows for model in models) < used_rows else 0,
+        selected=len(counts) if tables[0].has_rows_besides(counts) else 0,
         scores=trees,
         labels=workload.label_lines,
         weights=workload.label_lines if workload.is_weighted else 0,
@@ -190,6 +208,7 @@ def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLa
         leaves=leaves,
         survey_slots=0,
         scans_rarely=False,
+        sort_bytes=_sort_bytes(workload, shapes),
     )
 
 

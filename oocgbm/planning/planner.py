@@ -54,7 +54,7 @@ _SPARSE_PACKED_BYTES = 32
 
 _READ_AHEAD_BYTES_PER_READER = 64 * MIB
 _MOST_READERS, _MOST_READ_SLOTS = 32, 64
-_METRIC_BYTES = 4096 * MIB
+_METRIC_BYTES, _MOST_SORT_BYTES = 4096 * MIB, 2048 * MIB
 _TRANSFER_BYTES = 64 * MIB
 _LEAST_HOST_BUFFER = MIB // 2
 
@@ -350,8 +350,10 @@ class _Planner:
         remembered = self._remembered_bytes(buffers)
         staging = read_ring.slots * read_ring.slot_bytes + remembered
         host_room = min(self.host_room - staging, most_pinned)
-        rooms, may_page_state = (room - working, host_room), self.on_gpu and buffers.streams
+        sorting = max(min(self.job.sort_bytes, (room - working) // 16, _MOST_SORT_BYTES), 0) * self.on_gpu
+        rooms, may_page_state = (room - working - sorting, host_room), self.on_gpu and buffers.streams
         tables, on_device, on_host = fill_tiers(tables, *rooms, self.on_gpu, self.job.scans_rarely, may_page_state)
+        unused = min(room - working - on_device, _MOST_SORT_BYTES) * self.on_gpu
         beside = staging + on_host if self.on_gpu else working + on_device
         return Plan(
             job=self.job,
@@ -365,8 +367,9 @@ class _Planner:
             remembered_table_bytes=self._remembered_table_bytes(buffers),
             readers=self.readers,
             metric_bytes=self.metric_bytes,
+            sort_bytes=max(unused, 0),
             transfer_bytes=self.transfer_bytes,
-            device_bytes=working + on_device,
+            device_bytes=working + on_device + max(min(self.job.sort_bytes, unused), 0),
             host_bytes=self.budgets.host_bytes - self.host_room + beside,
         )
 

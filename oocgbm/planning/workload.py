@@ -31,9 +31,16 @@ class Table(NamedTuple):
     features: range | None = None
     """The range of features that this worker owns, or None for all."""
     is_cached: bool = True
+    is_validated: bool = False
+    """Whether this is a validation set, whose labels and any weights are kept beside its scores."""
+    is_weighted: bool = False
 
     def used_blocks(self) -> np.ndarray:
         return np.logical_or.reduce([selection.live_blocks(self.store.block_starts) for selection in self.selections])
+
+    def has_rows_besides(self, counts: Sequence[int]) -> bool:
+        """Return whether the used blocks have more rows than one of `counts`, so that rows must be selected."""
+        return bool(min(counts) < np.diff(self.store.block_starts)[self.used_blocks()].sum())
 
     def shape(self, usable: np.ndarray, state_bytes: dict[str, int]) -> TableShape:
         """Return the table's sizes in a run whose trees may split on the `usable` features."""
@@ -120,6 +127,8 @@ class Workload:
     constraints: Constraints
     choice: ModeChoice
     rounds: int
+    sorts_scores: bool = False
+    """Whether a metric, such as AUC, sorts the scores."""
     may_narrow: bool = True
     """Whether trees may scan only the features that `feature_fraction` draws for them."""
 
@@ -136,6 +145,11 @@ class Workload:
     @property
     def store(self) -> Store:
         return self.tables[0].store
+
+    @property
+    def held_out(self) -> Sequence[RowSelection]:
+        """Under `cv`, the rows on which each model is evaluated; see `TrainingData.selections`."""
+        return self.tables[0].selections[len(self.models) :]
 
     @property
     def trees(self) -> int:

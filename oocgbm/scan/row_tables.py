@@ -68,6 +68,13 @@ class ScoredRows:
                     self.device.upload(line[part.start - rows.start : part.stop - rows.start], values)
             self.state[name].save(span)
 
+    def line(self, name: str, span: int, model: int) -> Buffer | None:
+        """Return `model`'s line of the row-state array `name` in one span, or None if the run has no such array."""
+        if name not in self.state:
+            return None
+        line = model % self.lines[name]
+        return self.state[name].load(span, range(line, line + 1))[0]
+
     def on_host(
         self, name: str, lines: range, spans: Sequence[int] | None = None
     ) -> Iterator[tuple[int, range, np.ndarray]]:
@@ -302,13 +309,6 @@ class TrainingRows(ScoredRows):
     def numbers(self, span: int) -> Buffer | int:
         """Return a span's row numbers in the store: an array for a working set of rows, or else the first row's."""
         return self.state["row numbers"].load(span)[0] if "row numbers" in self.state else self.plan.spans[span].start
-
-    def line(self, name: str, span: int, model: int) -> Buffer | None:
-        """Return `model`'s line of the row-state array `name` in one span, or None if the run has no such array."""
-        if name not in self.state:
-            return None
-        line = model % self.lines[name]
-        return self.state[name].load(span, range(line, line + 1))[0]
 
     def _total(self, sums: Buffer) -> np.ndarray:
         return self.share.with_other_rows.add(self.device.get(sums))

@@ -156,6 +156,8 @@ class Job:
     """If below 1, each batch of trees scans only this share of the features: those that `feature_fraction` draws."""
     most_trees: int | None = None
     """The most trees that should share a scan."""
+    sort_bytes: int = 0
+    """The room in which a GPU could sort any validation set's scores at once, or 0 if no metric sorts them."""
 
     @property
     def narrows(self) -> bool:
@@ -284,6 +286,9 @@ class Plan:
     """The room on the GPU for the tables of those loads."""
     readers: int
     metric_bytes: int
+    """The RAM in which metrics are computed."""
+    sort_bytes: int
+    """The most that a GPU may allocate to sort scores. It also sorts in the histograms' buffer."""
     transfer_bytes: int
     """The size of the buffers through which row state passes from the device to RAM or disk, and back."""
     device_bytes: int

@@ -15,7 +15,6 @@ from oocgbm.runtime.devices import choose_device
 from oocgbm.scan import row_tables as rows
 from oocgbm.streaming.pager import Pager
 from oocgbm.streaming.row_state import RowArray
-from oocgbm.trees import export as tree_export
 from oocgbm_kernels.cuda.compiler import load_kernel
 
 _PAIRS_OF_RUNS = 3
@@ -62,7 +61,7 @@ def _round_seconds(data: oocgbm.Dataset, params: dict[str, Any], rounds: int, ke
     def without_sums(file_name: str, name: str, defines: tuple[str, ...] = ()) -> Callable[..., None]:
         return load_kernel(file_name, name, (*defines, "WITHOUT_WORD_SUMS"))
 
-    steps = [(RowArray, "_runs"), (Pager, "_note_copy_from_ram"), (tree_export, "_check_totals")]
+    steps = [(RowArray, "_runs"), (Pager, "_note_copy_from_ram")]
     with contextlib.ExitStack() as switched_off:
 
         def switch(env: Any) -> None:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from metric_samples import PROBLEMS, Rows, evaluate, lightgbm_results, make_problem
-from oocgbm.metrics.row_sums import ScoreBatch
+from oocgbm_kernels.metric_records import ScoreBatch
 
 AUC = {"objective": "binary", "metric": "auc"}
 AREAS = {"objective": "binary", "metric": "auc,average_precision"}

@@ -5,9 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from metric_samples import PROBLEMS, Rows, evaluate, lightgbm_results, make_problem, settings_of
-from oocgbm.metrics.evaluate import evaluate_metrics
-from oocgbm.runtime.team import ALONE
+from metric_samples import PROBLEMS, Rows, evaluate, lightgbm_results, make_problem
 from thread_team import run_as_team
 
 ENTROPIES = {"objective": "cross_entropy", "metric": "cross_entropy,kullback_leibler"}
@@ -64,8 +62,7 @@ def test_tweedie_of_power_one_is_poisson():
 
 
 def test_results_of_queries_take_their_place():
-    settings = settings_of({"metric": "map,l1,ndcg", "eval_at": [1, 3]})
-    results = evaluate_metrics(settings, Rows([3.0], [1.0]), lambda metric: iter([]), 0, 1, ALONE)
+    results = evaluate({"metric": "map,l1,ndcg", "eval_at": [1, 3]}, Rows([3.0], [1.0]), queries=lambda _: iter([]))
     assert [name for name, _, _ in results] == ["map@1", "map@3", "l1", "ndcg@1", "ndcg@3"]
 
 

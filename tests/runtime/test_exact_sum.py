@@ -51,7 +51,7 @@ def test_corner_values(values, expected):
 
 
 def test_reading_merging_and_folding_lose_nothing(monkeypatch):
-    monkeypatch.setattr(exact_sum, "_MOST_PENDING", 1000)
+    monkeypatch.setattr(exact_sum, "_MOST_TERMS_AT_ONCE", 1000)
     values = np.random.default_rng(0).standard_cauchy(30_000)
     total, copy = sum_of(*np.split(values[:10_000], 25)), ExactSum()
     copy.merge(total)

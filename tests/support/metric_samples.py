@@ -4,11 +4,12 @@ import lightgbm
 import numpy as np
 import pytest
 
-from oocgbm.metrics.evaluate import evaluate_metrics
-from oocgbm.metrics.row_sums import ScoreBatch
+from oocgbm.metrics.evaluate import ScoreSource, evaluate_metrics
+from oocgbm.metrics.row_sums import Workplace
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.params import Params
 from oocgbm.runtime.team import ALONE
+from oocgbm_kernels.metric_records import ScoreBatch
 
 OF_TWO_CLASSES = "auc,average_precision,binary_logloss,binary_error"
 OF_ANY_LABELS = f"l2,rmse,l1,r2,huber,fair,quantile,mape,poisson,tweedie,{OF_TWO_CLASSES}"
@@ -66,8 +67,9 @@ def settings_of(params):
     return MetricSettings.from_params(Params.parse(params))
 
 
-def evaluate(params, rows, memory=1 << 28, threads=1, team=ALONE):
-    return evaluate_metrics(settings_of(params), rows, None, memory, threads, team)
+def evaluate(params, rows, memory=1 << 28, threads=1, team=ALONE, queries=None):
+    source = ScoreSource(rows, rows, queries, {})
+    return evaluate_metrics(settings_of(params), source, Workplace.on_cpu(memory, threads, team))
 
 
 def make_problem(name, rows, weighted):

@@ -2,13 +2,15 @@
 
 import contextlib
 import ctypes
+import math
 from contextlib import AbstractContextManager
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.cpu.kernels import CpuKernels
-from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker
+from oocgbm_kernels.cpu.metric_kernels import CpuMetricKernels
+from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker, MetricKernels
 from oocgbm_kernels.records import Page
 
 _CACHE_LINE_BYTES = 64
@@ -26,6 +28,7 @@ class CpuDevice:
     def __init__(self, threads: int = 1) -> None:
         self.name = f"CPU, {threads} thread{'s' if threads > 1 else ''}"
         self.kernels: Kernels = CpuKernels(threads)
+        self.metric_kernels: MetricKernels = CpuMetricKernels(threads)
 
     def activate(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -40,7 +43,7 @@ class CpuDevice:
         pass
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        size = math.prod(shape if isinstance(shape, tuple) else (shape,)) * np.dtype(dtype).itemsize
         padded = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
         start = -padded.ctypes.data % _CACHE_LINE_BYTES
         return padded[start : start + size].view(dtype).reshape(shape)

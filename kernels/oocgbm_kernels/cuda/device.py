@@ -19,8 +19,9 @@ import psutil
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.cuda.kernels import CudaKernels, histogram_shared_bytes
+from oocgbm_kernels.cuda.metric_kernels import CudaMetricKernels
 from oocgbm_kernels.cuda.pinning import Pins
-from oocgbm_kernels.protocol import CopyQueue, DeviceError, DeviceMemoryError, Kernels, Marker
+from oocgbm_kernels.protocol import CopyQueue, DeviceError, DeviceMemoryError, Kernels, Marker, MetricKernels
 from oocgbm_kernels.records import LANES, Buffer, Page
 
 SHARED_MEMORY_VARIABLE = "OOCGBM_SHARED_MEMORY_KB"
@@ -163,6 +164,7 @@ class CudaDevice:
             shared_bytes = min(shared_bytes, int(limit) * 1024)
         self.histogram_columns = LANES if shared_bytes >= histogram_shared_bytes(LANES) else LANES // 2
         self.kernels: Kernels = CudaKernels(self, properties["multiProcessorCount"], self.histogram_columns)
+        self.metric_kernels: MetricKernels = CudaMetricKernels(self, properties["multiProcessorCount"])
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:

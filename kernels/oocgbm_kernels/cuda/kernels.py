@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm_kernels.cuda.compiler import load_kernel
+from oocgbm_kernels.cuda.launcher import THREADS, WARP, Launcher, ceil_divide
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.protocol import Device
 from oocgbm_kernels.records import (
@@ -37,16 +38,11 @@ from oocgbm_kernels.rules import rule_records
 
 i32, i64 = np.int32, np.int64
 
-_NULL = i64(0)
-
-_WARP, _THREADS = 32, 256
-_BLOCKS_PER_MULTIPROCESSOR = 16
-
 # These mirror constants in the kernels.
 _PACKED_ROWS_PER_THREAD = 16
 _HISTOGRAM_THREADS = 512
 _SEARCH_THREADS = 128
-_LISTED_ROWS_PER_BLOCK = 8 * _THREADS
+_LISTED_ROWS_PER_BLOCK = 8 * THREADS
 
 # There should be so many histogram blocks that the last ones to finish leave little of the card idle. But each needs
 # enough rows to pay for its flush, and few enough that its 32-bit sums rarely wrap.
@@ -59,16 +55,12 @@ _KEY_BUCKETS, _MOST_KEY_TABLE_COPIES = 1 << 14, 32
 
 _LEAF_TOTAL_BYTES = 20
 _PLAIN_SHARED_BYTES = 48 * 1024
-_BLOCK_SUM_BYTES = 8 * _WARP
+_BLOCK_SUM_BYTES = 8 * WARP
 
 
 def histogram_shared_bytes(columns: int) -> int:
     """Returns the shared memory that the histogram kernel needs to sum `columns` bytes of a group at a time."""
     return 256 * 2 * columns * 4
-
-
-def _ceil_divide(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def _columns(inputs: RowInputs) -> tuple[Buffer, ...]:
@@ -80,37 +72,21 @@ def _numbering(row_numbers: Buffer | int) -> tuple[np.int64, Buffer | None]:
     return (i64(row_numbers), None) if isinstance(row_numbers, int) else (i64(0), row_numbers)
 
 
-class CudaKernels:
+class CudaKernels(Launcher):
     """The `Kernels` of an NVIDIA GPU. Each method queues its launches on the current stream."""
 
     row_list_bytes = 12
 
     def __init__(self, device: Device, multiprocessors: int, histogram_columns: int) -> None:
-        self._device = device
-        self._multiprocessors = multiprocessors
+        super().__init__(device, multiprocessors, {"histogram.cu": (f"COLUMNS={histogram_columns}",)})
         self._columns = histogram_columns
-        self._defines = (f"COLUMNS={histogram_columns}",)
-        self._kernel = functools.cache(load_kernel)
 
     @functools.cached_property
     def _histogram_kernel(self) -> Any:
-        kernel = load_kernel("histogram.cu", "build_histograms", self._defines)
+        kernel = load_kernel("histogram.cu", "build_histograms", self._defines["histogram.cu"])
         if histogram_shared_bytes(self._columns) > _PLAIN_SHARED_BYTES:
             kernel.max_dynamic_shared_size_bytes = histogram_shared_bytes(self._columns)
         return kernel
-
-    def _grid(self, items: int, lines: int = 1, per_block: int = _THREADS) -> tuple[int, int]:
-        """Returns a launch grid (thread blocks, `lines`): one block for `per_block` items, until the card is full."""
-        filling = _ceil_divide(_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, lines)
-        return max(1, min(_ceil_divide(items, per_block), filling)), lines
-
-    def _launch(
-        self, file_name: str, name: str, grid: tuple[int, ...], *items: Any, threads: int = _THREADS, shared: int = 0
-    ) -> None:
-        """Queues kernel `name` with the arguments `items` (None as null, int as int32) and `shared` memory bytes."""
-        arguments = [_NULL if item is None else i32(item) if type(item) is int else item for item in items]
-        kernel = self._kernel(file_name, name, self._defines if file_name == "histogram.cu" else ())
-        kernel(grid, (threads,), tuple(arguments), shared_mem=shared)
 
     def compute_gradients(
         self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer
@@ -126,7 +102,7 @@ class CudaKernels:
     ) -> None:
         settings = (rules.gains, rules.discounts, i32(rules.top), np.float64(rules.sigmoid), i32(rules.is_normalised))
         arguments = (*settings, *_columns(inputs), selected, starts, gradients)
-        self._launch("ranking.cu", "rank_gradients", (len(starts) - 1,), *arguments, threads=_WARP)
+        self._launch("ranking.cu", "rank_gradients", (len(starts) - 1,), *arguments, threads=WARP)
 
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
         trees, rows, _ = gradients.shape
@@ -165,7 +141,7 @@ class CudaKernels:
     ) -> None:
         trees, rows = nodes.shape
         drawing = (*_numbering(draw.row_numbers), draw.selected, *map(np.uint64, draw.bag))
-        grid = self._grid(rows, trees, 4 * _THREADS)
+        grid = self._grid(rows, trees, 4 * THREADS)
         self._launch("partition.cu", "start_trees", grid, nodes, rows, *drawing, gradients, scales, totals, node_sums)
 
     def route_rows(self, page: Page, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
@@ -191,8 +167,8 @@ class CudaKernels:
         lookup = (rows, node_buckets, node_buckets.shape[1], count, lists.cursors)
         lists.cursors.data.memset_async(0, 4 * count)
         launch("count_buckets", self._grid(rows, trees, _LISTED_ROWS_PER_BLOCK), nodes, *lookup, shared=4 * count)
-        launch("place_buckets", (1,), lists.cursors, count, lists.bucket_starts, bucket_rows, threads=_WARP)
-        grid = (_ceil_divide(rows, _LISTED_ROWS_PER_BLOCK), trees)
+        launch("place_buckets", (1,), lists.cursors, count, lists.bucket_starts, bucket_rows, threads=WARP)
+        grid = (ceil_divide(rows, _LISTED_ROWS_PER_BLOCK), trees)
         launch("scatter_rows", grid, nodes, gradients, *lookup, lists.rows, lists.gradients, shared=4 * count)
 
     def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
@@ -203,9 +179,9 @@ class CudaKernels:
         self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
     ) -> None:
         parts = len(page.groups) * (LANES // self._columns)
-        filling = _ceil_divide(_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, parts)
-        shares = min(filling, _ceil_divide(page.rows, _LEAST_ROWS_PER_BLOCK))
-        shares = max(shares, _ceil_divide(page.rows, _MOST_ROWS_PER_BLOCK))
+        filling = ceil_divide(_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, parts)
+        shares = min(filling, ceil_divide(page.rows, _LEAST_ROWS_PER_BLOCK))
+        shares = max(shares, ceil_divide(page.rows, _MOST_ROWS_PER_BLOCK))
         self._histogram_kernel(
             (parts, shares),
             (_HISTOGRAM_THREADS,),
@@ -258,7 +234,7 @@ class CudaKernels:
         node_leaves, scales, totals = by_leaf
         (trees, rows), leaves = nodes.shape, totals.shape[1]
         in_shared = leaves * _LEAF_TOTAL_BYTES + _BLOCK_SUM_BYTES <= _PLAIN_SHARED_BYTES
-        grid, shared = self._grid(rows, trees, 8 * _THREADS), leaves * _LEAF_TOTAL_BYTES if in_shared else 0
+        grid, shared = self._grid(rows, trees, 8 * THREADS), leaves * _LEAF_TOTAL_BYTES if in_shared else 0
         inputs = (nodes, gradients, rows, node_leaves, node_leaves.shape[1], scales, leaves, i32(in_shared))
         self._launch("leaves.cu", "sum_leaves", grid, *inputs, totals, gradient_sums, shared=shared)
 
@@ -271,7 +247,7 @@ class CudaKernels:
 
     def pack_columns(self, packing: Packing, target: Page) -> None:
         (ranges, features), strips = packing.columns.shape[:2], len(packing.widths)
-        per_block = _THREADS // GROUP_WORDS * _PACKED_ROWS_PER_THREAD
+        per_block = THREADS // GROUP_WORDS * _PACKED_ROWS_PER_THREAD
         grid = (strips, self._grid(packing.most_rows, strips * ranges, per_block)[0], ranges)
         tables = (packing.columns, features, packing.word_starts, packing.widths, packing.row_ranges)
         self._launch("packing.cu", "pack_columns", grid, *tables, i32(packing.adds), target.strips)
@@ -279,7 +255,7 @@ class CudaKernels:
     def select_entries(self, chunks: Buffer, kept: EntryFilter, targets: Buffer | None) -> Buffer:
         counts, rule = self._device.empty(len(chunks), i32), (kept.is_kept, len(kept.is_kept))
         arguments = (chunks, *rule, kept.new_rows, len(kept.new_rows), targets, counts)
-        self._launch("entries.cu", "select_entries", (len(chunks),), *arguments, threads=_WARP)
+        self._launch("entries.cu", "select_entries", (len(chunks),), *arguments, threads=WARP)
         return counts
 
     def copy_bits(
@@ -292,7 +268,7 @@ class CudaKernels:
 
     def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
         lines, items = words.shape
-        grid = self._grid(items, min(lines, 4096), 8 * _THREADS)
+        grid = self._grid(items, min(lines, 4096), 8 * THREADS)
         self._launch("word_sums.cu", "add_word_sums", grid, words, lines, items, words.itemsize, sign, expected, totals)
 
     def checksum_ranges(self, extents: Buffer, total: Buffer | None = None) -> Buffer:

@@ -29,3 +29,20 @@ __device__ double portable_log2(double x) {
   for (int odd = 23; odd > 0; odd -= 2) series = series * (ratio * ratio) + 1.0 / odd;
   return exponent + 2.8853900817779268 * ratio * series;
 }
+
+// Returns exp(x) for any x. It is infinite above 700, and 0 below -700.
+__device__ double whole_exp(double x) {
+  return x > 700.0 ? __longlong_as_double(0x7ffll << 52) : x < -700.0 ? 0.0 : x == x ? portable_exp(x) : x;
+}
+
+// Returns the natural logarithm of any x that is not negative.
+__device__ double whole_log(double x) {
+  const double infinite = __longlong_as_double(0x7ffll << 52);
+  return x == 0.0 ? -infinite : x < infinite ? 0.6931471805599453 * portable_log2(x) : x;
+}
+
+// The factor makes up for the rounding of 1 + x.
+__device__ double log_of_one_plus(double x) {
+  double sum = 1.0 + x;
+  return sum == 1.0 ? x : x > 1e16 ? whole_log(x) : whole_log(sum) * (x / (sum - 1.0));
+}

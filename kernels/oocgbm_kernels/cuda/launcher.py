@@ -1,0 +1,39 @@
+"""Sizes the grids of CUDA kernels, and queues their launches."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from oocgbm_kernels.cuda.compiler import load_kernel
+from oocgbm_kernels.protocol import Device
+
+WARP, THREADS = 32, 256
+
+_BLOCKS_PER_MULTIPROCESSOR = 16
+_NULL = np.int64(0)
+
+
+def ceil_divide(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+class Launcher:
+    """Queues kernels on the current stream of `device`. `defines` has the macros of the files that need some."""
+
+    def __init__(self, device: Device, multiprocessors: int, defines: dict[str, tuple[str, ...]] | None = None) -> None:
+        self._device, self._multiprocessors, self._defines = device, multiprocessors, defines or {}
+        self._kernel = functools.cache(load_kernel)
+
+    def _grid(self, items: int, lines: int = 1, per_block: int = THREADS) -> tuple[int, int]:
+        """Returns a launch grid (thread blocks, `lines`): one block for `per_block` items, until the card is full."""
+        filling = ceil_divide(_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, lines)
+        return max(1, min(ceil_divide(items, per_block), filling)), lines
+
+    def _launch(
+        self, file_name: str, name: str, grid: tuple[int, ...], *items: Any, threads: int = THREADS, shared: int = 0
+    ) -> None:
+        """Queues kernel `name` with the arguments `items` (None as null, int as int32) and `shared` memory bytes."""
+        arguments = [_NULL if item is None else np.int32(item) if type(item) is int else item for item in items]
+        kernel = self._kernel(file_name, name, self._defines.get(file_name, ()))
+        kernel(grid, (threads,), tuple(arguments), shared_mem=shared)
