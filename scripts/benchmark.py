@@ -21,6 +21,7 @@ from benchmarks import (
     columns,
     cpu,
     ingest,
+    jobs,
     limits,
     long_runs,
     options,
@@ -34,6 +35,7 @@ from benchmarks.harness import Bench
 
 SUITES = {
     "gpu": peers.against_xgboost,
+    "jobs": jobs.against_xgboost,
     "options": options.round_costs,
     "budget": limits.budget_and_kernel,
     "links": limits.links,
@@ -70,7 +72,7 @@ def main() -> int:
         "--device",
         choices=["cpu", "cuda"],
         default="cuda" if importlib.util.find_spec("cupy") else "cpu",
-        help="columns, sparse, biology, baseline: where to train; by default the GPU, if CuPy is installed",
+        help="jobs, columns, sparse, biology, baseline: where to train; by default the GPU, if CuPy is installed",
     )
     parser.add_argument(
         "--corpus", type=Path, help="sparse: a folder that has a folder of texts for each of two classes"

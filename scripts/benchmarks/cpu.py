@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,37 @@ from benchmarks.workloads import BASE_PARAMS, TREE_SHAPES, Workload
 
 _SHAPES = {"cpu-tall": "63 leaves", "cpu-wide": "31 leaves"}
 _CPU = {"device_type": "cpu", "num_threads": 2}
-_ROUNDS, _LONG_ROUNDS = 30, 60
+_ROUNDS, _LONG_ROUNDS, _TINY_ROUNDS = 30, 60, 100
 
 
 def against_lightgbm(bench: Bench, names: list[str]) -> None:
-    for name in names or _SHAPES:
-        figures = isolated(_both, bench.workload(name), _CPU | TREE_SHAPES[_SHAPES[name]])
-        bench.show(f"{name}, {_SHAPES[name]}", **figures)
-        bench.check(abs(figures["auc"] - figures["lightgbm_auc"]) <= AUC_TOLERANCE, f"{name}: the AUCs agree")
+    jobs = {name: partial(_rounds, name) for name in _SHAPES} | {"cpu-tiny": _tiny}
+    bench.run_jobs(jobs, names or jobs)
+
+
+def _rounds(name: str, bench: Bench) -> None:
+    figures = isolated(_both, bench.workload(name), _CPU | TREE_SHAPES[_SHAPES[name]])
+    bench.show(f"{name}, {_SHAPES[name]}", **figures)
+    bench.target(f"{name}, times faster than LightGBM", figures["times_faster"], least=1)
+    bench.check(abs(figures["auc"] - figures["lightgbm_auc"]) <= AUC_TOLERANCE, f"{name}: the AUCs agree")
+
+
+def _tiny(bench: Bench) -> None:
+    figures = isolated(_whole_calls)
+    bench.show(f"cpu-tiny, binning and {_TINY_ROUNDS} trees", **figures)
+    bench.target("cpu-tiny, times faster than LightGBM", figures["lightgbm_seconds"] / figures["seconds"], least=0.5)
+
+
+def _whole_calls() -> dict[str, float]:
+    """Each time is the best of several turns, so it is that of a process that has compiled all that it needs."""
+    import lightgbm
+
+    (rows,), params = Workload("cpu-tiny", 1000, 20, 255).batches(np), BASE_PARAMS | _CPU | {"verbosity": -1}
+    turns = [
+        [seconds_of(library.train, params, library.Dataset(*rows), _TINY_ROUNDS) for library in (oocgbm, lightgbm)]
+        for _ in range(6)
+    ]
+    return dict(zip(("seconds", "lightgbm_seconds"), np.min(turns, axis=0).tolist(), strict=True))
 
 
 def _both(workload: Workload, params: dict[str, Any]) -> dict[str, float]:

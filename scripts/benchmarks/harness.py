@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -192,7 +192,9 @@ class Run:
         return text[text.index("Tree=0") : text.index("end of trees")]
 
 
-def measured_run(data: oocgbm.Dataset, params: dict[str, Any], rounds: int) -> Run:
+def measured_run(
+    data: oocgbm.Dataset, params: dict[str, Any], rounds: int, valid_sets: Sequence[oocgbm.Dataset] = ()
+) -> Run:
     """Loading the cache counts as set-up, not as part of the first round."""
     marks = []
 
@@ -202,7 +204,7 @@ def measured_run(data: oocgbm.Dataset, params: dict[str, Any], rounds: int) -> R
     note.before_iteration = True  # type: ignore[attr-defined]
     with peak_memory(params["device_type"] == "cuda") as peaks:
         started = time.perf_counter()
-        booster = oocgbm.train(BASE_PARAMS | params, data, rounds, callbacks=[note])
+        booster = oocgbm.train(BASE_PARAMS | params, data, rounds, list(valid_sets), callbacks=[note])
         setup_seconds = time.perf_counter() - started - sum(booster.report["round_seconds"])
         marks.append((booster.report["bytes_scanned"], booster.report["passes"], bytes_read()))
     return Run(booster, setup_seconds, peaks, *np.diff(marks, axis=0).T.tolist())

@@ -14,6 +14,7 @@ _TEST_CELLS, _MOST_TEST_ROWS = 10**10, 1_000_000
 
 TREE_SHAPES: dict[str, dict[str, int]] = {
     "depth 6": {"max_depth": 6, "num_leaves": 64},
+    "depth 12": {"max_depth": 12, "num_leaves": 4096},
     "63 leaves": {"num_leaves": 63},
     "31 leaves": {"num_leaves": 31},
 }

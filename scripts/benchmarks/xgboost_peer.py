@@ -6,31 +6,37 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import peak_memory
+from benchmarks.harness import array_library, peak_memory
 from benchmarks.workloads import Workload
 
 _SHAPES = {
     "depth 6": {"max_depth": 6},
     "63 leaves": {"max_depth": 0, "max_leaves": 63, "grow_policy": "lossguide"},
+    "depth 12": {"max_depth": 12},
 }
 # LightGBM's defaults: no L2 term, and 20 rows a leaf, whose hessians are about 0.25 each.
-_PARAMS = {"objective": "binary:logistic", "device": "cuda", "eta": 0.1, "lambda": 0, "min_child_weight": 5}
+_PARAMS = {"objective": "binary:logistic", "eta": 0.1, "lambda": 0, "min_child_weight": 5}
 
 
-def timed_xgboost(matrix: Any, shape: str, max_bin: int, rounds: int) -> tuple[Any, float]:
-    """Returns the model, and the median seconds of the rounds after the first."""
-    import cupy
+def timed_xgboost(
+    matrix: Any, shape: str, max_bin: int, rounds: int, device: str = "cuda", validation: tuple[Any, str] | None = None
+) -> tuple[Any, float]:
+    """Returns the model, and the median seconds of the rounds after the first. `validation` is (matrix, metric)."""
     import xgboost
 
     times: list[float] = []
 
     class Clock(xgboost.callback.TrainingCallback):
         def after_iteration(self, *_: Any) -> bool:
-            cupy.cuda.Device().synchronize()
+            if device == "cuda":
+                array_library(device).cuda.Device().synchronize()
             times.append(time.perf_counter())
             return False
 
-    model = xgboost.train(_PARAMS | _SHAPES[shape] | {"max_bin": max_bin}, matrix, rounds, callbacks=[Clock()])
+    params, evals = _PARAMS | _SHAPES[shape] | {"max_bin": max_bin, "device": device}, []
+    if validation:
+        params, evals = params | {"eval_metric": validation[1]}, [(validation[0], "validation")]
+    model = xgboost.train(params, matrix, rounds, evals=evals, verbose_eval=False, callbacks=[Clock()])
     return model, statistics.median(np.diff(times).tolist())
 
 
@@ -62,7 +68,7 @@ def run_xgboost(workload: Workload, rounds: int) -> dict[str, Any]:
     else:
         matrix = xgboost.QuantileDMatrix(Batches(), max_bin=workload.max_bin)
     results: dict[str, Any] = {"build_seconds": time.perf_counter() - started}
-    for shape in _SHAPES:
+    for shape in ("depth 6", "63 leaves"):
         cupy.get_default_memory_pool().free_all_blocks()
         with peak_memory(on_gpu=True) as peaks:
             model, seconds = timed_xgboost(matrix, shape, workload.max_bin, rounds)
