@@ -18,6 +18,9 @@ NANS, INFINITIES, NEGATIVE_INFINITIES, LIMBS = range(67, 71)
 ROWS, WEIGHT, LOWEST, HIGHEST = range(4)
 LARGEST_KEY = 2**63 - 1
 
+SORTED_BYTES = 16
+"""The bytes in which a GPU sorts one row's key, which is twice its size. A weight takes as many again."""
+
 STRIPE_ROWS = 1 << 14
 """The CPU deals rows to its threads in stripes of this many, and each thread has a table of scores of its own."""
 
@@ -133,3 +136,13 @@ class Marking(NamedTuple):
 
     def part(self, first: int, stop: int) -> "Marking":
         return self._replace(bounds=self.bounds[:, first : stop + 1], upwards=self.upwards[:, first:stop])
+
+
+class QueryRules(NamedTuple):
+    """The settings of `sum_query_scores`. Its arrays are on the host."""
+
+    tops: np.ndarray
+    """The ascending int64 numbers of top rows for which to score each query. None is above the longest query's rows."""
+    gains: np.ndarray
+    """The gain of each relevance label, for ndcg. It is empty for map."""
+    discounts: np.ndarray

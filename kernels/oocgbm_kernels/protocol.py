@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.histogram_layout import LayoutTables
-from oocgbm_kernels.metric_records import GatheredScores, Marking, RowLossRules, ScoreBatch, ScoreBuckets
+from oocgbm_kernels.metric_records import GatheredScores, Marking, QueryRules, RowLossRules, ScoreBatch, ScoreBuckets
 from oocgbm_kernels.records import (
     EXTENT,
     BestSplits,
@@ -199,6 +199,13 @@ class MetricKernels(Protocol):
         """Returns on the host the exact sum of each loss times the rows' weights, as int64 [losses, LIMBS].
 
         The CPU works in about `memory` bytes.
+        """
+
+    def sum_query_scores(self, rules: QueryRules, batch: ScoreBatch, starts: np.ndarray) -> np.ndarray:
+        """Returns on the host the exact sums of the queries' weights, and of their scores times those for each top.
+
+        Query q is the rows from `starts[q]` to `starts[q + 1]`, and counts if its first is selected. On a GPU it has at
+        most `MOST_RANKED_ROWS` rows.
         """
 
     def count_scores(self, batch: ScoreBatch, first_row: int, buckets: ScoreBuckets, tables: Buffer) -> None:

@@ -1,18 +1,21 @@
 """Reads one model's scores for the rows of a `Probe`, and computes its metrics on them."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from oocgbm.boosting.query_runs import runs_for_device, scores_on_host
 from oocgbm.boosting.training_protocol import Scores
 from oocgbm.metrics.evaluate import ScoreSource, evaluate_metrics
+from oocgbm.metrics.ranking import QueryRun, runs_on_host
 from oocgbm.metrics.row_sums import Workplace
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.scan.row_tables import ScoredRows
 from oocgbm.training_data.sets import LabelledRows, missing_queries
 from oocgbm.training_data.targets import RangeValues
-from oocgbm.training_data.whole_queries import QueryBatch, whole_queries
+from oocgbm.training_data.whole_queries import whole_queries
 from oocgbm_kernels import Device
 from oocgbm_kernels.metric_records import ScoreBatch
 from oocgbm_kernels.records import Buffer
@@ -49,14 +52,8 @@ class ProbedRows(NamedTuple):
 
     def evaluate(self, settings: MetricSettings, place: Workplace, constants: dict[str, float]) -> Scores:
         """Return the metrics. Pass the same `constants` for the same rows in each round; see `ScoreSource`."""
-        targets, queries = self.source.targets, self.source.queries
-
-        def read_queries(name: str) -> Iterator[QueryBatch]:
-            if queries is None:
-                raise missing_queries(targets.name, f"metric={name}")
-            return whole_queries(targets, queries, self.source.rows, self._scores(), place.team)
-
-        return evaluate_metrics(settings, ScoreSource(self._on_device, self._on_host, read_queries, constants), place)
+        source = ScoreSource(self._on_device, self._on_host, partial(self._queries, place), constants)
+        return evaluate_metrics(settings, source, place)
 
     def whole_scores(self) -> np.ndarray:
         selection = self.source.rows
@@ -79,14 +76,32 @@ class ProbedRows(NamedTuple):
             if selected.any():
                 yield rows, selected, scores if selected.all() else np.compress(selected, scores, axis=1)
 
-    def _on_device(self) -> Iterator[ScoreBatch]:
+    def _own_spans(self) -> Iterator[tuple[int, range, ScoreBatch]]:
+        """Yield each span that has some of this worker's rows, with those rows and their batch on the device."""
         for span, rows in enumerate(self.rows.plan.spans):
-            start, stop = max(self.own.start, rows.start) - rows.start, min(self.own.stop, rows.stop) - rows.start
-            if start < stop:
-                targets = (self.rows.line(name, span, self.target_line) for name in ("labels", "weights"))
+            if own := range(max(self.own.start, rows.start), min(self.own.stop, rows.stop)):
+                labels, weights = (self.rows.line(name, span, self.target_line) for name in ("labels", "weights"))
                 scores = self.rows.state["scores"].load(span, self.lines)
                 selected = self.rows.line("selected", span, self.selected_line)
-                yield ScoreBatch(scores, *targets, selected, float(self.divisor)).part(start, stop)
+                batch = ScoreBatch(scores, labels, weights, selected, self.divisor)
+                yield span, own, batch.part(own.start - rows.start, own.stop - rows.start)
+
+    def _on_device(self) -> Iterator[ScoreBatch]:
+        return (batch for _, _, batch in self._own_spans())
+
+    def _queries(self, place: Workplace, metric: str) -> Iterator[QueryRun]:
+        _, targets, selection, queries, _ = self.source
+        if queries is None:
+            raise missing_queries(targets.name, f"metric={metric}")
+        left: dict[int, list[range]] = {}
+        for span, own, batch in self._own_spans():
+            for bounds, is_plain in runs_for_device(queries, own, selection):
+                if is_plain:
+                    yield QueryRun(place.device.metric_kernels, batch, bounds - own.start)
+                else:
+                    left.setdefault(span, []).append(range(bounds[0], bounds[-1]))
+        scores = ((rows, values / self.divisor) for rows, values in scores_on_host(self.rows, self.lines, left))
+        yield from runs_on_host(whole_queries(targets, queries, selection, scores, place.team), place.threads)
 
     def _on_host(self) -> Iterator[ScoreBatch]:
         for rows, selected, scores in self._selected():

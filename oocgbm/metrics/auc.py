@@ -24,6 +24,7 @@ from oocgbm_kernels.metric_records import (
     LOWEST,
     PRECISION,
     ROWS,
+    SORTED_BYTES,
     STRIPE_ROWS,
     TWICE_LOST,
     WEIGHT,
@@ -40,8 +41,8 @@ _MOST_BUCKETS, _LEAST_BUCKETS = 4096, 16
 _MOST_GPU_BUCKETS = 2048
 # For each bucket, a thread holds counts, cursors and cursor limits, and its part of the merged counts.
 _BYTES_PER_BUCKET = 256
-# A gathered row is a key, and a GPU sorts it through a copy. With weights it is also a weight, and a copy or a place.
-_BYTES_PER_ROW, GPU_BYTES_PER_ROW, BYTES_PER_WEIGHTED_ROW = 8, 16, 32
+# A gathered row is a key. With weights it is also a weight, a place in the order, and a copy while it moves.
+_BYTES_PER_ROW, _BYTES_PER_WEIGHTED_ROW = 8, 32
 _LEAST_GATHERED_ROWS = 64
 # Each class's weights are scaled to a total just under 2**61, which leaves room to round them and to double it.
 _WEIGHT_BITS = 61
@@ -123,10 +124,10 @@ def _capacities(place: Workplace) -> tuple[int, int]:
     """Return how many rows one pass may gather, without weights and with them."""
     # In a team the gathered rows are also sent and received.
     spare = (place.memory - place.memory // 4) // (1 if place.team.size == 1 else 4)
-    on_host = (spare // _BYTES_PER_ROW, spare // BYTES_PER_WEIGHTED_ROW)
+    on_host = (spare // _BYTES_PER_ROW, spare // _BYTES_PER_WEIGHTED_ROW)
     if not place.sort_room:
         return on_host
-    plain, weighted = place.sort_room.size // GPU_BYTES_PER_ROW, place.sort_room.size // BYTES_PER_WEIGHTED_ROW
+    plain, weighted = place.sort_room.size // SORTED_BYTES, place.sort_room.size // (2 * SORTED_BYTES)
     return (plain, weighted) if place.team.size == 1 else (min(plain, on_host[0]), min(weighted, on_host[1]))
 
 

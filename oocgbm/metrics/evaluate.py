@@ -8,12 +8,11 @@ import numpy as np
 
 from oocgbm.metrics.auc import area_under_curve, average_precision
 from oocgbm.metrics.auc_mu import auc_mu
-from oocgbm.metrics.ranking import ranking_metric
+from oocgbm.metrics.ranking import QueryRun, ranking_metric
 from oocgbm.metrics.row_sums import ReadBatches, Workplace, sum_losses
 from oocgbm.metrics.settings import MetricResult, MetricSettings
 from oocgbm.metrics.single_precision import gamma_log_error, rounded_weight
 from oocgbm.model.outputs import output_of
-from oocgbm.training_data.whole_queries import QueryBatch
 from oocgbm_kernels.metric_records import RowLoss, RowLossRules
 
 AREAS = {"auc": area_under_curve, "average_precision": average_precision}
@@ -51,7 +50,7 @@ class ScoreSource(NamedTuple):
     on_device: ReadBatches
     on_host: ReadBatches
     """These batches have only the selected rows, and their scores are divided already."""
-    queries: Callable[[str], Iterator[QueryBatch]]
+    queries: Callable[[str], Iterator[QueryRun]]
     """Gives the rows grouped by query. It takes the name of the metric that needs them, for its error."""
     constants: dict[str, float]
     """What has been found out about the labels and weights, to be kept from one round to the next."""
@@ -73,7 +72,7 @@ def evaluate_metrics(settings: MetricSettings, source: ScoreSource, place: Workp
         elif metric == "auc_mu":
             results.append((metric, auc_mu(settings, source.on_host, place), True))
         else:
-            results += ranking_metric(settings, metric, source.queries(metric), place.threads, place.team)
+            results += ranking_metric(settings, metric, source.queries(metric), place.team)
     return results
 
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.metrics.auc import BYTES_PER_WEIGHTED_ROW, GPU_BYTES_PER_ROW
 from oocgbm.modes.feature_slots import FeatureSlots, best_of
 from oocgbm.modes.working_rows import sample_capacity
 from oocgbm.planning.narrowing import plan_narrowing
@@ -25,6 +24,7 @@ from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels import Device
 from oocgbm_kernels.histogram_layout import SPARSE_GROUP_CELLS, HistogramLayout, describe_features
+from oocgbm_kernels.metric_records import SORTED_BYTES
 from oocgbm_kernels.records import LANES, MAX_BUCKETS
 from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable, Store
 
@@ -170,10 +170,8 @@ def _sort_bytes(workload: Workload, shapes: list[TableShape]) -> int:
     """Return the room in which a GPU could sort all the scores of any validation set or held-out fold at once."""
     held_out = [(selection.count, workload.is_weighted) for selection in workload.held_out]
     sets = [(shape.rows, "weights" in shape.state_bytes) for shape in shapes[1:]]
-    sizes = (
-        rows * (BYTES_PER_WEIGHTED_ROW if is_weighted else GPU_BYTES_PER_ROW) for rows, is_weighted in held_out + sets
-    )
-    return max(sizes, default=0) * workload.sorts_scores
+    values = max((rows * (1 + is_weighted) for rows, is_weighted in held_out + sets), default=0)
+    return SORTED_BYTES * values if workload.sorts_scores else 0
 
 
 def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLayout) -> Job:

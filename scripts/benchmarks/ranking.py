@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from benchmarks.harness import Bench, isolated
-from oocgbm.metrics.ranking import ranking_metric
+from oocgbm.metrics.ranking import ranking_metric, runs_on_host
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.objectives.lambdarank import lambdarank_gradients
 from oocgbm.params import Params
@@ -57,6 +57,8 @@ def _both(size: int, shares: tuple[float, ...]) -> dict[str, tuple[float, float]
     # LightGBM's gradients cannot be asked for alone, so a round with the cheapest ones is taken off.
     costs = {"lambdarank": (ours, cost(peer("lambdarank", "none").update) - cost(peer("l2", "none").update))}
     for metric in ("ndcg", "map"):
-        ours = cost(lambda metric=metric: ranking_metric(settings, metric, whole_queries(*given), 1, ALONE))
+        ours = cost(
+            lambda metric=metric: ranking_metric(settings, metric, runs_on_host(whole_queries(*given), 1), ALONE)
+        )
         costs[metric] = (ours, cost(peer("lambdarank", metric).eval_train))
     return costs

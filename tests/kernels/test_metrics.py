@@ -2,15 +2,20 @@
 
 import math
 
+import lightgbm
 import numpy as np
 import pytest
 
 from metric_samples import PROBLEMS, Rows, evaluate, lightgbm_results, make_problem, settings_of
 from oocgbm.boosting.evaluation import SortBuffer
 from oocgbm.metrics.evaluate import ScoreSource, evaluate_metrics
+from oocgbm.metrics.ranking import QueryRun, ranking_metric
 from oocgbm.metrics.row_sums import Workplace, sum_losses
+from oocgbm.runtime.team import ALONE
+from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.cpu.portable_math import log_of_one_plus, whole_exp, whole_log
 from oocgbm_kernels.metric_records import Output, RowLoss, RowLossRules, ScoreBatch
+from oocgbm_kernels.records import MOST_RANKED_ROWS
 
 AREAS = {"objective": "binary", "metric": "auc,average_precision"}
 
@@ -78,6 +83,28 @@ def test_every_loss_of_extreme_scores_is_the_cpus(device, output):
         np.testing.assert_equal(
             sum_losses(batches_on(device, *columns), rules, on_cpu._replace(device=device)), expected
         )
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("name", ["ndcg", "map"])
+def test_the_selected_queries_give_lightgbms_ranking_metrics(device, name, weighted):
+    random, params = np.random.default_rng(7), {"metric": name, "eval_at": [1, 3, 40, 5000], "verbose": -1}
+    sizes = np.array([1, 2, 31, 32, 33, 700, MOST_RANKED_ROWS, *random.integers(1, 60, 100)])
+    starts, is_kept = np.append(0, sizes.cumsum()), np.arange(len(sizes)) % 9 != 8
+    scores, selected = random.normal(size=starts[-1]).round(1), np.repeat(is_kept, sizes)
+    labels = random.integers(5, size=starts[-1]) * (random.random(starts[-1]) < 0.2) * 1.0
+    weights = random.lognormal(size=starts[-1]).astype(np.float32).astype(float) if weighted else None
+
+    def results_on(device):
+        columns = (3 * scores[None], labels, weights, selected.astype(np.uint8))
+        batch = ScoreBatch(*(None if column is None else device.put(column) for column in columns), 3.0)
+        runs = [QueryRun(device.metric_kernels, batch, some) for some in (starts[:4], starts[3:])]
+        return ranking_metric(settings_of(params), name, runs, ALONE)
+
+    given = {"weight": weights[selected] if weighted else None, "group": sizes[is_kept], "init_score": scores[selected]}
+    peer = lightgbm.Booster(params, lightgbm.Dataset(scores[selected, None], labels[selected], **given, params=params))
+    assert results_on(device) == [(own[1], pytest.approx(own[2], rel=1e-11), True) for own in peer.eval_train()]
+    assert results_on(device) == results_on(CpuDevice())
 
 
 def test_portable_logarithms_and_powers_are_within_a_few_ulps():

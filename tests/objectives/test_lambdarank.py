@@ -6,7 +6,7 @@ import lightgbm
 import numpy as np
 import pytest
 
-from oocgbm.metrics.ranking import ranking_metric
+from oocgbm.metrics.ranking import ranking_metric, runs_on_host
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.objectives.lambdarank import lambdarank_gradients
 from oocgbm.params import Params
@@ -56,9 +56,8 @@ def results(params, table, scores, selection=None, shares=None, threads=1):
             gradients[row_range.start : row_range.stop] = values[0]
             covered += row_range
         assert sorted(covered) == list(itertools.chain(*shares[team.rank]))
-        return [
-            result for name in ("ndcg", "map") for result in ranking_metric(settings, name, batches(), threads, team)
-        ]
+        runs = {name: runs_on_host(batches(), threads) for name in ("ndcg", "map")}
+        return [result for name in runs for result in ranking_metric(settings, name, runs[name], team)]
 
     first, *others = run_as_team(len(shares), work)
     assert all(other == first for other in others)
@@ -92,7 +91,7 @@ def test_the_gradients_grow_lightgbms_trees_and_the_metrics_are_its_own(options,
 def test_pieces_teams_threads_and_unselected_rows_change_no_bit(seed, monkeypatch):
     monkeypatch.setattr("oocgbm_kernels.cpu.threads._LEAST_STEPS_PER_THREAD", 100)
     monkeypatch.setattr("oocgbm.training_data.queries._PAGE_QUERIES", 5)
-    monkeypatch.setattr("oocgbm.metrics.ranking._MOST_TERM_BYTES", 200)
+    monkeypatch.setattr("oocgbm_kernels.cpu.query_scores._MOST_TERM_BYTES", 200)
     random = np.random.default_rng(seed)
     scores = random.normal(size=ROWS).round(1)
     chosen = (random.random(ROWS) < (1, 0.7, 0.1)[seed % 3]) & (random.random(ROWS // 40 + 1) < 0.8).repeat(40)[:ROWS]

@@ -5,9 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from oocgbm_kernels.cpu import auc, row_losses
+from oocgbm_kernels.cpu import auc, query_scores, row_losses
 from oocgbm_kernels.cpu.threads import run_parts, run_ranges
-from oocgbm_kernels.metric_records import STRIPE_ROWS, GatheredScores, Marking, RowLossRules, ScoreBatch, ScoreBuckets
+from oocgbm_kernels.metric_records import (
+    STRIPE_ROWS,
+    GatheredScores,
+    Marking,
+    QueryRules,
+    RowLossRules,
+    ScoreBatch,
+    ScoreBuckets,
+)
 from oocgbm_kernels.records import Buffer
 
 _STEPS_PER_SCORE = 4
@@ -22,6 +30,9 @@ class CpuMetricKernels:
     def sum_losses(self, rules: RowLossRules, batch: ScoreBatch, memory: int) -> np.ndarray:
         work = partial(row_losses.sum_losses, rules, batch, memory // self._threads)
         return np.sum(run_ranges(self._threads, len(batch.labels), len(batch.scores) * _STEPS_PER_SCORE, work), axis=0)
+
+    def sum_query_scores(self, rules: QueryRules, batch: ScoreBatch, starts: np.ndarray) -> np.ndarray:
+        return query_scores.sum_query_scores(self._threads, rules, batch, starts)
 
     def count_scores(self, batch: ScoreBatch, first_row: int, buckets: ScoreBuckets, tables: Buffer) -> None:
         self._run_lanes(auc.count_scores, batch, first_row, buckets, tables)

@@ -3,9 +3,9 @@
 const int LIMB_BITS = 32, UNIT_BITS = 1098;
 const int NANS = 67, INFINITIES = 68, LIMBS = 70;
 
-// One thread's part of a block's sum. Most addends start in the same limb as the first, and so stay in registers.
+// One thread's part of the sum at `limbs`. Most addends start in the same limb as the first, and so stay in registers.
 struct ExactSum {
-  i64* block_limbs;
+  i64* limbs;
   int home = -1;
   i64 low = 0, middle = 0, high = 0;
 
@@ -13,7 +13,7 @@ struct ExactSum {
     const int FRACTION_BITS = 52, NOT_FINITE = 2047, SMALLEST_POWER = 1074;
     i64 bits = __double_as_longlong(value), fraction = bits & ((1ll << FRACTION_BITS) - 1);
     int exponent = bits >> FRACTION_BITS & NOT_FINITE;
-    if (exponent == NOT_FINITE) return atomic_add(block_limbs + (fraction ? NANS : INFINITIES + (bits < 0)), 1);
+    if (exponent == NOT_FINITE) return atomic_add(limbs + (fraction ? NANS : INFINITIES + (bits < 0)), 1);
     if (value == 0.0) return;
     u64 mantissa = fraction | (i64)(exponent > 0) << FRACTION_BITS;
     int place = max(exponent - 1, 0) + UNIT_BITS - SMALLEST_POWER;
@@ -22,7 +22,7 @@ struct ExactSum {
     i64 sign = bits < 0 ? -1 : 1;
     i64 digits[3] = {sign * (u32)(mantissa << shift), sign * (u32)above, sign * (i64)(above >> LIMB_BITS)};
     if (home < 0) home = limb;
-    if (limb != home) return add_to_block(limb, digits[0], digits[1], digits[2]);
+    if (limb != home) return add_to_limbs(limb, digits[0], digits[1], digits[2]);
     low += digits[0], middle += digits[1], high += digits[2];
   }
 
@@ -30,14 +30,19 @@ struct ExactSum {
   __device__ void flush() {
     int first_home = __shfl_sync(WHOLE_WARP, home, 0);
     bool joins = home == first_home;
-    if (!joins && home >= 0) add_to_block(home, low, middle, high);
+    if (!joins) flush_alone();
     i64 lows = warp_sum(joins ? low : 0), middles = warp_sum(joins ? middle : 0), highs = warp_sum(joins ? high : 0);
-    if (threadIdx.x % WARP == 0 && home >= 0) add_to_block(home, lows, middles, highs);
+    if (threadIdx.x % WARP == 0 && home >= 0) add_to_limbs(home, lows, middles, highs);
   }
 
-  __device__ void add_to_block(int limb, i64 first, i64 second, i64 third) {
-    atomic_add(block_limbs + limb, first);
-    atomic_add(block_limbs + limb + 1, second);
-    atomic_add(block_limbs + limb + 2, third);
+  // This takes the place of `flush` for a thread that has a sum to itself.
+  __device__ void flush_alone() {
+    if (home >= 0) add_to_limbs(home, low, middle, high);
+  }
+
+  __device__ void add_to_limbs(int limb, i64 first, i64 second, i64 third) {
+    atomic_add(limbs + limb, first);
+    atomic_add(limbs + limb + 1, second);
+    atomic_add(limbs + limb + 2, third);
   }
 };

@@ -2,8 +2,16 @@
 
 import numpy as np
 
-from oocgbm_kernels.cuda.launcher import Launcher, ceil_divide
-from oocgbm_kernels.metric_records import LIMBS, GatheredScores, Marking, RowLossRules, ScoreBatch, ScoreBuckets
+from oocgbm_kernels.cuda.launcher import WARP, Launcher, ceil_divide
+from oocgbm_kernels.metric_records import (
+    LIMBS,
+    GatheredScores,
+    Marking,
+    QueryRules,
+    RowLossRules,
+    ScoreBatch,
+    ScoreBuckets,
+)
 from oocgbm_kernels.records import Buffer, record
 
 # These mirror structures and constants in the kernels.
@@ -31,6 +39,13 @@ class CudaMetricKernels(Launcher):
         grid, output = self._grid(len(batch.labels), 1, _LEAST_SUMMED_ROWS_PER_BLOCK), (int(rules.output), rules.slope)
         for line, (loss, shape) in enumerate(rules.losses):
             self._launch("row_losses.cu", "sum_losses", grid, rows, int(loss), float(shape), *output, sums, line)
+        return self._device.get(sums)
+
+    def sum_query_scores(self, rules: QueryRules, batch: ScoreBatch, starts: np.ndarray) -> np.ndarray:
+        put, sums = self._device.put, self._device.zeros((1 + len(rules.tops), LIMBS), np.int64)
+        gains, discounts = put(rules.gains) if len(rules.gains) else None, put(rules.discounts[: rules.tops[-1]])
+        arguments = (_packed(batch), put(starts), put(rules.tops), len(rules.tops), gains, discounts, sums)
+        self._launch("query_scores.cu", "sum_query_scores", (len(starts) - 1,), *arguments, threads=WARP)
         return self._device.get(sums)
 
     def count_scores(self, batch: ScoreBatch, first_row: int, buckets: ScoreBuckets, tables: Buffer) -> None:

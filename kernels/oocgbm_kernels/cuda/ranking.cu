@@ -5,8 +5,8 @@
 
 #include "portable_math.cuh"
 #include "records.cuh"
+#include "queries.cuh"
 
-const int MOST_RANKED_ROWS = 4096;
 const double STEPS = 1 << 20, REACH = 25.0, LEAST_DISTANCE = 0.01f;
 
 struct Ranked {
@@ -33,39 +33,6 @@ __device__ __forceinline__ double2 pull_of(const Ranked& upper, const Ranked& lo
           swap_chance * (1.0 - swap_chance) * (rules.sigmoid * rules.sigmoid * change)};
 }
 
-// Returns the discounted gain of the `top` highest labels.
-__device__ double ideal_gain(const double* labels, int rows, int top, const double* gains, const double* discounts) {
-  double total = 0.0;
-  for (int rank = 0, previous = 0x7fffffff; rank < top;) {
-    int grade = -1, count = 0;
-    FOR_BLOCK(row, rows) if (labels[row] < previous) grade = max(grade, (int)labels[row]);
-    for (int distance = WARP / 2; distance > 0; distance /= 2)
-      grade = max(grade, __shfl_xor_sync(WHOLE_WARP, grade, distance));
-    if (grade < 0) break;
-    FOR_BLOCK(row, rows) count += labels[row] == grade;
-    for (int stop = min(rank + (int)warp_sum(count), top); rank < stop; rank++) total += gains[grade] * discounts[rank];
-    previous = grade;
-  }
-  return total;
-}
-
-// Fills `order` with the query's rows, by descending score and then by row number.
-__device__ void order_rows(const double* scores, int score_step, int rows, short* order) {
-  // A NaN score makes the second loop leave some rank unfilled, which must still hold a valid row.
-  FOR_BLOCK(row, rows) order[row] = 0;
-  __syncwarp();
-  FOR_BLOCK(row, rows) {
-    double score = scores[row * score_step];
-    int rank = 0;
-    for (int other = 0; other < rows; other++) {
-      double rival = scores[other * score_step];
-      rank += other < row ? rival >= score : rival > score;
-    }
-    order[rank] = row;
-  }
-  __syncwarp();
-}
-
 extern "C" __global__ void __launch_bounds__(WARP)
     rank_gradients(const double* __restrict__ gains, const double* __restrict__ discounts, int most_top, double sigmoid,
                    int is_normalised, const double* __restrict__ all_scores, int score_step,
@@ -79,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(WARP)
   FOR_BLOCK(row, rows) differs |= labels[row] != labels[0];
   if (!__any_sync(WHOLE_WARP, differs)) return;
 
-  order_rows(scores, score_step, rows, order);
+  order_rows([&](int row) { return scores[row * score_step]; }, rows, order);
   auto at = [&](int rank) {
     return Ranked{scores[order[rank] * score_step], discounts[rank], (int)labels[order[rank]]};
   };
