@@ -9,6 +9,7 @@ import numpy as np
 
 from oocgbm_kernels.cpu.memory import (
     FLAGS,
+    add_to_cell,
     address_of,
     array_at,
     first_flags,
@@ -24,6 +25,8 @@ from oocgbm_kernels.records import CELL_BYTES, ENTRY_BYTES, ENTRY_ROW_BITS
 
 _BLOCK_ROWS = 1 << ENTRY_ROW_BITS
 _ROW_BYTES, _PENDING_BYTES, _MOST_PENDING = 12, 16, 128
+# With so few bins, as word counts have, most entries of a feature are in the same one.
+_MOST_BITS_FOR_RUNS = 3
 _FEATURE_RANGES = 4096
 
 u32, u64 = np.uint32, np.uint64
@@ -88,13 +91,63 @@ def _describe_rows(
 
 
 @inlined
-def _flag_wanted(entries: int, count: int, bits: np.uint64, is_wanted: int) -> int:
-    """Returns a bit for each of `count` entries at the address `entries`, set if the entry's row `is_wanted`."""
-    flags = 0
-    for index in range(count):
-        row = u64(load_uint32(entries + index * ENTRY_BYTES)) >> bits & u64(_BLOCK_ROWS - 1)
-        flags |= load_uint8(is_wanted + np.int64(row)) << index
+def _flag_wanted(chunk: Any, first: int, is_wanted: int) -> int:
+    """Returns a bit for each of the next 64 entries of `chunk` from `first` on, set if the entry's row is wanted.
+
+    `is_wanted` is the address of the block's flags, or 0 for all rows.
+    """
+    entries, count, flags = chunk.location + first * ENTRY_BYTES, min(chunk.entries - first, FLAGS), 0
+    if not is_wanted:
+        return first_flags(count)
+    if count == FLAGS:  # The compiler unrolls this loop.
+        for index in range(FLAGS):
+            flags |= (
+                load_uint8(is_wanted + _row_of(load_uint32(entries + index * ENTRY_BYTES), chunk.bin_bits)) << index
+            )
+    else:
+        for index in range(count):
+            flags |= (
+                load_uint8(is_wanted + _row_of(load_uint32(entries + index * ENTRY_BYTES), chunk.bin_bits)) << index
+            )
     return flags
+
+
+@inlined
+def _row_of(entry: int, bin_bits: int) -> int:
+    return entry >> (bin_bits & 31) & _BLOCK_ROWS - 1
+
+
+@inlined
+def _cell_of(entry: int, first_feature: int, bin_bits: int, target: _Target) -> int:
+    """Returns the cell of an entry of the chunk that starts at `first_feature`, or -1 if it is not the target's."""
+    number = first_feature - target.first_feature + (entry >> (ENTRY_ROW_BITS + bin_bits & 63))
+    first_cell = load_uint64(target.first_cells + 8 * number) if u64(number) < u64(target.features) else -1
+    cell = first_cell + (entry & (1 << (bin_bits & 31)) - 1)
+    return cell if first_cell >= 0 and cell < target.end_cell else -1
+
+
+@inlined
+def _add_to_only_histogram(chunk: Any, target: _Target, is_wanted: int, shift: int) -> None:
+    """Adds the entries of `chunk` when there is one bucket. A run of entries with one cell is summed in registers."""
+    location, first_feature, bits, histogram = (
+        chunk.location,
+        chunk.first_feature,
+        chunk.bin_bits,
+        load_uint64(target.histograms),
+    )
+    run_key, cell, gradient, hessian, key_mask = -1, -1, 0, 0, ~(_BLOCK_ROWS - 1 << bits)
+    for first in range(0, chunk.entries, FLAGS):
+        flags = _flag_wanted(chunk, first, is_wanted)
+        while flags:
+            entry, flags = load_uint32(location + (first + lowest_bit(flags)) * ENTRY_BYTES), flags & flags - 1
+            pair = load_uint64(target.rows + _ROW_BYTES * _row_of(entry, bits))
+            if entry & key_mask != run_key:
+                if cell >= 0:
+                    add_to_cell(histogram + cell * CELL_BYTES, gradient << shift, hessian << shift)
+                run_key, cell, gradient, hessian = entry & key_mask, _cell_of(entry, first_feature, bits, target), 0, 0
+            gradient, hessian = gradient + np.int64(np.int32(pair)), hessian + (pair >> 32)
+    if cell >= 0:
+        add_to_cell(histogram + cell * CELL_BYTES, gradient << shift, hessian << shift)
 
 
 @inlined
@@ -110,26 +163,16 @@ def _add_pending(pending: int, count: int, shift: int) -> None:
 def _take_chunk(chunk: Any, target: _Target, is_wanted: int, count: int, shift: int) -> int:
     """Puts the entries of `chunk` after the `count` pending ones, adds those in batches, and returns their new count.
 
-    `is_wanted` is the address of the block's flags, or 0 for all rows. The processor cannot predict those, so 64
-    entries at a time are flagged without a branch. The cells are fetched from RAM while their entries are pending.
+    The cells are fetched from RAM while their entries are pending.
     """
-    bits, first_number = u64(chunk.bin_bits), chunk.first_feature - target.first_feature
-    bin_mask = (u64(1) << bits) - u64(1)
+    location, first_feature, bits = chunk.location, chunk.first_feature, chunk.bin_bits
     for first in range(0, chunk.entries, FLAGS):
-        entries, listed = chunk.location + first * ENTRY_BYTES, min(chunk.entries - first, FLAGS)
-        if not is_wanted:
-            flags = first_flags(listed)
-        elif listed == FLAGS:
-            flags = _flag_wanted(entries, FLAGS, bits, is_wanted)  # The compiler unrolls this one.
-        else:
-            flags = _flag_wanted(entries, listed, bits, is_wanted)
+        flags = _flag_wanted(chunk, first, is_wanted)
         while flags:
-            entry, flags = u64(load_uint32(entries + lowest_bit(flags) * ENTRY_BYTES)), flags & flags - 1
-            number = u64(first_number + np.int64(entry >> bits >> u64(ENTRY_ROW_BITS)))
-            first_cell = load_uint64(target.first_cells + 8 * np.int64(number)) if number < u64(target.features) else -1
-            cell = first_cell + np.int64(entry & bin_mask)
-            if first_cell >= 0 and cell < target.end_cell:
-                record = target.rows + _ROW_BYTES * np.int64(entry >> bits & u64(_BLOCK_ROWS - 1))
+            entry, flags = load_uint32(location + (first + lowest_bit(flags)) * ENTRY_BYTES), flags & flags - 1
+            cell = _cell_of(entry, first_feature, bits, target)
+            if cell >= 0:
+                record = target.rows + _ROW_BYTES * _row_of(entry, bits)
                 address = load_uint64(target.histograms + 8 * load_uint32(record + 8)) + cell * CELL_BYTES
                 item = array_at(target.pending + count * _PENDING_BYTES, 2, np.int64)
                 item[0], item[1], count = address, load_uint64(record), count + 1
@@ -186,8 +229,11 @@ def add_entries(
                     words, values = nodes[tree][first_row:][:_BLOCK_ROWS], gradients[tree][first_row:]
                     wanted, is_wide = _describe_rows(words, values, word_buckets[tree], buckets, shift, rows, is_wanted)
                     wants_all, wants_any, has_wide_values = wanted == len(words), wanted > 0, has_wide_values or is_wide
-                if wants_any:
-                    count = _take_chunk(chunk, target, 0 if wants_all else address_of(is_wanted), count, shift)
+                flags = 0 if wants_all else address_of(is_wanted)
+                if wants_any and len(buckets) == 1 and chunk.bin_bits <= _MOST_BITS_FOR_RUNS:
+                    _add_to_only_histogram(chunk, target, flags, shift)
+                elif wants_any:
+                    count = _take_chunk(chunk, target, flags, count, shift)
             _add_pending(target.pending, count, shift)
 
 

@@ -23,7 +23,7 @@ from oocgbm_kernels.cpu import (
 from oocgbm_kernels.cpu import gradients as losses
 from oocgbm_kernels.cpu.memory import FLAGS
 from oocgbm_kernels.cpu.packing import ROWS_AT_ONCE, pack_columns
-from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_queries, run_ranges
+from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_queries, run_ranges, run_uneven
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
     CELL_BYTES,
@@ -249,7 +249,8 @@ class CpuKernels:
 
         items = len(panel.bands) * len(table) // searches_per_item
         steps = 4 * searches_per_item * len(panel.cells) // len(panel.bands)
-        for candidates in run_ranges(self._threads, items, steps, search):
+        # Rare sparse features have few bins, and drop out of the search in small nodes.
+        for candidates in run_uneven(self._threads, items, steps, search):
             split_search.merge_candidates(candidates, best.splits)
         if best.categories is not None:
             bands = slice(panel.bands.start, panel.bands.stop)

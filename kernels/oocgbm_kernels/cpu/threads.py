@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 
 # Waking a thread costs about as much as this many simple steps.
 _LEAST_STEPS_PER_THREAD = 50_000
+_RANGES_PER_THREAD = 16
 
 
 def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
@@ -65,6 +66,21 @@ def run_ranges(threads: int, items: int, steps_per_item: int, work: Callable[[in
     """Calls `work(start, stop)` in threads on even shares of `range(items)`, and returns the results in order."""
     parts = min(count_parts(threads, items * steps_per_item), max(items, 1))
     return run_parts(threads, parts, lambda part: work(items * part // parts, items * (part + 1) // parts))
+
+
+def run_uneven(threads: int, items: int, steps_per_item: int, work: Callable[[int, int], Result]) -> list[Result]:
+    """Like `run_ranges`, for items of unequal cost: each thread takes the next small range as soon as it is free."""
+    parts = min(count_parts(threads, items * steps_per_item), max(items, 1))
+    worthwhile = count_parts(parts * _RANGES_PER_THREAD, items * steps_per_item // _RANGES_PER_THREAD)
+    ranges = max(min(worthwhile, items), parts) if parts > 1 else 1
+    waiting, results = iter(range(ranges)), dict[int, Result]()
+
+    def take_ranges(part: int) -> None:
+        for index in waiting:
+            results[index] = work(items * index // ranges, items * (index + 1) // ranges)
+
+    run_parts(threads, parts, take_ranges)
+    return [results[index] for index in range(ranges)]
 
 
 def run_queries(threads: int, starts: np.ndarray, steps_per_row: int, work: Callable[[int, int], None]) -> None:
