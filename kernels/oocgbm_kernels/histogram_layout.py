@@ -198,10 +198,12 @@ class HistogramLayout:
             range(starts[groups.start], starts[groups.stop]) for starts in (self.cell_starts, self.band_starts)
         )
         dense, features = len(self.tables.groups), self.tables.lanes["feature"]
+        own = self.tables.groups[groups.start : groups.stop]
+        wide_bins = int(own["cells"][own["byte_values"] == 0].max(initial=0)) // LANES
         if groups.stop <= dense:
-            return Panel(groups, cells, bands)
-        first = features[self.band_starts[max(groups.start, dense)], 0]
-        return Panel(range(min(groups.start, dense), dense), cells, bands, range(first, features[bands[-1]].max() + 1))
+            return Panel(groups, cells, bands, most_wide_bins=wide_bins)
+        sparse = range(features[self.band_starts[max(groups.start, dense)], 0], features[bands[-1]].max() + 1)
+        return Panel(range(min(groups.start, dense), dense), cells, bands, sparse, wide_bins)
 
     def mask_of(self, features: np.ndarray) -> np.ndarray:
         """Returns `features` as a bit mask in the order of `tables.lanes`, without any that the layout lacks."""

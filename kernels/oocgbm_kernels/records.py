@@ -417,6 +417,8 @@ class Panel(NamedTuple):
     bands: range
     sparse: range = range(0)
     """The range of feature numbers in which the panel's sparse features lie."""
+    most_wide_bins: int = 0
+    """The most bins of a 16-bit feature in the panel's dense groups, or 0 if they have none."""
 
 
 class RowLists(NamedTuple):

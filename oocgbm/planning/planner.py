@@ -36,7 +36,7 @@ MIB = 1 << 20
 DRAW_MARGIN = 1.1
 """Features differ in size, so those that `feature_fraction` draws may take this many times their share."""
 
-# A launch over this much stays well under 100 ms on a small card. 16-bit bins take a far slower path.
+# A launch over this much stays well under 100 ms on a small card. The high bins of 16 bits take a far slower path.
 _LAUNCH_BYTES = 4096 * MIB
 _LAUNCH_BYTES_16_BIT = 256 * MIB
 _MOST_LISTED_ROWS = 1 << 26

@@ -145,7 +145,7 @@ def _add_to_only_histogram(chunk: Any, target: _Target, is_wanted: int, shift: i
                 if cell >= 0:
                     add_to_cell(histogram + cell * CELL_BYTES, gradient << shift, hessian << shift)
                 run_key, cell, gradient, hessian = entry & key_mask, _cell_of(entry, first_feature, bits, target), 0, 0
-            gradient, hessian = gradient + np.int64(np.int32(pair)), hessian + (pair >> 32)
+            gradient, hessian = gradient + (pair << 32 >> 32), hessian + (pair >> 32)
     if cell >= 0:
         add_to_cell(histogram + cell * CELL_BYTES, gradient << shift, hessian << shift)
 
@@ -155,7 +155,7 @@ def _add_pending(pending: int, count: int, shift: int) -> None:
     """Adds `count` pairs of int32 to their cells. At the address `pending`, each pair follows its cell's address."""
     for item in range(pending, pending + count * _PENDING_BYTES, _PENDING_BYTES):
         cell, pair = array_at(load_uint64(item), 2, np.int64), load_uint64(item + 8)
-        cell[0] += np.int64(np.int32(pair)) << shift
+        cell[0] += pair << 32 >> 32 << shift
         cell[1] += pair >> 32 << shift
 
 

@@ -1,4 +1,4 @@
-// Gradient histograms of packed bins.
+// Gradient histograms of packed bins. Groups with a 16-bit feature are left to wide_histogram.cu.
 //
 // A block takes a range of the row list, and a *part* of one group: COLUMNS bytes of each row, called its columns. It
 // treats each byte as one 256-bin feature, whatever is packed in it, and sums in shared memory:
@@ -10,6 +10,7 @@
 // the lost 2^32 to the int64 histogram. At the end of a node the block separates the features of each byte.
 
 #include "records.cuh"
+#include "histogram_sums.cuh"
 
 // The launcher defines COLUMNS as 32, which needs 64 KB of shared memory, or as 16 for cards with 48 KB (GTX 10).
 const int THREADS = 512;
@@ -18,11 +19,6 @@ const int LINE = 2 * COLUMNS;
 // Up to this many rows, adding straight to global memory beats clearing and flushing the shared sums.
 const int FEW_ROWS = 16;
 
-// The shared sums are unsigned and start in the middle of their range, so that either sign has room.
-const u32 BIAS = 1u << 31;
-
-extern __shared__ u32 sums[];
-
 // Describes the columns of a group that one block works on.
 struct GroupPart {
   const u8* bytes;  // This points into row 0.
@@ -30,23 +26,10 @@ struct GroupPart {
   int row_bytes, columns;
 };
 
-// Adds to the bin of each feature of one column. `packed` is the column's byte, or two for a 16-bit feature.
-__device__ __forceinline__ void add_to_features(Cell* column_cells, int bits, u32 packed, i64 gradient, i64 hessian) {
-  if (bits == 0) return;
-#pragma unroll 1
-  for (int shift = 0, line = 0; shift < 8; shift += bits, line += 1 << bits) {
-    Cell* cell = column_cells + (line + (packed >> shift & ((1 << bits) - 1))) * GROUP_BYTES;
-    atomic_add(&cell->gradient, gradient);
-    atomic_add(&cell->hessian, hessian);
-  }
-}
-
-// Adds one row's column straight to global memory. This slow path takes 16-bit features, tiny nodes and huge gradients.
+// Adds one row's column straight to global memory. This slow path takes tiny nodes and huge gradients.
 __device__ __forceinline__ void add_directly(const GroupPart& part, int row, int column, float2 value,
                                              const Bucket& bucket, Cell* cells) {
-  const u8* byte = part.bytes + (i64)row * part.row_bytes + column;
-  int bits = part.column_bits[column];
-  add_to_features(cells + column, bits, bits == 16 ? *(const unsigned short*)byte : *byte,
+  add_to_features(cells + column, part.column_bits[column], part.bytes[(i64)row * part.row_bytes + column],
                   to_fixed_point(value.x, bucket.gradient_scale), to_fixed_point(value.y, bucket.hessian_scale));
 }
 
@@ -191,7 +174,6 @@ __device__ __forceinline__ void flush(const GroupPart& part, int period, int byt
 }
 
 // blockIdx.x is the part, so that the blocks that share a range of the list run together and find it in L2.
-// blockIdx.y is an even share of the whole list, which may hold rows of several nodes.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     build_histograms(const i64* __restrict__ strips, const int* __restrict__ strip_groups,
                      const Group* __restrict__ groups, const u8* __restrict__ column_bits,
@@ -205,21 +187,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   GroupPart part = {(const u8*)strips[strip] + first_column,
                     column_bits + (i64)group_index * GROUP_BYTES + first_column, group.width,
                     min(group.width - first_column, COLUMNS)};
-  if (part.columns <= 0) return;
+  if (part.columns <= 0 || group.byte_values == 0) return;
   int period = 4;
   while (period < part.columns) period *= 2;
 
-  i64 listed = bucket_starts[bucket_count];
-  int share_start = listed * blockIdx.y / gridDim.y, share_end = listed * (blockIdx.y + 1) / gridDim.y;
-  int index = 0;
-  for (int step = 1 << (31 - __clz(bucket_count)); step > 0; step /= 2)
-    if (index + step < bucket_count && bucket_starts[index + step] <= share_start) index += step;
-
-  for (; index < bucket_count && bucket_starts[index] < share_end; index++) {
-    int first = max(bucket_starts[index], share_start), last = min(bucket_starts[index + 1], share_end);
+  ListShare share(bucket_starts, bucket_count);
+  for (int index = share.first_bucket; index < bucket_count && bucket_starts[index] < share.end; index++) {
+    int first = max(bucket_starts[index], share.start), last = min(bucket_starts[index + 1], share.end);
     Bucket bucket = buckets[index];
     Cell* cells = histograms + bucket.slot * slot_cells + (group.first_cell - panel_first_cell) + first_column;
-    if (group.byte_values == 0 || last - first <= FEW_ROWS) {
+    if (last - first <= FEW_ROWS) {
       int column = threadIdx.x % COLUMNS;
       for (int entry = first + threadIdx.x / COLUMNS; entry < last; entry += THREADS / COLUMNS)
         if (column < part.columns) add_directly(part, rows[entry], column, gradients[entry], bucket, cells);

@@ -45,10 +45,13 @@ _SEARCH_THREADS = 128
 _LISTED_ROWS_PER_BLOCK = 8 * THREADS
 
 # There should be so many histogram blocks that the last ones to finish leave little of the card idle. But each needs
-# enough rows to pay for its flush, and few enough that its 32-bit sums rarely wrap.
+# enough rows to pay for its flush, and few enough that its 32-bit sums rarely wrap. These are the least and the most.
 _HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR = 12
-_LEAST_ROWS_PER_BLOCK = 4096
-_MOST_ROWS_PER_BLOCK = 32768
+_ROWS_PER_BLOCK, _WIDE_ROWS_PER_BLOCK = (4096, 32768), (16384, 131072)
+# A block of 16-bit features takes at least this many, so that it uses a fair part of each row's bytes that it loads.
+_LEAST_PAIRS = 4
+_LEAST_SLOTS = 512
+_SHARED_CELL_BYTES = 8
 
 # A table of keys has as many copies as fit in this many buckets, up to the second limit.
 _KEY_BUCKETS, _MOST_KEY_TABLE_COPIES = 1 << 14, 32
@@ -60,7 +63,7 @@ _BLOCK_SUM_BYTES = 8 * WARP
 
 def histogram_shared_bytes(columns: int) -> int:
     """Returns the shared memory that the histogram kernel needs to sum `columns` bytes of a group at a time."""
-    return 256 * 2 * columns * 4
+    return 256 * columns * _SHARED_CELL_BYTES
 
 
 def _columns(inputs: RowInputs) -> tuple[Buffer, ...]:
@@ -83,7 +86,13 @@ class CudaKernels(Launcher):
 
     @functools.cached_property
     def _histogram_kernel(self) -> Any:
-        kernel = load_kernel("histogram.cu", "build_histograms", self._defines["histogram.cu"])
+        return self._with_shared_memory(load_kernel("histogram.cu", "build_histograms", self._defines["histogram.cu"]))
+
+    @functools.cached_property
+    def _wide_histogram_kernel(self) -> Any:
+        return self._with_shared_memory(load_kernel("wide_histogram.cu", "build_wide_histograms"))
+
+    def _with_shared_memory(self, kernel: Any) -> Any:
         if histogram_shared_bytes(self._columns) > _PLAIN_SHARED_BYTES:
             kernel.max_dynamic_shared_size_bytes = histogram_shared_bytes(self._columns)
         return kernel
@@ -178,20 +187,26 @@ class CudaKernels(Launcher):
     def build_histograms(
         self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
     ) -> None:
-        parts = len(page.groups) * (LANES // self._columns)
-        filling = ceil_divide(_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, parts)
-        shares = min(filling, ceil_divide(page.rows, _LEAST_ROWS_PER_BLOCK))
-        shares = max(shares, ceil_divide(page.rows, _MOST_ROWS_PER_BLOCK))
-        self._histogram_kernel(
-            (parts, shares),
-            (_HISTOGRAM_THREADS,),
-            (
-                *(page.strips, page.groups, layout.groups, layout.column_bits),
-                *(lists.rows, lists.gradients, lists.bucket_starts, buckets, i32(len(buckets))),
-                *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
-            ),
-            shared_mem=histogram_shared_bytes(self._columns),
+        shared = histogram_shared_bytes(self._columns)
+        arguments = (
+            *(page.strips, page.groups, layout.groups, layout.column_bits),
+            *(lists.rows, lists.gradients, lists.bucket_starts, buckets, i32(len(buckets))),
+            *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
         )
+
+        def launch(kernel: Any, parts: int, rows_per_block: tuple[int, int], *more: np.int32) -> None:
+            filling = ceil_divide(_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, parts)
+            most_shares, least_shares = (ceil_divide(page.rows, rows) for rows in rows_per_block)
+            grid = (parts, max(min(filling, most_shares), least_shares))
+            kernel(grid, (_HISTOGRAM_THREADS,), (*arguments, *more), shared_mem=shared)
+
+        launch(self._histogram_kernel, len(page.groups) * (LANES // self._columns), _ROWS_PER_BLOCK)
+        if panel.most_wide_bins:
+            cells = shared // _SHARED_CELL_BYTES
+            slots = min(max(1 << (panel.most_wide_bins - 1).bit_length(), _LEAST_SLOTS), cells // _LEAST_PAIRS)
+            pairs = cells // slots
+            parts = len(page.groups) * (LANES // 2 // pairs)
+            launch(self._wide_histogram_kernel, parts, _WIDE_ROWS_PER_BLOCK, i32(pairs), i32(slots))
 
     def add_entries(
         self, chunks: Buffer, layout: LayoutTables, bucketed: BucketedRows, panel: Panel, histograms: Buffer
