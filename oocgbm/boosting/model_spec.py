@@ -64,8 +64,7 @@ class RunSpec:
 
     def workload(self) -> Workload:
         tables = [Table(self.data.store, self.data.selections(0))] + [
-            Table(rows.store, [rows.rows], is_validated=True, is_weighted=bool(rows.targets.weights))
-            for rows in self.data.sets[1:]
+            Table.to_validate(rows.store, rows.rows, bool(rows.targets.weights)) for rows in self.data.sets[1:]
         ]
         shapes = [ModelShape(model.rows.count, len(model.trees), model.settings) for model in self.models]
         is_weighted = any(targets.weights for targets in self.targets)

@@ -47,14 +47,15 @@ def freeze(
     return TrainingData(list(map(_renumbered, sets, renumberings)), folds, choice.ignored, choice.label_index, classes)
 
 
-def rows_to_plan(data: Dataset, params: Params) -> tuple[list[tuple[Store, RowSelection]], bool]:
-    """Return the (store, rows) of the training and validation sets, and whether `data` has weights. Needs no label."""
+def rows_to_plan(data: Dataset, params: Params) -> list[tuple[Store, RowSelection, bool]]:
+    """Return the (store, rows, whether they have weights) of the training and validation sets. Needs no label."""
     parts = [part for part in rows_of_run(data, params) if part is not None]
     store = data._open(params)
     for part in parts:
         _check_missing_values(part, params)
-    sets = [(part._open(params, store), part._rows_in_store()) for part in map(Dataset, params.valid)]
-    return [*((store, part._rows_in_store()) for part in parts), *sets], data._has_column("weight")
+    sets = [(store, part) for part in parts]
+    sets += [(part._open(params, store), part) for part in map(Dataset, params.valid)]
+    return [(own, part._rows_in_store(), part._has_column("weight")) for own, part in sets]
 
 
 def with_renumbered_labels(data: Dataset, renumbering: Renumbering) -> Dataset:

@@ -35,6 +35,10 @@ class Table(NamedTuple):
     """Whether this is a validation set, whose labels and any weights are kept beside its scores."""
     is_weighted: bool = False
 
+    @classmethod
+    def to_validate(cls, store: Store, rows: RowSelection, is_weighted: bool) -> Self:
+        return cls(store, [rows], is_validated=True, is_weighted=is_weighted)
+
     def used_blocks(self) -> np.ndarray:
         return np.logical_or.reduce([selection.live_blocks(self.store.block_starts) for selection in self.selections])
 
@@ -134,13 +138,18 @@ class Workload:
 
     @classmethod
     def from_params(
-        cls, params: Params, tables: Sequence[Table], usable: np.ndarray, is_weighted: bool = False
+        cls,
+        params: Params,
+        tables: Sequence[Table],
+        usable: np.ndarray,
+        is_weighted: bool = False,
+        sorts_scores: bool = False,
     ) -> Self:
         """Return the workload of a run that trains one model on the first table."""
         store, (rows,) = tables[0][:2]
         model = ModelShape(rows.count, params.num_class, TreeSettings.from_params(params, store.rows))
         constraints, choice = Constraints.from_params(params, store.features), ModeChoice.from_params(params)
-        return cls(tables, usable, [model], 1, is_weighted, constraints, choice, params.num_iterations)
+        return cls(tables, usable, [model], 1, is_weighted, constraints, choice, params.num_iterations, sorts_scores)
 
     @property
     def store(self) -> Store:

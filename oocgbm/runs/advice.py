@@ -12,6 +12,7 @@ from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.freezing import rows_to_plan
 from oocgbm.datasets.store_columns import used_features
 from oocgbm.errors import ParameterError
+from oocgbm.metrics.evaluate import AREAS
 from oocgbm.params import Params
 from oocgbm.planning.design import Design, design_run, find_budgets
 from oocgbm.planning.forecast import Cost, find_rates, forecast
@@ -95,8 +96,9 @@ def assess(data: Dataset, params: Params) -> Outlook:
     params.refuse(["scheduler"], "plan, which takes the number of workers as num_workers")
     workers = with_a_worker_for_each_gpu(params, None).num_workers or 1
     params = params.updated({"num_workers": 0})
-    sets, is_weighted = rows_to_plan(data, params)
-    tables, store, resources = [Table(store, [rows]) for store, rows in sets], sets[0][0], Resources.from_params(params)
+    (store, rows, is_weighted), *validation_sets = rows_to_plan(data, params)
+    tables = [Table(store, [rows]), *(Table.to_validate(*own) for own in validation_sets)]
+    resources, sorts_scores = Resources.from_params(params), any(metric in AREAS for metric in params.metric)
     used = used_features(store, params)
     usable = np.intersect1d(splittable_features(params, store), used, assume_unique=True)
     usable = features_at_hand(store.features, usable, used)
@@ -109,7 +111,7 @@ def assess(data: Dataset, params: Params) -> Outlook:
             budgets = Budgets(params.gpu_memory, host_bytes, thread_count(params), GPU_ROW_LIST_BYTES)
 
         def design(settings: dict[str, Any]) -> tuple[Design, Division]:
-            workload = Workload.from_params(params.updated(settings), tables, usable, is_weighted)
+            workload = Workload.from_params(params.updated(settings), tables, usable, is_weighted, sorts_scores)
             division = divide(workload, [Offer(budgets)] * workers)
             return design_run(workload.of_share(division.shares[0]), budgets), division
 

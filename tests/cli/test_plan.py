@@ -75,7 +75,20 @@ def test_classes_and_chosen_rows_set_the_sizes(store):
     facts = plan(store, *CPU, "objective=multiclass", "num_class=3", "rows=0:2048", "valid_rows=3072:4096")
     assert facts["memory"]["bins"]["ram"] == 2048 * FEATURES
     assert facts["memory"]["validation bins"]["ram"] == 1024 * FEATURES
-    assert facts["memory"]["row state"]["ram"] == 2048 * (3 * 20 + 8) + 1024 * 3 * 8
+    assert facts["memory"]["row state"]["ram"] == 2048 * (3 * 20 + 8) + 1024 * (3 * 8 + 8)
+
+
+def test_a_validation_set_keeps_its_labels_weights_and_choice_of_rows(store, tmp_path):
+    X, y = sparse_signal(500, FEATURES, seed=2, useful=6)
+    oocgbm.Dataset(X, y, weight=1 + y**2, reference=oocgbm.Dataset(store)).save_binary(tmp_path / "weighted")
+    facts = plan(store, *CPU, "rows=0:2048", "valid_rows=3072:4000", f"valid={tmp_path / 'weighted'}")
+    assert facts["memory"]["row state"]["ram"] == STATE_BYTES // 2 + 1024 * (8 + 8 + 1) + 500 * (8 + 8 + 8)
+
+
+def test_an_auc_keeps_room_on_the_gpu_for_sorting(store, no_gpu):
+    gpu = ("device_type=cuda", "gpu_memory=6MB", "pcie_rate=1", *RATES, "num_leaves=2", "valid_rows=1024:4096")
+    plain, sorting = (plan(store, *gpu, "objective=binary", f"metric={name}") for name in ("binary_error", "auc"))
+    assert sorting["memory"]["buffers"]["gpu"] - plain["memory"]["buffers"]["gpu"] == 3072 * 16
 
 
 def test_stumps_take_one_scan_of_what_is_on_disk(store):
