@@ -42,6 +42,7 @@ _SAMPLE_ENTRY_MARGIN = 1.25
 # A store keeps the checksum of each chunk in RAM.
 _BYTES_PER_CHUNK = 8
 _MOST_SURVEYED_LEAVES = 128
+_PARTS_OF_TRAINING_SORT = 8
 _SHARE_OF_FREE_GPU_MEMORY = 0.9
 # An integrated GPU's memory is the RAM, so by default it gets this share of `host_memory`.
 _INTEGRATED_SHARE = 0.75
@@ -167,10 +168,14 @@ def _scored_state(table: Table, trees: int) -> dict[str, int]:
 
 
 def _sort_bytes(workload: Workload, shapes: list[TableShape]) -> int:
-    """Return the room in which a GPU could sort all the scores of any validation set or held-out fold at once."""
+    """Return the room in which a GPU could sort the scores of any validation set or held-out fold at once.
+
+    The training rows may be evaluated at any time too, but rarely are, so they get room for only a part at a time.
+    """
+    training = (shapes[0].rows // _PARTS_OF_TRAINING_SORT, workload.is_weighted)
     held_out = [(selection.count, workload.is_weighted) for selection in workload.held_out]
     sets = [(shape.rows, "weights" in shape.state_bytes) for shape in shapes[1:]]
-    values = max((rows * (1 + is_weighted) for rows, is_weighted in held_out + sets), default=0)
+    values = max(rows * (1 + is_weighted) for rows, is_weighted in (training, *held_out, *sets))
     return SORTED_BYTES * values if workload.sorts_scores else 0
 
 

@@ -157,7 +157,7 @@ class Job:
     most_trees: int | None = None
     """The most trees that should share a scan."""
     sort_bytes: int = 0
-    """The room in which a GPU could sort any validation set's scores at once, or 0 if no metric sorts them."""
+    """The room that a GPU should keep for sorting scores, or 0 if no metric sorts them."""
 
     @property
     def narrows(self) -> bool:
