@@ -44,6 +44,7 @@ class ProbedRows(NamedTuple):
     target_line: int
     """The line of the labels and weights in `rows`."""
     selected_line: int
+    """The line of "selected" in `rows`. Under `cv`, the folds' held-out rows follow all their training rows."""
     own: range
     """The rows that this worker of the team evaluates."""
     source: LabelledRows

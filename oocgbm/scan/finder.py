@@ -64,7 +64,7 @@ def _place_level(
     slots: int,
     subtracts: bool,
 ) -> None:
-    """Give nodes [first, stop) a mask and a slot each. They come with their parents'.
+    """Give nodes [first, stop) a mask and a slot each, in place of the parent's that each starts with.
 
     If it `subtracts`, the larger of two siblings keeps the parent's slot. Otherwise the nodes take `slots` in turn.
     """

@@ -94,7 +94,7 @@ def _fill_routes(
     missing: np.ndarray,
     table: np.ndarray,
 ) -> None:
-    """Write `junctions` into `table`. The next three arrays go by junction, and the three after by feature."""
+    """Write `junctions` into `table`. `bits`, `nan_bins` and `missing` go by feature, and the rest by junction."""
     for index, junction in enumerate(junctions):
         route, feature = table[junction.line, junction.number], junction.feature
         route.left_child, route.threshold, route.left_set = junction.left_child, junction.threshold, junction.left_set

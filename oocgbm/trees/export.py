@@ -91,7 +91,9 @@ def _sum_inner_nodes(
     gradient_bits: int,
     hessian_bits: int,
 ) -> int:
-    """Fill in the `totals` and `children` of the inner nodes. The totals have so many more bits than the histograms.
+    """Fill in the `totals` and `children` of the inner nodes.
+
+    `gradient_bits` and `hessian_bits` say how many more bits the totals have than the histograms.
 
     Returns the feature of a split whose children's totals differ from the histograms' by more than rounding, or else
     NO_FEATURE.

@@ -97,7 +97,7 @@ def gather_scores(
 
 
 def sum_marks_in_threads(threads: int, gathered: GatheredScores, marking: Marking) -> int:
-    """Does `Kernels.sum_marks`. Each thread takes a few buckets at a time, which stay in its cache."""
+    """Does `MetricKernels.sum_marks`. Each thread takes a few buckets at a time, which stay in its cache."""
     firsts = np.unique(marking.bounds[:, :-1].sum(axis=0) // _ROWS_PER_SORT, return_index=True)[1].tolist()
     waiting = iter(list(itertools.pairwise([*firsts, marking.upwards.shape[1]])))
 
@@ -108,7 +108,7 @@ def sum_marks_in_threads(threads: int, gathered: GatheredScores, marking: Markin
 
 
 def sort_and_sum(gathered: GatheredScores, marking: Marking) -> int:
-    """Does `Kernels.sum_marks` in this thread. Each class's rows may be in any order, even across buckets."""
+    """Does `MetricKernels.sum_marks` in this thread. Each class's rows may be in any order, even across buckets."""
     keys, weights = gathered
     for rows in map(slice, marking.bounds[:, 0], marking.bounds[:, -1]):
         if weights is None:

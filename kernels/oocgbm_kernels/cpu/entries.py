@@ -209,7 +209,7 @@ def add_entries(
     is_wanted: np.ndarray,
     pending: np.ndarray,
 ) -> None:
-    """Adds the entries of some features to the histograms, whose cell 0 would be at each bucket's of `addresses`.
+    """Adds the entries of some features to the histograms. Cell 0 of bucket b would be at `addresses[b]`.
 
     An entry costs least if its row's values are at hand in one small record. So those are int32, and the rare ones that
     are larger add their high bits in a second sweep.

@@ -204,7 +204,7 @@ def scatter_rows(
     start: int,
     stop: int,
 ) -> None:
-    """Writes the rows that `count_buckets` has flagged in `listed` to the lists, from each bucket's of `firsts` on."""
+    """Lists the rows that `count_buckets` has flagged in `listed`. Those of bucket b start at index `firsts[b]`."""
     cursors = firsts.copy()  # The threads' lines would share cache lines.
     for tree in range(len(nodes)):
         words, bucket_of, values = nodes[tree], node_buckets[tree], gradients[tree]
