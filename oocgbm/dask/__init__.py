@@ -26,9 +26,9 @@ class _OnACluster(LGBMModel):
 
     def to_local(self) -> Any:
         """Return the ordinary estimator with this one's parameters and model, and without a client."""
-        local = object.__new__(self._local_class)
-        vars(local).update(vars(self), _keywords=tuple(name for name in self._keywords if name != "client"))
-        del vars(local)["client"]
+        local: Any = object.__new__(self._local_class)
+        local.__dict__.update(vars(self), _keywords=tuple(name for name in self._keywords if name != "client"))
+        del local.client
         return local
 
     def _fit(self, arguments: dict[str, Any], settings: dict[str, Any] | None = None, client: Any = None) -> Self:
