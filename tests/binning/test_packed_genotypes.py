@@ -72,6 +72,9 @@ def test_a_sample_that_shrinks_on_the_way_ends_the_same(binned, tmp_path, monkey
     store = binned(cohort.write_bed(tmp_path / "a"), **params)
     assert store.binning["sample_rows"] < 500
     assert_same_layout(store, binned(cohort.table, **params))
+    # Features that are not packed come before the others, and between them.
+    params |= {"categorical_feature": "0,1,3,50,51"}
+    assert_same_layout(binned(tmp_path / "a.bed", **params), binned(cohort.table, **params))
 
 
 def test_a_reference_may_have_more_bins_than_genotypes_need(binned, tmp_path):

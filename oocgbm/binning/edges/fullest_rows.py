@@ -26,6 +26,8 @@ class FullestRows:
         self._is_text, self._threads = is_text, threads
         self._texts = int(is_text.sum())
         self._open: dict[int, tuple[int, int]] = {}  # the cells and the values so far of each unfinished stretch
+        # This replaces `_open` for genotypes, of which every batch adds to all the table's stretches.
+        self._totals: np.ndarray | None = None
 
     def add(self, values: Any, positions: np.ndarray, features: np.ndarray, first_row: int) -> None:
         """Counts a batch, whose `values` have the `features` in the columns `positions`."""
@@ -40,12 +42,20 @@ class FullestRows:
             # A word lies within one stretch, so its first row may stand for all.
             counts = np.zeros(len(values), np.int64)
             counts[::ROWS_PER_WORD] = values.values_by_word()
+            if self._totals is None:
+                self._totals = np.zeros(-(-len(values) // STRETCH_ROWS), np.int64)
+                self._totals[list(self._open)] = [so_far for _, so_far in self._open.values()]
         else:
             is_counted = np.zeros(values.shape[1], bool)
             is_counted[positions] = ~self._is_text[features]
             counts = self._count_cells(values, is_counted) + np.count_nonzero(self._is_text[features])
         cuts = np.append(0, np.arange(STRETCH_ROWS - first_row % STRETCH_ROWS, len(counts), STRETCH_ROWS))
         sums, cells = np.add.reduceat(counts, cuts), np.diff(cuts, append=len(counts)) * len(features)
+        if self._totals is not None:
+            totals = self._totals[first_row // STRETCH_ROWS :][: len(sums)]
+            totals += sums
+            self.most_values = max(self.most_values, int(totals.max()))
+            return
         self.most_values = max(self.most_values, int(sums.max()))
         for index in np.flatnonzero(cells < STRETCH_ROWS * len(self._is_text)).tolist():
             self._add_part(first_row // STRETCH_ROWS + index, int(cells[index]), int(sums[index]))

@@ -27,9 +27,9 @@ from oocgbm_kernels.cpu.threads import run_ranges
 from oocgbm_storage.locations import Location, current_stamp
 
 # A larger batch is no faster, since it only touches fresh pages.
-_USEFUL_BATCH_BYTES, _USEFUL_BYTES_PER_THREAD = 16 << 20, 4 << 20
-# A thread reads this many genotypes at a time, which are still in the processor's cache when they are copied.
-_READ_CELLS = 1 << 21
+_USEFUL_BATCH_BYTES, _USEFUL_BYTES_PER_THREAD = 16 << 20, 8 << 20
+# A thread reads this many genotypes at a time. With fewer, the threads wait for the GIL.
+_READ_CELLS = 1 << 24
 # Beside its codes, a packed column takes about this much memory for its counts and bins.
 _BYTES_BESIDE_A_COLUMN = 256
 

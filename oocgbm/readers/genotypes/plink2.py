@@ -19,6 +19,7 @@ from oocgbm.readers.packed_genotypes import pack_values
 from oocgbm.readers.scratch_file import LocalCopy
 from oocgbm.readers.source import reading_file
 from oocgbm.readers.sparse_rows import starts_of
+from oocgbm.readers.typed.table import row_ranges
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm_storage.locations import Location
 
@@ -26,6 +27,7 @@ _HEADER_BYTES, _BLOCK_VARIANTS = 12, 1 << 16
 _FIXED_CALLS, _INDEXED = 0x02, (0x10, 0x11)
 _DOSAGE_BITS = 0x60
 _MISSING = -9
+_UNPACKED_CELLS = 1 << 18
 
 
 class _Header(NamedTuple):
@@ -125,6 +127,7 @@ class _PgenMatrix(FeatureMatrix):
         return out[:, start:stop]
 
     def read_codes(self, columns: np.ndarray) -> np.ndarray:
-        codes = pack_values(self.read(columns, 0, self.rows))
-        assert codes is not None
+        codes = np.empty((len(columns), -(-self.rows // 4)), np.uint8)
+        for start, stop in row_ranges(0, len(columns), _UNPACKED_CELLS // self.rows):
+            codes[start:stop] = pack_values(self.read(columns[start:stop], 0, self.rows))
         return codes
