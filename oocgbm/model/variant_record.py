@@ -8,7 +8,9 @@ import numpy as np
 
 from oocgbm_storage.names import Names
 
+# PLINK 2 and VCF write a point for an allele that they have not seen, and PLINK 1 a zero.
 UNKNOWN_ALLELE = "."
+UNKNOWN_ALLELES = (UNKNOWN_ALLELE, "0")
 _DIGIT_0 = ord("0")
 
 

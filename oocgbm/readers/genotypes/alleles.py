@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
-from oocgbm.model.variant_record import UNKNOWN_ALLELE
+from oocgbm.model.variant_record import UNKNOWN_ALLELE, UNKNOWN_ALLELES
 from oocgbm.readers.genotypes.variants import Variants, as_names_list, as_strings, joined_by
 from oocgbm.readers.precedent import Precedent
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.names import ABSENT, Names
 
-COMPLEMENTS = str.maketrans("ACGT", "TGCA")
+_COMPLEMENTS = str.maketrans("ACGT", "TGCA")
 
 
 class Match(NamedTuple):
@@ -56,13 +56,17 @@ def _other_alleles(precedent: Precedent, features: int) -> pa.Array:
         return pa.nulls(features, pa.large_string())
     places = record.places_of(np.arange(features))
     alleles = as_strings(record.other_alleles).take(pa.array(places, mask=places < 0))
-    return pc.if_else(pc.equal(alleles, UNKNOWN_ALLELE), None, alleles)
+    return pc.if_else(_is_unknown(alleles), None, alleles)
+
+
+def _is_unknown(alleles: pa.Array) -> pa.Array:
+    return pc.is_in(alleles, pa.array(UNKNOWN_ALLELES, alleles.type))
 
 
 def _agree(others: pa.Array, features: np.ndarray, alleles: pa.Array) -> np.ndarray:
     """Return whether each of `features` is present, and its other allele may be the one in `alleles`."""
     is_same = pc.equal(others.take(pa.array(features, mask=features == ABSENT)), alleles).fill_null(True)
-    return np.asarray(pc.or_(is_same, pc.equal(alleles, UNKNOWN_ALLELE))) & (features != ABSENT)
+    return np.asarray(pc.or_(is_same, _is_unknown(alleles))) & (features != ABSENT)
 
 
 def _match_by_id(match: Match, variants: Variants, precedent: Precedent, others: pa.Array, origin: str) -> None:
@@ -82,7 +86,7 @@ def _match_by_id(match: Match, variants: Variants, precedent: Precedent, others:
         elif is_needed:
             conflicts.append((variants.ids[column].as_py(), given, known))
     for name, given, known in conflicts[:1]:
-        is_complement = set(known) - {UNKNOWN_ALLELE} <= {allele.translate(COMPLEMENTS) for allele in given}
+        is_complement = set(known) - set(UNKNOWN_ALLELES) <= {allele.translate(_COMPLEMENTS) for allele in given}
         more = f" (and so do those of {len(conflicts) - 1:,} more)" * (len(conflicts) > 1)
         raise InputError(
             f"{origin}: the variant {quote(name)} has the alleles {quote('/'.join(given))}, but had "
@@ -94,5 +98,5 @@ def _match_by_id(match: Match, variants: Variants, precedent: Precedent, others:
 
 def _may_be_same(known: tuple[str, str], given: tuple[str, str]) -> bool:
     """Return whether two pairs of a counted and another allele share one of them, and differ in neither."""
-    pairs = [pair for pair in zip(known, given, strict=True) if UNKNOWN_ALLELE not in pair]
+    pairs = [pair for pair in zip(known, given, strict=True) if set(pair).isdisjoint(UNKNOWN_ALLELES)]
     return bool(pairs) and all(one == other for one, other in pairs)

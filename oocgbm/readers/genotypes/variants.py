@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oocgbm.model.variant_record import UNKNOWN_ALLELE
 from oocgbm_storage.names import Names
 
 
@@ -27,7 +26,7 @@ class Variants:
         A variant without an id gets one such as 1:1234:A:G, which is the same whichever allele a cohort counts.
         """
         ids, counted, other = map(as_strings, (ids, counted, other))
-        counted, other = _alleles(counted), _alleles(other)
+        counted, other = pc.ascii_upper(counted), pc.ascii_upper(other)
         if pc.any(is_unnamed := pc.equal(ids, ".")).as_py():
             chromosomes = pc.replace_substring_regex(as_strings(chromosomes), "(?i)^chr", "")
             alleles = pc.min_element_wise(counted, other), pc.max_element_wise(counted, other)
@@ -56,11 +55,6 @@ def as_names_list(texts: pa.Array) -> Names:
     """Return an array of large strings, none of them null, as `Names` that share its memory."""
     _, offsets, text = texts.buffers()
     return Names.from_utf8(text or b"", np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset))
-
-
-def _alleles(texts: pa.Array) -> pa.Array:
-    """Return alleles in capitals. PLINK 1 writes 0 for one that it has not seen, and PLINK 2 and VCF a point."""
-    return pc.if_else(pc.equal(texts, "0"), pa.scalar(UNKNOWN_ALLELE, texts.type), pc.ascii_upper(texts))
 
 
 def as_strings(values: Any) -> pa.Array:

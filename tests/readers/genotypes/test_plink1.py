@@ -81,8 +81,10 @@ def test_phenotypes_follow_the_rules_of_plink(binned, tmp_path):
 
 def test_a_variant_without_an_id_is_named_by_its_place_and_alleles(bed):
     bim = bed.with_suffix(".bim")
-    bim.write_text(bim.read_text().replace("1\trs1\t", "chr1\t.\t").replace("\trs2\t", "\t.\t"))
-    assert opened(bed).schema.names[:4] == ["rs0_A", "1:101:C:T_C", "1:102:A:G_G", "rs3_T"]
+    bim.write_text(
+        bim.read_text().replace("1\trs1\t", "chr1\t.\t").replace("\trs2\t", "\t.\t").replace("103\tT", "103\t0")
+    )
+    assert opened(bed).schema.names[:4] == ["rs0_A", "1:101:C:T_C", "1:102:A:G_G", "rs3_0"]
 
 
 def test_lists_may_have_any_spaces_and_line_ends(bed):
