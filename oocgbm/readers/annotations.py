@@ -16,7 +16,7 @@ from oocgbm.params import Params
 from oocgbm.params.column_lists import is_pattern
 from oocgbm.params.kinds import BY_NAME
 from oocgbm.params.table import COLUMN_PARAMETERS
-from oocgbm.readers.name_matching import ABSENT, match_names
+from oocgbm.readers.name_matching import ABSENT, match_names, plain_name
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import OwnRoles
 from oocgbm_storage.names import Names
@@ -49,12 +49,14 @@ class AskedColumns:
         `id_name` and `label` are the annotations that have those roles unless a parameter says otherwise.
         """
         own = (None if self.id_name else id_name), (None if label in self.joined else label)
-        is_replaced = np.array([name in self.joined and name != self.id_name for name in names], bool)
+        id_key = plain_name(self.id_name)
+        is_replaced = np.array([name in self.joined and plain_name(name) != id_key for name in names], bool)
         is_chosen = self.among(names) & ~is_replaced
         chosen = [name for name, is_asked in zip(names, is_chosen, strict=True) if is_asked or name in own]
         return chosen, OwnRoles(*(None if name is None else first + chosen.index(name) for name in own))
 
     def among(self, names: Sequence[str]) -> np.ndarray:
+        """Return whether each of `names` is asked for."""
         is_asked = np.array([any(name in some for some in self.known) for name in names], bool)
         found = match_names(self.typed, list(names))
         is_asked[found[found != ABSENT]] = True

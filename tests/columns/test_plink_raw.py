@@ -1,6 +1,7 @@
 """PLINK's .raw export."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import oocgbm
@@ -29,3 +30,11 @@ def test_a_missing_phenotype_is_no_label(written):
     with pytest.raises(InputError, match=r"line 42.*-9.*missing_values=-9 missing_label=skip"):
         oocgbm.Dataset(path, params=params).construct()
     assert oocgbm.Dataset(path, params=params | {"missing_values": "-9", "missing_label": "skip"}).num_data() == 40
+
+
+def test_a_file_fits_a_store_that_was_made_from_its_frame(binned, written):
+    path = written("a.raw", TEXT.replace("rs1_A", "rs1_A(/G)"))
+    store = binned(pd.read_csv(path, sep=" "), label="PHENOTYPE")
+    assert store.features.names[-1] == "rs1_A(/G)"
+    oocgbm.build_store(path, store.path, {"append": True})
+    assert oocgbm.Dataset(store.path).num_data() == 80

@@ -129,5 +129,7 @@ class _PgenMatrix(FeatureMatrix):
     def read_codes(self, columns: np.ndarray) -> np.ndarray:
         codes = np.empty((len(columns), -(-self.rows // 4)), np.uint8)
         for start, stop in row_ranges(0, len(columns), _UNPACKED_CELLS // self.rows):
-            codes[start:stop] = pack_values(self.read(columns[start:stop], 0, self.rows))
+            packed = pack_values(self.read(columns[start:stop], 0, self.rows))
+            assert packed is not None
+            codes[start:stop] = packed
         return codes

@@ -48,10 +48,14 @@ def _split_id(heading: str) -> tuple[str, str]:
 def as_raw_cohort(source: Source, params: Params, precedent: Precedent) -> Source:
     """Return `source`, a .raw file's table, with PLINK's id and phenotype, and with the training data's alleles."""
     schema, first = source.schema, len(FAM_NAMES)
-    roles = OwnRoles(None if params.id_column else FAM_NAMES.index(ID), FAM_NAMES.index(PHENOTYPE))
+    # A model or a store may have been made from such a table in memory, where IID and the headings stay as they are.
+    has_id = not params.id_column and (precedent.is_for_predicting or ID not in precedent.names)
+    roles = OwnRoles(FAM_NAMES.index(ID) if has_id else None, FAM_NAMES.index(PHENOTYPE))
     schema = dataclasses.replace(schema, own_roles=roles, has_genotypes=True)
-    headings = pc.extract_regex(as_strings(Names.of(schema.names or ())[first:]), _RAW_HEADING)
-    if headings.null_count or not len(headings):
+    given = as_strings(Names.of(schema.names or ())[first:])
+    headings, long_headings = pc.extract_regex(given, _RAW_HEADING), given.filter(pc.ends_with(given, ")"))
+    is_known = pc.any(pc.is_in(long_headings, as_strings(Names.of(precedent.trained_names)))).as_py()
+    if is_known or headings.null_count or not len(headings):
         return dataclasses.replace(source, schema=schema)
     ids, counted, other = headings.flatten()
     other = pc.if_else(pc.equal(other, ""), pa.scalar(UNKNOWN_ALLELE, other.type), other)
