@@ -51,7 +51,9 @@ class AskedColumns:
         own = (None if self.id_name else id_name), (None if label in self.joined else label)
         id_key = plain_name(self.id_name)
         is_replaced = np.array([name in self.joined and plain_name(name) != id_key for name in names], bool)
-        is_chosen = self.among(names) & ~is_replaced
+        # A name that a joined column has must not also call up an annotation that is spelt almost the same.
+        rivals = Names.join([names, [name for name in self.joined if name not in names and plain_name(name) != id_key]])
+        is_chosen = self.among(rivals)[: len(names)] & ~is_replaced
         chosen = [name for name, is_asked in zip(names, is_chosen, strict=True) if is_asked or name in own]
         return chosen, OwnRoles(*(None if name is None else first + chosen.index(name) for name in own))
 

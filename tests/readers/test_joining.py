@@ -115,3 +115,9 @@ def test_a_joined_table_is_an_input_like_the_others(bed, tmp_path):
         assert oocgbm.Booster(model_file=model).predict(merged(TRAITS)).mean() == pytest.approx(10 + shift, abs=2)
     assert "would overwrite" in error_of(call("train", bed, "-o", table, *words))
     assert "would overwrite" in error_of(call("predict", model, bed, "-o", table, words[0]))
+
+
+def test_a_joined_name_does_not_make_a_feature_of_its_namesake_in_the_fam_file(binned, bed, tmp_path):
+    TRAITS.rename(columns={"height": "phenotype", "site": "sex"}).to_csv(tmp_path / "traits.csv", index=False)
+    store = binned(bed, join=tmp_path / "traits.csv", label="phenotype", keep_columns="sex")
+    assert (store.features.names, store.kept_names) == ([*COHORT.names, "age"], ("IID", "sex"))
