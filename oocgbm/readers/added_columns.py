@@ -93,7 +93,13 @@ def _concatenated(chunks: Sequence[pa.Array]) -> pa.Array:
 
 def id_texts(ids: pa.Array) -> list[str]:
     """Return ids of any type as text, in which the number 12 equals the text 12. A missing id is empty."""
-    return pc.utf8_trim_whitespace(as_one_array(ids).cast(pa.large_string())).fill_null("").to_pylist()
+    ids = as_one_array(ids)
+    texts = ids.cast(pa.large_string())
+    if ids.type == pa.float64():
+        # Arrow writes a float of over ten digits with an exponent.
+        whole = ids.cast(pa.int64(), safe=False)
+        texts = pc.if_else(pc.equal(whole.cast(ids.type, safe=False), ids), whole.cast(texts.type), texts)
+    return pc.utf8_trim_whitespace(texts).fill_null("").to_pylist()
 
 
 def with_columns(source: Source, table: AddedTable, added: Schema) -> Source:

@@ -44,7 +44,7 @@ def join_tables(source: Source, tables: Sequence[Source], params: Params, preced
     limits = ReadLimits.for_opening(params)
     table_keys = [_key_in(table, schema.names[key]) for table in tables]
     all_ids = [_read_ids(table, column, limits, params) for table, column in zip(tables, table_keys, strict=True)]
-    _report_matches(source, key, tables, all_ids, limits, params)
+    _report_matches(source, key, tables, all_ids, limits, params, precedent)
     for table, table_key, ids in zip(tables, table_keys, all_ids, strict=True):
         assert table.pieces is not None
         added = dataclasses.replace(table.schema, names=(names := names_of(table)))
@@ -121,7 +121,13 @@ def _check_room(needed: int, table: Source, params: Params) -> None:
 
 
 def _report_matches(
-    source: Source, key: int, tables: Sequence[Source], all_ids: Sequence[Names], limits: ReadLimits, params: Params
+    source: Source,
+    key: int,
+    tables: Sequence[Source],
+    all_ids: Sequence[Names],
+    limits: ReadLimits,
+    params: Params,
+    precedent: Precedent,
 ) -> None:
     """Log how many of the source's ids each table has. Refuse a table without any, and an id that matches twice."""
     are_matched, rows, first = [np.zeros(len(ids), bool) for ids in all_ids], 0, ""
@@ -146,6 +152,12 @@ def _report_matches(
             "Joined %s: %s of %s ids matched, and %s of its rows are left over",
             *(origin, f"{count:,}", f"{rows:,}", f"{len(ids) - count:,}"),
         )
+        if precedent.is_for_predicting and count < rows:
+            log.warning(
+                "%s lacks %s of the ids, so those rows are predicted with missing values in its columns. A feature "
+                "that was never missing in training then counts as zero",
+                *(origin, f"{rows - count:,}"),
+            )
 
 
 def _added_columns(schema: Schema, table: Schema, key: int, asked: AskedColumns) -> np.ndarray:

@@ -121,3 +121,19 @@ def test_a_joined_name_does_not_make_a_feature_of_its_namesake_in_the_fam_file(b
     TRAITS.rename(columns={"height": "phenotype", "site": "sex"}).to_csv(tmp_path / "traits.csv", index=False)
     store = binned(bed, join=tmp_path / "traits.csv", label="phenotype", keep_columns="sex")
     assert (store.features.names, store.kept_names) == ([*COHORT.names, "age"], ("IID", "sex"))
+
+
+def test_long_ids_match_although_they_are_stored_as_floats(written, tmp_path):
+    pd.DataFrame({"key": [12345678901, 7, 1.5, np.nan], "y": [1, 2, 3, 4]}).to_parquet(tmp_path / "t")
+    data = written("a.csv", "key,x\n7,0\n12345678901,0\n1.5,0\n1,0\n")
+    assert read(opened(data, join=tmp_path / "t", id_column="key"))["y"] == [2, 1, 3, None]
+
+
+def test_prediction_warns_of_samples_without_covariates(bed, tmp_path, caplog):
+    TRAITS.to_csv(table := tmp_path / "traits.csv", index=False)
+    booster = oocgbm.train({"join": table, "label": "height"}, oocgbm.Dataset(bed), 1)
+    booster.predict(bed, join=table)
+    assert "lacks" not in caplog.text
+    TRAITS[3:].to_csv(table, index=False)
+    booster.predict(bed, join=table)
+    assert "traits.csv lacks 3 of the ids" in caplog.text
