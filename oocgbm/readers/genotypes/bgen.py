@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
 from oocgbm.params import Params
@@ -11,7 +12,7 @@ from oocgbm.readers.by_feature.matrix import FeatureMatrix
 from oocgbm.readers.genotypes.genotype_file import GenotypeFile, find_companion
 from oocgbm.readers.genotypes.plink_columns import ID
 from oocgbm.readers.genotypes.samples import Samples, samples_named
-from oocgbm.readers.genotypes.variants import Variants
+from oocgbm.readers.genotypes.variants import Variants, as_strings, joined_by
 from oocgbm.readers.libraries import library_for, reading_as
 from oocgbm.readers.scratch_file import LocalCopy
 from oocgbm.readers.source import check_width
@@ -20,6 +21,7 @@ from oocgbm.readers.typed.table import row_ranges
 from oocgbm.readers.values.strings import numbers_of
 from oocgbm.runtime.progress import task
 from oocgbm.runtime.resources import scratch_folder
+from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 from oocgbm_storage.names import RUN_LENGTH
 
@@ -42,20 +44,36 @@ def open_bgen(path: Location, params: Params) -> GenotypeFile:
                     end = max(end, variant.next_variant_offset)
                 lists.append(Variants.of(*zip(*fields, strict=True)))
                 bar.advance(stop - start)
-        has_list = path.with_suffix(".sample").is_file() or not header.has_sample_ids
-        own_ids = [] if has_list else reader.samples
+        own_ids = reader.samples if header.has_sample_ids else []
     if not lists:
         raise InputError(f"{path} has no variants")
     if (size := path.stat().st_size) < end:
         raise InputError(f"{path} is truncated: it has {size:,} bytes, but its last variant ends at {end:,}")
     samples, label = samples_named(own_ids), None
-    if has_list:
+    if not own_ids or path.with_suffix(".sample").is_file():
         samples, label = _read_sample_file(listing := find_companion(path, [".sample"], "samples"))
         if (count := len(samples[ID])) != header.nsamples:
             raise InputError(
                 f"{listing} has the wrong length: it lists {count:,}, but {path.name} holds {header.nsamples:,}"
             )
+        _check_order(samples, listing, as_strings(own_ids), path)
     return GenotypeFile(_BgenMatrix(reader, copy, path), Variants.join(lists), samples, label)
+
+
+def _check_order(samples: Samples, listing: Location, own_ids: pa.Array, path: Location) -> None:
+    """Refuse a .sample file that has the BGEN file's `own_ids` in another order. It may give the samples new ids."""
+    spellings = [samples[ID]]
+    if "FID" in samples:
+        spellings += [samples["FID"], joined_by("_", samples["FID"], samples[ID])]
+    if any(ids.equals(own_ids) for ids in spellings):
+        return
+    for ids in [ids for ids in spellings if ids.sort().equals(own_ids.sort())][:1]:
+        row = pc.index(pc.equal(ids, own_ids), False).as_py()
+        raise InputError(
+            f"{listing} lists the samples in another order than {path.name}: number {row + 1:,} is "
+            f"{quote(ids[row].as_py())}, and not {quote(own_ids[row].as_py())}; put it back in order, or remove it and "
+            "add its columns with join="
+        )
 
 
 def _fields_of(variant: Any, path: Location) -> tuple[str, ...]:
@@ -72,7 +90,7 @@ def _fields_of(variant: Any, path: Location) -> tuple[str, ...]:
 def _read_sample_file(path: Location) -> tuple[Samples, str | None]:
     """Return the samples, and the name of their phenotype if they have exactly one. The second line gives types."""
     samples, phenotypes = {}, []
-    for column in read_fields(path, lambda count: list(map(str, range(count)))).values():
+    for column in read_fields(path, lambda count: list(map(str, range(count))), is_even=True).values():
         if len(column) < 2:
             raise InputError(f"{path} is not a .sample file: it lacks the line of types")
         (name, kind), texts = column[:2].to_pylist(), column[2:]

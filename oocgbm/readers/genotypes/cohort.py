@@ -18,7 +18,7 @@ from oocgbm.readers.genotypes.genotype_file import GenotypeFile
 from oocgbm.readers.genotypes.plink_columns import ID
 from oocgbm.readers.genotypes.samples import Samples
 from oocgbm.readers.genotypes.strands import check_strands
-from oocgbm.readers.genotypes.variants import Variants, as_names_list
+from oocgbm.readers.genotypes.variants import Variants, as_names_list, joined_by
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ReadLimits, Schema, Source, check_width, has_own_names
 from oocgbm.runtime.progress import log
@@ -85,6 +85,9 @@ def aligned_to(precedent: Precedent, source: Source, variants: Variants, params:
 
 def _check_same_samples(first: Location, samples: Samples, path: Location, others: Samples) -> None:
     ids, other_ids = samples[ID], others[ID]
+    if "FID" in samples and "FID" in others and len(ids.unique()) < len(ids):
+        # The ids count within families.
+        ids, other_ids = (joined_by(" ", some["FID"], some[ID]) for some in (samples, others))
     if ids.equals(other_ids):
         return
     if len(ids) != len(other_ids):

@@ -25,7 +25,7 @@ def samples_named(ids: Sequence[str]) -> Samples:
 
 def read_samples(path: Location) -> Samples:
     """Read a .fam or .psam file. A column of phenotypes without any value is left out."""
-    columns = read_fields(path, lambda fields: FAM_NAMES[:5] if fields == 5 else FAM_NAMES)
+    columns = read_fields(path, lambda fields: FAM_NAMES[:5] if fields == 5 else FAM_NAMES, is_even=True)
     if ID not in columns:
         raise InputError(f"{path} has no column {ID}")
     for name in [name for name in columns if name not in _TEXT_NAMES]:
@@ -43,7 +43,7 @@ def phenotypes_of(texts: pa.Array) -> pa.Array:
     """Return phenotypes by PLINK's rules: -9 is missing, and a column of only 0, 1 and 2 means missing, 0 and 1."""
     numbers, is_word = numbers_of(texts)
     if is_word.any():
-        return texts
+        return pc.if_else(numbers == MISSING_PHENOTYPE, None, texts)
     numbers = np.where(numbers == MISSING_PHENOTYPE, np.nan, numbers)
     if np.isin(numbers[~np.isnan(numbers)], (0, 1, 2)).all():
         numbers = np.where(numbers == 0, np.nan, numbers - 1)

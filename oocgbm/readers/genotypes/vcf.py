@@ -46,8 +46,6 @@ def open_vcf(path: Location, params: Params) -> GenotypeFile:
                 check_width(str(path), bar.completed)
     finally:
         file.close()
-    if not lists:
-        raise InputError(f"{path} has no variants")
     return GenotypeFile(spool.finish(), Variants.join(lists), samples_named(samples), None)
 
 
@@ -67,7 +65,7 @@ def _batches(file: Any, path: Location, samples: int) -> Iterator[tuple[list[tup
     """Yield the arguments of `Variants.of` for each of some columns, and their values [columns, samples]."""
     values = np.empty((min(max(_BATCH_CELLS // samples, 1), _MOST_BATCH_VARIANTS), samples), np.float32)
     fields: list[tuple[str, ...]] = []
-    place = "at its first variant"
+    place, has_values = "at its first variant", False
     while True:
         with reading_as(f"{path}, which may be truncated or damaged {place},", "VCF or BCF"):
             if (record := next(file, None)) is None:
@@ -75,6 +73,7 @@ def _batches(file: Any, path: Location, samples: int) -> Iterator[tuple[list[tup
             formats = record.FORMAT
             calls = record.genotype.array() if "GT" in formats else np.full((samples, 3), _NO_CALL, np.int16)
             dosages = record.format("DS") if "DS" in formats else None
+        has_values = has_values or "GT" in formats or dosages is not None
         place, alts = f"after {record.CHROM}:{record.POS}", record.ALT or [UNKNOWN_ALLELE]
         if calls.shape[1] > 3:
             raise InputError(f"{path}, {record.CHROM}:{record.POS}: a sample has over two alleles, which is not read")
@@ -90,6 +89,8 @@ def _batches(file: Any, path: Location, samples: int) -> Iterator[tuple[list[tup
             if len(fields) == len(values):
                 yield fields, values
                 fields = []
+    if not has_values:
+        raise InputError(f"{path} has no variants with calls (GT) or dosages (DS); likelihoods are not read")
     if fields:
         yield fields, values[: len(fields)]
 

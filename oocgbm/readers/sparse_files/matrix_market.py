@@ -14,7 +14,7 @@ from oocgbm.readers.source import check_width
 from oocgbm.readers.sparse_files.annotated import AnnotatedMatrix, Annotations
 from oocgbm.readers.sparse_files.entries import Entries, SpooledEntries
 from oocgbm.readers.sparse_files.options import FileOptions
-from oocgbm.readers.text.field_lines import read_fields
+from oocgbm.readers.text.field_lines import read_first_column
 from oocgbm.readers.text.streams import TextFile
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.table import StoredTable
@@ -62,7 +62,7 @@ def _read_list(matrix: Location, found: list[Location], content: str, length: in
     """Return the first column of the first of `found`, which must list so many barcodes or features."""
     if not found:
         raise InputError(f"{matrix} is from 10x Genomics, but its {content}.tsv.gz is not beside it")
-    names = read_fields(found[0], lambda _: [content])[content]
+    names = read_first_column(found[0])
     if len(names) != length:
         raise InputError(
             f"{found[0]} has the wrong length: it lists {len(names):,}, but {matrix.name} holds {length:,}"

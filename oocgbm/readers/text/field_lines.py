@@ -1,6 +1,7 @@
 """Reads lists of samples, variants or genes, such as a .bim file: lines of fields between spaces or tabs."""
 
 import codecs
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,17 +23,22 @@ class _Lines(NamedTuple):
 
 
 def read_fields(
-    path: Location, default_names: Callable[[int], Sequence[str]], wanted: Sequence[str] | None = None
+    path: Location,
+    default_names: Callable[[int], Sequence[str]],
+    wanted: Sequence[str] | None = None,
+    *,
+    is_even: bool = False,
 ) -> dict[str, pa.Array]:
     """Return the `wanted` columns that a file has (by default all), as strings.
 
     The last of the file's first lines that start with `#` names the columns, unless it starts with `##`. Otherwise
-    their names are `default_names` of the number of fields in the first line.
+    their names are `default_names` of the number of fields in the first line. With `is_even`, all lines must have one
+    number of fields. Otherwise a line may have more than there are names.
     """
     names: Sequence[str] = ()
     chunks: dict[str, list[pa.Array]] = {}
-    has_rows = False
-    for fields, numbers in _lines(path):
+    has_rows, count = False, 0
+    for fields, numbers in _lines(path, pc.ascii_split_whitespace):
         if not has_rows:
             is_comment = np.asarray(pc.starts_with(pc.list_element(fields, 0), "#"))
             comments = len(fields) if is_comment.all() else int(is_comment.argmin())
@@ -41,11 +47,17 @@ def read_fields(
             fields, numbers, has_rows = fields[comments:], numbers[comments:], comments < len(fields)
             if not has_rows:
                 continue
-            names = names or default_names(len(fields[0]))
+            count = len(names) or len(fields[0])
+            names = names or default_names(count)
         taken = [index for index, name in enumerate(names) if wanted is None or name in wanted]
         lengths = np.asarray(pc.list_value_length(fields))
         for row in np.flatnonzero(lengths < len(names))[:1]:
             raise InputError(f"{path}, line {numbers[row]:,} has {lengths[row]} field(s), but needs {len(names)}")
+        for row in np.flatnonzero(is_even & (lengths != count))[:1]:
+            raise InputError(
+                f"{path}, line {numbers[row]:,} has {lengths[row]} fields, but the first has {count}; "
+                "a field may not be empty or contain a space"
+            )
         for index in taken:
             chunks.setdefault(names[index], []).append(pc.list_element(fields, index))
     if not has_rows:
@@ -53,7 +65,13 @@ def read_fields(
     return {name: pa.concat_arrays(some) for name, some in chunks.items()}
 
 
-def _lines(path: Location) -> Iterator[_Lines]:
+def read_first_column(path: Location) -> pa.Array:
+    """Return the first field of each line of a file that has tabs between its fields, and no header."""
+    lines = _lines(path, functools.partial(pc.split_pattern, pattern="\t", max_splits=1))
+    return pa.concat_arrays([pa.array([], pa.large_string()), *(pc.list_element(fields, 0) for fields, _ in lines)])
+
+
+def _lines(path: Location, split: Callable[[pa.Array], pa.Array]) -> Iterator[_Lines]:
     file, _ = TextFile.detect(path, None, 4)
     rest, first_line = b"", 1
     with file.open(0) as (stream, _):
@@ -66,5 +84,5 @@ def _lines(path: Location) -> Iterator[_Lines]:
             lines = pc.ascii_trim_whitespace(lines)
             filled = np.flatnonzero(np.asarray(pc.binary_length(lines)))
             if len(filled):
-                yield _Lines(pc.ascii_split_whitespace(lines.take(filled)), first_line + filled)
+                yield _Lines(split(lines.take(filled)), first_line + filled)
             first_line += len(lines) - 1

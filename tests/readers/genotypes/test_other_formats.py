@@ -173,6 +173,21 @@ def test_a_list_of_the_wrong_length_is_refused(tmp_path, kind, suffix):
         opened(path)
 
 
+def test_a_sample_file_may_rename_the_samples_but_not_reorder_them(tmp_path):
+    listing = (path := write(tmp_path, "bgen")).with_suffix(".sample")
+    lines = listing.read_text().splitlines(keepends=True)
+    listing.write_text("".join(lines[:2] + lines[:1:-1]))
+    with pytest.raises(InputError, match=r"another order than cohort.bgen: number 1 is 's202_s202', and not 's0_s0'"):
+        opened(path)
+    listing.write_text("".join(lines[:2] + [line.replace("s", "new") for line in lines[2:]]))
+    assert opened(path).rows == 203
+
+
+def test_a_vcf_of_only_likelihoods_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"no variants with calls \(GT\) or dosages"):
+        opened(write_records(tmp_path / "a.vcf", "1 x A C . . . GP 1,0,0 0,1,0 0,0,1 1,0,0"))
+
+
 def test_a_missing_library_is_named_with_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cyvcf2", None)
     with pytest.raises(InputError, match="needs cyvcf2, oocgbm's extra `genotypes`"):

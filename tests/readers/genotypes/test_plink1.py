@@ -112,6 +112,7 @@ def lines(change):
         (".bim", lines(lambda rows: [*rows[:-1], rows[0]]), "more than one variant 'rs0' that counts the allele 'A'"),
         (".fam", lines(lambda rows: rows[:-9]), "cohort.fam has the wrong length, since the file holds 201 to 204"),
         (".fam", lines(lambda rows: rows[:-1]), "cohort.fam has the wrong length: cohort.bed holds more than its 202"),
+        (".fam", lambda content: content.replace(b" s2 ", b" s 2 "), "line 3 has 7 fields, but the first has 6"),
         (".fam", lambda content: b"", "cohort.fam is empty"),
         (".fam", None, "needs the list of its samples, cohort.fam"),
     ],
@@ -137,6 +138,20 @@ def test_sets_with_different_samples_are_refused(bed, tmp_path):
         opened([bed, other.write_bed(tmp_path / "b")])
     with pytest.raises(InputError, match=r"different samples .* it has 9, and not 203"):
         opened([bed, Cohort.random(9).write_bed(tmp_path / "b")])
+
+
+def test_ids_that_count_within_families_are_compared_with_their_family(tmp_path):
+    beds = [Cohort.random(4).variants([number]).write_bed(tmp_path / f"chr{number}") for number in (0, 1)]
+    for bed, families in zip(beds, ("ab", "ba"), strict=True):
+        bed.with_suffix(".fam").write_text("".join(f"{name} {n} 0 0 1 -9\n" for name in families for n in (1, 2)))
+    with pytest.raises(InputError, match="number 1 is 'b 1', and not 'a 1'"):
+        opened(beds)
+
+
+def test_minus_nine_is_missing_among_words_too(binned, tmp_path):
+    bed = Cohort.random(3).write_bed(tmp_path / "a")
+    bed.with_suffix(".fam").write_text("f a 0 0 1 yes\nf b 0 0 1 -9\nf c 0 0 1 no\n")
+    assert binned(bed, missing_label="skip").read_column("label").tolist() == [1, 0]
 
 
 def test_genotypes_are_no_shards_of_a_table(bed, written):

@@ -126,6 +126,12 @@ def test_a_folder_of_10x_has_a_row_for_each_cell(binned, tmp_path, layout):
     assert (store.features.names, store.read_kept("barcode", 0, 400).to_pylist()) == (GENES, CELLS)
 
 
+def test_the_names_of_10x_may_have_spaces(tmp_path):
+    names, folder = [f"#tag {number}" for number in range(len(GENES))], write_tenx(tmp_path / "cells", suffix="")
+    (folder / "features.tsv").write_text("".join(f"{name}\tx\tAntibody Capture\n" for name in names))
+    assert opened(folder).schema.names == [*names, "barcode"]
+
+
 def test_the_lists_of_10x_must_fit_the_matrix(tmp_path):
     barcodes = (folder := write_tenx(tmp_path / "cells", suffix="")) / "barcodes.tsv"
     barcodes.write_text("a\nb\n")
