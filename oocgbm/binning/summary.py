@@ -6,9 +6,9 @@ import numpy as np
 
 from oocgbm.binning.rows.row_table import RowTable
 from oocgbm.binning.rows.side_files import SideFiles
-from oocgbm.columns.default_label import is_id_name
 from oocgbm.columns.labels import describe_classes
 from oocgbm.columns.roles import ColumnRoles
+from oocgbm.readers.name_matching import is_id_name
 from oocgbm.readers.source import ColumnKind, Source
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import quote

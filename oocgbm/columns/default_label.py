@@ -9,18 +9,14 @@ from oocgbm.columns.roles import ColumnRoles
 from oocgbm.columns.row_numbers import identifies_rows, unnamed_columns
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
+from oocgbm.readers.name_matching import is_id_name
 from oocgbm.readers.source import ColumnKind, Schema, Source
 from oocgbm.runtime.user_text import quote
 
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|row_?(number|num|no)|unnamed: \d+)|.*[a-z]I[Dd]")
 _LABEL_NAME = re.compile(r"(?i:(.*[\W_])?(label|target|class|y|outcome|response)([\W_].*|id)?)")
 _SURE_LABEL_NAMES = ("label", "target")
 # In the middle of a table these are as likely to be features.
 _LAST_LABEL_NAMES = ("y", "class", "outcome", "response")
-
-
-def is_id_name(name: str) -> bool:
-    return _ID_NAME.fullmatch(name[-100:]) is not None
 
 
 def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> None:

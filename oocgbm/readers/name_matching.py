@@ -1,6 +1,7 @@
 """Matches column names that people have typed or saved a little differently."""
 
 import itertools
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -8,7 +9,13 @@ import numpy as np
 
 from oocgbm_storage.names import ABSENT, Names
 
-__all__ = ["ABSENT", "match_names", "plain_name"]
+__all__ = ["ABSENT", "is_id_name", "match_names", "plain_name"]
+
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|row_?(number|num|no)|unnamed: \d+)|.*[a-z]I[Dd]")
+
+
+def is_id_name(name: str) -> bool:
+    return _ID_NAME.fullmatch(name[-100:]) is not None
 
 
 def plain_name(name: str) -> str:

@@ -14,18 +14,21 @@ from oocgbm.readers.annotations import AskedColumns
 from oocgbm.readers.by_feature.matrix import FeatureMatrix
 from oocgbm.readers.by_feature.spool import Spool
 from oocgbm.readers.by_feature.table import source_of, with_annotations
+from oocgbm.readers.name_matching import is_id_name, plain_name
 from oocgbm.readers.source import ColumnKind, ReadLimits, ReadRules, Schema, Source, check_width
 from oocgbm.runtime.progress import task
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm_storage.names import Names, default_name
 
 ID = "id"
+# Like those of ids, these headings are no sample's, even above numbers.
+_NAMING_HEADINGS = ("gene", "geneid", "entrez", "entrezid", "probe", "probeset", "id_ref", "feature", "name")
 
 
 def open_transposed(open_lines: Callable[[bool | None], Source], params: Params, asked: AskedColumns) -> Source:
     """Return the table whose columns are the rows of `open_lines(header)`.
 
-    A first column without a heading, or else the first of text, names the features. Headings become the rows' ids.
+    One column may name the features, as `_divide_columns` finds. The other headings become the rows' ids.
     """
     lines = open_lines(params.header)
     if params.header is None and lines.schema.names is None and lines.schema.all_kinds()[0] == ColumnKind.TEXT:
@@ -49,7 +52,7 @@ def open_transposed(open_lines: Callable[[bool | None], Source], params: Params,
         turned = Schema(origin, matrix.width, Names.of(Schema.named(origin, id_texts(texts[0])).names or ()))
     source = source_of(matrix, turned, lines.paths, lambda row: f"{origin}, {schema.describe(samples[row])}", params)
     left_out = schema.width - len(naming) - len(samples)
-    notes = (*lines.notes, "transposed" + f", without {left_out:,} column(s) of no numbers" * bool(left_out))
+    notes = (*lines.notes, "transposed" + f", without {left_out:,} column(s) of descriptions" * bool(left_out))
     source = dataclasses.replace(source, notes=notes, text_options=lines.text_options)
     if not naming:
         return source
@@ -58,14 +61,27 @@ def open_transposed(open_lines: Callable[[bool | None], Source], params: Params,
 
 
 def _divide_columns(schema: Schema) -> tuple[list[int], np.ndarray]:
-    """Return in a list the column that names the lines, if there is one, and then the columns that are samples."""
+    """Return in a list the column that names the lines, if there is one, and then the columns that are samples.
+
+    The names are in a first column without a heading, or else in the first of text, or else under a heading for ids.
+    """
     kinds, last = schema.all_kinds(), schema.width - 1
     is_sample = kinds != ColumnKind.TEXT
     is_sample[0] &= not schema.blank_names
     naming = np.flatnonzero(~is_sample)[:1].tolist()
+    for column, name in enumerate(schema.names or ()):
+        if is_sample[column] and not (is_id_name(name) or plain_name(name) in _NAMING_HEADINGS):
+            break
+        naming, is_sample[column] = naming or [column], False
     # A delimiter at the end of each line adds an empty column without a name.
     is_sample[last] &= kinds[last] != ColumnKind.EMPTY or not schema.names or schema.names[last] != default_name(last)
-    return naming, np.flatnonzero(is_sample)
+    samples = np.flatnonzero(is_sample)
+    for column in samples[:-1][np.diff(samples) > 1][:1].tolist():
+        raise InputError(
+            f"{schema.origin}: {schema.describe(column + 1)} holds text, but stands between columns of numbers, which "
+            "transposed=true takes for samples; add its words to missing_values, or remove the columns that are no samples"
+        )
+    return naming, samples
 
 
 def spool_lines(

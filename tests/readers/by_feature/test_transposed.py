@@ -34,6 +34,19 @@ def test_descriptions_and_a_delimiter_at_the_ends_of_lines_are_no_samples(writte
     assert read(source) == {"g1": [1.5, 2], "g2": [3, 4.5], "id": ["p", "q"]}
 
 
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("gene,p,q\n7157,1.5,2\n672,3,4.5\n", ["7157", "672"]),
+        ("Hugo_Symbol,Entrez_Gene_Id,p,q\nTP53,7157,1.5,2\nBRCA1,672,3,4.5\n", ["TP53", "BRCA1"]),
+        ("GeneID,symbol,p,q\n7157,TP53,1.5,2\n672,BRCA1,3,4.5\n", ["TP53", "BRCA1"]),
+    ],
+)
+def test_the_numbers_of_genes_are_no_sample(written, text, names):
+    source = opened(written("a.csv", text), transposed=True)
+    assert read(source) == {names[0]: [1.5, 2], names[1]: [3, 4.5], "id": ["p", "q"]}
+
+
 def test_a_matrix_without_names_has_its_label_on_the_first_line(binned, tmp_path):
     np.save(tmp_path / "a.npy", np.vstack([LABEL, VALUES.T]))
     assert_same_store(binned(tmp_path / "a.npy", transposed=True), binned((TABLE, LABEL)))
@@ -63,6 +76,7 @@ def test_predictions_start_with_the_headings(tmp_path):
     [
         ("gene,a,b\ng1,1,2\ng1,3,4\n", "more than one column is named 'g1'"),
         ("gene,a,b\ng1,1,2\ng2,3,high\n", "line 3.*'high'"),
+        ("gene,a,b,c\ng1,1,n.d.,2\ng2,3,n.d.,4\n", "column 'b' holds text, but stands between"),
         ("gene,a,b\n", "has no lines of features"),
     ],
 )
