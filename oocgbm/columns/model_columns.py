@@ -8,6 +8,7 @@ import numpy as np
 
 from oocgbm.columns.names import columns_without, count_kept, find_kept, find_label, match_by_name, own_id
 from oocgbm.columns.row_numbers import unnamed_columns
+from oocgbm.columns.stored_variants import check_stored_variants
 from oocgbm.errors import InputError
 from oocgbm.model import Model
 from oocgbm.model.column_record import ColumnRecord
@@ -112,11 +113,12 @@ def present_columns(source: Source, params: Params, names: Sequence[str], layout
     return PresentColumns(match_names(names, source.schema.names or ()))
 
 
-def check_same_meaning(model: Model, store: Store, store_name: str) -> None:
-    """Refuses a store with dates where the model has numbers, or the reverse, or without the model's missing values."""
+def check_same_meaning(model: Model, store: Store, store_name: str, params: Params) -> None:
+    """Refuses a store whose features differ from the model's in being dates, in missing values or in alleles."""
     table, trained, stored = store.outline(), Precedent.of_model(model).record, ColumnRecord.of_store(store)
     used = np.unique(model.join_trees("split_feature", np.int64))
     columns = find_model_features(model, store_name, table.names, used)
+    check_stored_variants(trained.variants, model.column_names or model.feature_names, used, store, columns, params)
 
     def refuse(failing: np.ndarray, cause: str) -> None:
         for feature in used[failing][:1].tolist():

@@ -21,7 +21,7 @@ from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.datasets.label_column import is_idle
 from oocgbm.datasets.old_pickles import register_moved_classes
 from oocgbm.datasets.store_columns import ColumnChoice, StoreColumns
-from oocgbm.datasets.stores import bin_on_the_way, data_parameters, store_conflict, with_bins_of
+from oocgbm.datasets.stores import bin_on_the_way, check_given_store, data_parameters, store_conflict, with_bins_of
 from oocgbm.errors import ParameterError
 from oocgbm.files.locations import names_a_store, open_store
 from oocgbm.files.name_files import recorded_value
@@ -173,6 +173,7 @@ class DatasetBase:
             conflict = store_conflict(store, params, reference, names, is_own=is_own, can_bin_again=can_bin)
             if conflict is None:
                 if self._store is None:
+                    check_given_store(store, params, reference)
                     self._fit_arrays(InputRows.of(store))
                 self._store = store
                 return store

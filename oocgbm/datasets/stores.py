@@ -14,11 +14,13 @@ from oocgbm.binning.build import bin_source
 from oocgbm.binning.edges.bin_numbers import exact_numbers
 from oocgbm.binning.resuming import InputFiles, describe_dependencies
 from oocgbm.columns.roles import expect_header
+from oocgbm.columns.stored_variants import check_stored_variants
 from oocgbm.datasets.store_columns import StoreColumns, find_conflict
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.cache import CacheEntry, wait_for
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import IN_MEMORY, Origins, origins_of_data, origins_of_files, origins_of_store, stand_in
+from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params, canonical_name
 from oocgbm.params.recorded import recorded_binning, recorded_lists, show_setting
 from oocgbm.params.table import PARAMETERS, Role
@@ -76,6 +78,16 @@ def store_conflict(
         given = show_setting(name, getattr(params, name))
         return ParameterError(f"{given} was given, but {subject} was binned {history}: leave it out, or {remedy}")
     return None
+
+
+def check_given_store(store: Store, params: Params, reference: Store | None) -> None:
+    """Warn that `join` adds nothing to a store that the user gave. Refuse one with other variants than `reference`."""
+    if params.join:
+        log.warning("join adds no columns to the store %s, which is binned already; give it to `bin`", store.path)
+    if reference is not None and store.column_record.get("variants") != reference.column_record.get("variants"):
+        trained, table = ColumnRecord.of_store(reference).variants, reference.outline()
+        needed = np.flatnonzero(table.num_bins > 1)
+        check_stored_variants(trained, table.names, needed, store, needed, params)
 
 
 def bin_on_the_way(

@@ -67,6 +67,10 @@ class VariantRecord:
         places = np.minimum(self.features.searchsorted(features), len(self.features) - 1)
         return np.where(self.features[places] == features, places, -1)
 
+    def frequencies(self, places: np.ndarray) -> np.ndarray:
+        """Return the counted allele's frequency at each of `places`, to within half a percent."""
+        return (self.percents[places] + 0.5) / 100
+
     def renumbered(self, old: np.ndarray, new: np.ndarray) -> Self | None:
         """Return the record of only the features `old`, in which `old[i]` has the number `new[i]`. None if empty."""
         places = self.places_of(old)

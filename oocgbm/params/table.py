@@ -246,7 +246,7 @@ class Table:
     join: tuple[str, ...] = Role.COLUMNS((), kinds.PATHS)
     """Tables whose columns, such as labels and covariates, are added to the rows with the same id, in any row order."""
     check_strands: bool = Role.COLUMNS(True, BOOLEAN)
-    """Refuse a later cohort in which an A/T or C/G variant's frequency says that it is on the other strand."""
+    """Refuse a later cohort in which the frequency of an A/T or C/G variant, or an indel, says that it is turned."""
     bad_rows: str = Role.COLUMNS("error", one_of("error", "skip", "missing"))
     """What to do with a row that cannot be read. skip drops it, and missing reads its bad fields as missing values."""
     missing_label: str = Role.COLUMNS("error", one_of("error", "skip"))

@@ -121,10 +121,12 @@ class Predictor:
         counted = rows.counted_as(params.row_numbers or by_default, "the predictions")
         params.refuse(["join"], "a store")
         try:
-            scorer = StoreScorer(self.model, kind, store, id_name)
+            scorer = StoreScorer(self.model, kind, store, id_name, params)
         except InputError as error:
             if params.absent_columns == "missing":
                 error.add_note("absent_columns=missing does not apply to a store; predict from its files")
+            elif self.model.column_record.variants is not None:
+                error.add_note("A store's variants are not flipped; predict from its files, or bin with reference=")
             raise
         if workers:
             batches = on_clusters.score_store(scorer, selection, workers)

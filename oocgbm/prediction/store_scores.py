@@ -16,6 +16,7 @@ from oocgbm.columns.store_forest import forest_on_bins
 from oocgbm.errors import ParameterError
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
+from oocgbm.params import Params
 from oocgbm.params.recorded import recorded_lists
 from oocgbm.prediction.block_bins import BlockBins, bytes_to_hold
 from oocgbm.prediction.kinds import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, PredictionKind, values_in_batch
@@ -37,12 +38,12 @@ class StoreScorer:
     their own.
     """
 
-    def __init__(self, model: Model, kind: PredictionKind, store: Store, id_name: str | None) -> None:
+    def __init__(self, model: Model, kind: PredictionKind, store: Store, id_name: str | None, params: Params) -> None:
         self.store, self.kind, self._id_name = store, kind, id_name
         name, used = f"store {store.path}", np.unique(model.join_trees("split_feature", np.int64))
         features = store.outline(with_edges=find_model_features(model, name, store.outline().names, used))
         forest = forest_on_bins(model, features, name, recorded_lists(store))
-        check_same_meaning(model, store, name)
+        check_same_meaning(model, store, name, params)
         self._forest, (self._used,) = forest.narrowed([0])
         self._features = len(features)
         self._feature_bytes = memory_of_features([features], models=1)

@@ -71,7 +71,7 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
     numbered = params.updated(numbered_constraints(params, store.features.names))
     constraints, input_trees = Constraints.from_params(numbered, store.features), []
     if continued is not None:
-        check_same_meaning(continued, store, targets.name)
+        check_same_meaning(continued, store, targets.name, params)
         input_trees = trees_for_store(continued, store.features, targets.name, recorded_lists(store))
     for number, rows in enumerate(data.sets):
         _check_initial_scores(rows.targets, objective, strategy)

@@ -137,3 +137,8 @@ def test_prediction_warns_of_samples_without_covariates(bed, tmp_path, caplog):
     TRAITS[3:].to_csv(table, index=False)
     booster.predict(bed, join=table)
     assert "traits.csv lacks 3 of the ids" in caplog.text
+
+
+def test_training_on_a_store_warns_that_join_adds_nothing(binned, bed, written, caplog):
+    oocgbm.train({"join": written("a.csv", "IID,age\ns0,1\n")}, oocgbm.Dataset(binned(bed).path), 1)
+    assert caplog.text.count("join adds no columns to the store") == 1

@@ -79,7 +79,7 @@ def _divide_columns(schema: Schema) -> tuple[list[int], np.ndarray]:
     for column in samples[:-1][np.diff(samples) > 1][:1].tolist():
         raise InputError(
             f"{schema.origin}: {schema.describe(column + 1)} holds text, but stands between columns of numbers, which "
-            "transposed=true takes for samples; add its words to missing_values, or remove the columns that are no samples"
+            "transposed=true takes for samples; add its words to missing_values, or remove the other columns"
         )
     return naming, samples
 

@@ -13,7 +13,7 @@ from oocgbm.params import Params
 from oocgbm.readers.annotations import AskedColumns
 from oocgbm.readers.by_feature.matrix import SideBySide
 from oocgbm.readers.by_feature.table import source_of, with_annotations
-from oocgbm.readers.genotypes.alleles import match_variants
+from oocgbm.readers.genotypes.alleles import Match, match_variants
 from oocgbm.readers.genotypes.genotype_file import GenotypeFile
 from oocgbm.readers.genotypes.plink_columns import ID
 from oocgbm.readers.genotypes.samples import Samples
@@ -75,12 +75,24 @@ def aligned_to(precedent: Precedent, source: Source, variants: Variants, params:
     names, other_alleles = match.aligned(variants, Names.of(precedent.trained_names))
     if flipped := int(match.is_flipped.sum()):
         log.info("%s counts the other allele of %s variant(s), which are flipped", source.schema.origin, f"{flipped:,}")
+        _warn_of_third_alleles(source.schema.origin, variants, match, precedent)
     return dataclasses.replace(
         source,
         schema=dataclasses.replace(source.schema, names=Names.join([(source.schema.names or ())[:first], names])),
         other_alleles=source.other_alleles and other_alleles,
         flipped=first + np.flatnonzero(match.is_flipped),
     )
+
+
+def _warn_of_third_alleles(origin: str, variants: Variants, match: Match, precedent: Precedent) -> None:
+    """Warn of the needed variants that are flipped although they have several ALT alleles, each with its column."""
+    ids, is_needed = as_names_list(variants.ids), np.isin(match.features, precedent.needed)
+    flipped = variants.ids.filter(match.is_flipped & is_needed)
+    if len(doubtful := flipped.filter(pc.is_in(flipped, variants.ids.take(pa.array(ids.repeats(), pa.int64()))))):
+        log.warning(
+            "%s: %s flipped variant(s), such as %s, have a third allele, whose copies count as the trained one",
+            *(origin, f"{len(doubtful):,}", quote(doubtful[0].as_py())),
+        )
 
 
 def _check_same_samples(first: Location, samples: Samples, path: Location, others: Samples) -> None:

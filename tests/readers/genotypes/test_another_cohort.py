@@ -88,6 +88,47 @@ def test_the_other_strand_shows_in_the_frequency(booster, predict):
     assert len(predict(few)) == 3
 
 
+def test_a_deletion_does_not_pass_for_the_insertion_at_its_place(tmp_path):
+    first, second = with_alleles(FIRST, 0, "AT", "A"), with_alleles(SECOND, 0, "A", "AT")
+    first.ids[0] = second.ids[0] = "."
+    booster = oocgbm.train(PARAMS, oocgbm.Dataset(first.write_bed(tmp_path / "a")), 3)
+    with pytest.raises(InputError, match="the insertion or deletion '1:100:A:AT_AT' seems to be the opposite one"):
+        booster.predict(second.write_bed(tmp_path / "b"))
+    flipped = first.flipped([0]).write_bed(tmp_path / "c")
+    assert booster.predict(flipped).tolist() == booster.predict(FIRST.values).tolist()
+
+
+def test_a_flip_beside_a_third_allele_gets_a_warning(predict, caplog):
+    other = SECOND.flipped([0, 3])
+    predict(other, verbosity=0)
+    assert "third allele" not in caplog.text
+    predict(with_alleles(other.variants([*range(60), 0]), 60, "C", "A"), verbosity=0)
+    assert "1 flipped variant(s), such as 'rs0', have a third allele" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda cohort: with_alleles(cohort, 0, "A", "C"), "'rs0_A' is another variant.*is 'C', and not 'G'"),
+        (lambda cohort: with_alleles(cohort.flipped([1]), 1, "A", "T"), "'rs1_A' seems to be on the other strand"),
+    ],
+    ids=["alleles", "strand"],
+)
+def test_a_store_that_was_binned_on_its_own_is_checked_too(binned, tmp_path, change, message):
+    first, second = (cohort.variants([0, 1, 3]) for cohort in (FIRST, SECOND))
+    trained, same, other = (binned(c.write_bed(tmp_path / "a")).path for c in (first, second, change(second)))
+    booster = oocgbm.train(PARAMS, oocgbm.Dataset(trained), 3, valid_sets=[oocgbm.Dataset(same)])
+    assert booster.predict(same).tolist() == booster.predict(second.values).tolist()
+    with pytest.raises(InputError, match=message):
+        booster.predict(other)
+    with pytest.raises(InputError, match=message):
+        oocgbm.train(PARAMS, oocgbm.Dataset(other), 1, init_model=booster)
+    with pytest.raises(InputError, match=message):
+        oocgbm.train(PARAMS, oocgbm.Dataset(trained), 1, valid_sets=[oocgbm.Dataset(other)])
+    if "strand" in message:
+        assert booster.predict(other, check_strands=False).tolist() == booster.predict(change(second).values).tolist()
+
+
 def test_an_absent_variant_is_missing_or_has_its_commonest_genotype(booster, predict):
     assert booster.feature_importance()[6]
     absent, values = [0, 3, 6], SECOND.values.copy()
