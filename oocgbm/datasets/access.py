@@ -33,7 +33,7 @@ def label_classes(data: DatasetBase) -> list[str]:
 
 
 def exact_labels(data: DatasetBase) -> np.ndarray | None:
-    """Return all the labels as float64, which unlike `get_label` keeps large class numbers apart. Do not edit them."""
+    """Return all the labels as a float64 array, even before binning. They are no copy, so do not edit them."""
     return data._whole_column("label")
 
 

@@ -27,12 +27,15 @@ def field_column(field_name: str) -> str:
 
 
 def as_in_lightgbm(name: str, values: np.ndarray) -> np.ndarray:
-    """Return a copy of the row column `name` in the shape and dtype of LightGBM's getters."""
+    """Return a copy of the row column `name` in the shape and dtype of LightGBM's getters, or wider if it needs."""
     if name == "init_score":
         return (values[:, 0] if values.shape[1:] == (1,) else values).copy()
     if name == "query_sizes":
         return values.astype(np.int32 if values.sum() < 2**31 else np.int64)
-    return values.astype(np.float32)
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    # Training uses every digit, so a user's objective or metric must get them too.
+    return narrow if (narrow == values).all() else values.astype(np.float64)
 
 
 def refuse_positions(position: Any) -> None:

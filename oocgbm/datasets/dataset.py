@@ -287,11 +287,14 @@ class Dataset(DatasetBase):
         return self._set_or_drop(field_column(field_name), data)
 
     def get_label(self) -> Any:
-        """Return all the labels as float32, or None. Before binning, each getter returns the object that was given."""
+        """Return all the labels, or None. They are float32 if that holds them exactly, and otherwise float64.
+
+        Before binning, this and the other getters return the object that was given.
+        """
         return self._shown_column("label")
 
     def get_weight(self) -> Any:
-        """Return all the weights as float32, or None if the rows are not weighted."""
+        """Return all the weights, as `get_label` does the labels, or None if the rows are not weighted."""
         return self._shown_column("weight")
 
     def get_init_score(self) -> Any:

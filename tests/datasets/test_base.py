@@ -67,3 +67,27 @@ def test_a_pickled_subset_of_a_trained_dataset_leaves_the_tiles_behind_and_train
 def test_queries_of_over_two_billion_rows_do_not_wrap():
     data = oocgbm.Dataset("absent.zarr", group=[2**30] * 3)
     assert data.get_field("group").tolist() == [0, 2**30, 2**31, 3 * 2**30]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [([0, 1], np.float32), ([0.5, 2**24], np.float32), ([1, 2**24 + 1], float), ([0.1, 1], float), ([1, 1e-50], float)],
+)
+def test_the_getters_give_float32_only_where_it_rounds_nothing(values, dtype):
+    data = oocgbm.Dataset(np.eye(2), values, weight=values, params={"verbosity": -1}).construct()
+    for found in (data.get_label(), data.weight, data.get_field("label"), data.subset([0, 1]).get_label()):
+        assert (found.tolist(), found.dtype) == (values, dtype)
+        found[:] = 7
+    assert data.set_label(data.get_label()).get_label().tolist() == values
+
+
+def test_a_users_metric_gets_the_digits_that_training_uses():
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    seconds = 1.7e9 + 10 * X[:, 0]
+
+    def own(labels, predictions):
+        return "own", np.abs(labels - predictions).mean(), False
+
+    model = oocgbm.LGBMRegressor(n_estimators=5, metric="l1", verbosity=-1)
+    scores = model.fit(X, seconds, eval_X=X[:50], eval_y=seconds[:50], eval_metric=own).best_score_["valid_0"]
+    assert scores["own"] == pytest.approx(scores["l1"])

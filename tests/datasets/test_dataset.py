@@ -52,7 +52,7 @@ def test_every_kind_of_data_gives_its_shape_and_labels(table, csv, store):
         (Dataset(str(store)), ["a", "b", "c", "w"]),
     ]:
         assert (dataset.num_data(), dataset.num_feature(), dataset.get_feature_name()) == (ROWS, len(names), names)
-        np.testing.assert_array_equal(dataset.get_label(), np.float32(label))
+        np.testing.assert_array_equal(dataset.get_label(), label)
 
 
 def test_data_is_binned_when_first_needed_and_only_once(table):
@@ -122,7 +122,7 @@ def test_arrays_replace_the_columns_of_a_store_without_changing_it(store, table)
     np.testing.assert_array_equal(dataset.get_weight(), np.arange(ROWS) % 3)
     np.testing.assert_array_equal(dataset.set_weight(np.full(ROWS, 2)).get_weight(), np.full(ROWS, 2))
     assert dataset.set_weight(None).get_weight() is None
-    np.testing.assert_array_equal(Dataset(store).get_label(), np.float32(table[1]))
+    np.testing.assert_array_equal(Dataset(store).get_label(), table[1])
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_a_validation_file_takes_the_edges_and_column_settings_of_its_reference(
     train_set = Dataset(csv, params={"label": "y", "weight": "w", "max_bin": 5})
     valid_set = train_set.create_valid(csv)
     assert opened(valid_set).features.same_bins(opened(train_set).features)
-    np.testing.assert_array_equal(valid_set.get_label(), np.float32(table[1]))
+    np.testing.assert_array_equal(valid_set.get_label(), table[1])
     np.testing.assert_array_equal(valid_set.get_weight(), np.arange(ROWS) % 3)
 
 

@@ -81,7 +81,7 @@ def test_each_run_makes_its_own_choice(folder):
     for settings in ({"label": "y2"}, {"ignore_column": "a"}, {}):
         assert oocgbm.train(QUIET | settings, data, 3).model_to_string() == text_of(folder / "store", **settings)
     chosen = Dataset(folder / "store", params={"label": "y2"}).construct()
-    np.testing.assert_array_equal(copy.deepcopy(chosen).subset([3, 5]).get_label(), np.float32(FRAME["y2"][[3, 5]]))
+    np.testing.assert_array_equal(copy.deepcopy(chosen).subset([3, 5]).get_label(), FRAME["y2"][[3, 5]])
 
 
 @pytest.mark.parametrize("valid", ["valid", "valid_store"])
@@ -132,7 +132,7 @@ def test_ignore_column_holds_beside_valid_rows(folder):
 def test_rows_are_chosen_by_a_kept_column(folder, condition, expected):
     params = oocgbm.params.Params.parse({"rows": condition})
     np.testing.assert_array_equal(
-        restricted(Dataset(folder / "store"), condition, params).get_label(), np.float32(FRAME["y"][expected])
+        restricted(Dataset(folder / "store"), condition, params).get_label(), FRAME["y"][expected]
     )
 
 

@@ -33,6 +33,7 @@ X = np.column_stack([_RANDOM.integers(0, 12, (ROWS, 2)), _RANDOM.integers(0, 4, 
 Y = X[:, 0] / 3 - X[:, 1] / 7 + (X[:, 2] == 2) + _RANDOM.normal(size=ROWS)
 YES, KINDS = (Y > 1.2).astype(int), np.digitize(Y, [0.5, 2])
 W, SCORES, GROUP = _RANDOM.uniform(0.5, 2, ROWS), _RANDOM.normal(size=(ROWS, 3)), [40, 80, 120]
+Y, W = (values.astype(np.float32).astype(float) for values in (Y, W))  # LightGBM would round them.
 FRAME = pd.DataFrame(X, columns=list("abcd"))
 TOWNS = FRAME.assign(c=pd.Categorical.from_codes(X[:, 2].astype(int), list("wxyz")))
 FOLDS = [(np.arange(120), np.arange(120, ROWS)), (np.arange(120, ROWS), np.arange(120))]

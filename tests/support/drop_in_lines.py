@@ -393,6 +393,7 @@ data().get_field("label")
 data().get_weight()
 """),
     "`get_label`, `get_weight`": lines("""
+data(label=Y / 3).construct().get_label()
 lgb.Dataset(X, params=P).construct().get_label()
 data(weight=np.ones(ROWS)).construct().get_weight()
 full().construct().set_weight(None).get_weight()
