@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from oocgbm.cross_validation import cv
     from oocgbm.cv_booster import CVBooster
     from oocgbm.dask import *  # noqa: F403
-    from oocgbm.datasets.dataset import Dataset, Sequence
+    from oocgbm.datasets.dataset import Dataset
+    from oocgbm.datasets.sequence import Sequence
     from oocgbm.plotting import *  # noqa: F403
     from oocgbm.sklearn import *  # noqa: F403
     from oocgbm.training import train
@@ -62,7 +63,7 @@ _HEAVY_EXPORTS = {
     "CVBooster": "oocgbm.cv_booster",
     "Dataset": "oocgbm.datasets.dataset",
     "DeviceError": "oocgbm_kernels",
-    "Sequence": "oocgbm.datasets.dataset",
+    "Sequence": "oocgbm.datasets.sequence",
     "StoreError": "oocgbm_storage",
     "StoreRows": "oocgbm.sklearn",
     "build_store": "oocgbm.binning.build",

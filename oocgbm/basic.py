@@ -2,7 +2,8 @@
 
 from oocgbm.booster import Booster
 from oocgbm.callback import EvalResult
-from oocgbm.datasets.dataset import Dataset, Sequence
+from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.sequence import Sequence
 from oocgbm.errors import InputError
 from oocgbm.runtime.progress import register_logger
 

@@ -1,29 +1,23 @@
 """`Dataset`, with LightGBM's interface, and its subsets. The data is a store, or anything that can be binned."""
 
-import abc
 import os
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets import raw_data, saving
 from oocgbm.datasets.arguments import (
-    as_in_lightgbm,
     column_names,
     declared_columns,
-    field_column,
     read_names,
     refuse_positions,
 )
-from oocgbm.datasets.base import DatasetBase
-from oocgbm.datasets.kept_columns import KeptNumbers
+from oocgbm.datasets.fields import DatasetFields
 from oocgbm.datasets.row_choice import choose_indices, length_if_mask, stored_rows
-from oocgbm.datasets.store_columns import ColumnChoice
 from oocgbm.datasets.stores import data_parameters
+from oocgbm.datasets.subset_base import SubsetBase
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.params.kinds import COLUMNS
@@ -32,22 +26,11 @@ from oocgbm.params.spellings import completed_by, overridden, without
 from oocgbm.readers.source import Schema
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowSelection
-from oocgbm.training_data.targets import ColumnReader
-from oocgbm_storage import Store
 
 _Auto = Literal["auto"] | None
 
 
-def _column_attribute(name: str) -> Any:
-    """Make a property such as `Dataset.label`. It never starts binning, and until then is the user's array or None."""
-
-    def get(data: "Dataset") -> Any:
-        return data._shown_column(name) if data._store is not None or name in data._overrides else None
-
-    return property(get, lambda data, values: data._set_or_drop(name, values))
-
-
-class Dataset(DatasetBase):
+class Dataset(DatasetFields):
     """Rows to train or validate on.
 
     `data` is the path of a store, or anything that `build_store` takes. All but a store are binned when first needed,
@@ -59,11 +42,6 @@ class Dataset(DatasetBase):
     """
 
     reference: "Dataset | None"
-    label = _column_attribute("label")
-    weight = _column_attribute("weight")
-    group = _column_attribute("query_sizes")
-    init_score = _column_attribute("init_score")
-    position = property(lambda data: None, lambda data, position: refuse_positions(position))
 
     def __init__(
         self,
@@ -270,70 +248,14 @@ class Dataset(DatasetBase):
             self.reference = reference
         return self
 
-    def get_field(self, field_name: str) -> np.ndarray | None:
-        """Return "label", "weight", "init_score" or "group", or None. "group" is 0 and then the end of each query."""
-        if field_name == "position":
-            return None
-        name = field_column(field_name)
-        if (values := self._whole_column(name)) is None:
-            return None
-        values = as_in_lightgbm(name, values)
-        return np.insert(np.cumsum(values, dtype=values.dtype), 0, 0) if name == "query_sizes" else values
 
-    def set_field(self, field_name: str, data: Any) -> Self:
-        """Set the field "label", "weight", "init_score" or "group". "group" takes the queries' sizes."""
-        if field_name == "position":
-            return self.set_position(data)
-        return self._set_or_drop(field_column(field_name), data)
-
-    def get_label(self) -> Any:
-        """Return all the labels, or None. They are float32 if that holds them exactly, and otherwise float64.
-
-        Before binning, this and the other getters return the object that was given.
-        """
-        return self._shown_column("label")
-
-    def get_weight(self) -> Any:
-        """Return all the weights, as `get_label` does the labels, or None if the rows are not weighted."""
-        return self._shown_column("weight")
-
-    def get_init_score(self) -> Any:
-        """Return the scores that training starts from, as [rows] or [rows, classes], or None if there are none."""
-        return self._shown_column("init_score")
-
-    def get_group(self) -> Any:
-        """Return the number of rows in each query, or None if there are no queries."""
-        return self._shown_column("query_sizes")
-
-    def set_label(self, label: ArrayLike | None) -> Self:
-        """Use these labels from now on, or no labels if `label` is None. The store is not changed."""
-        return self._set_or_drop("label", label)
-
-    def set_weight(self, weight: ArrayLike | None) -> Self:
-        """Use these row weights from now on, or no weights if `weight` is None. The store is not changed."""
-        return self._set_or_drop("weight", weight)
-
-    def set_init_score(self, init_score: ArrayLike | None) -> Self:
-        """Set or drop the initial scores, given as [rows], [rows, classes], or flat with one class after another."""
-        return self._set_or_drop("init_score", init_score)
-
-    def set_group(self, group: ArrayLike | None) -> Self:
-        """Set the number of rows in each ranking query, in row order. None drops the queries."""
-        return self._set_or_drop("query_sizes", group)
-
-    def get_position(self) -> None:
-        """Return None, since position bias is not modelled."""
-
-    def set_position(self, position: None) -> Self:
-        refuse_positions(position)
-        return self
-
-
-class Subset(Dataset):
+class Subset(SubsetBase, Dataset):
     """Some of a parent Dataset's rows, over the same store.
 
     `choose` returns the rows, as row numbers of the store. It is called once, after the parent's data is binned.
     """
+
+    _parent: Dataset
 
     def __init__(
         self, parent: Dataset, choose: Callable[[], RowSelection], params: Mapping[str, Any] | None = None
@@ -341,8 +263,7 @@ class Subset(Dataset):
         params = overridden(parent.params, params or {})
         super().__init__(parent, params=params, free_raw_data=parent.free_raw_data)
         self._parent, self._declared = parent, parent._declared
-        self._choose: Callable[[], RowSelection] | None = choose
-        self._rows: RowSelection = RowRange(0, 0)
+        self._choose, self._rows = choose, RowRange(0, 0)
 
     @property
     def used_indices(self) -> list[int]:
@@ -374,103 +295,6 @@ class Subset(Dataset):
 
     def add_features_from(self, other: Dataset) -> Self:
         raise InputError("a subset has the features of its parent: call add_features_from on that, or on a saved copy")
-
-    def _open(self, params: Params, reference: Store | None = None) -> Store:
-        self._parent._open(Params.parse(self.params).updated(params.settings), reference)
-        self._rows_in_store()
-        return self._constructed()
-
-    def _open_to_predict(self, params: Params) -> Store:
-        self._parent._open_to_predict(params)
-        return self._constructed()
-
-    def _constructed(self) -> Store:
-        if self._parent._store is None:
-            self._parent._open(Params.parse(self.params))
-        store, earlier = self._parent._constructed(), self._store
-        rows_predate_store = earlier is not store and self._choose is None
-        if earlier and rows_predate_store and not InputRows.of(earlier).has_same_gaps(InputRows.of(store)):
-            raise InputError("the parent of this subset was binned again and skipped other rows: make the subset anew")
-        self._store, self._scratch, self._given = store, self._parent._scratch, {}
-        return store
-
-    def _rows_in_store(self) -> RowSelection:
-        if (choose := self._choose) is not None:
-            self._constructed()
-            rows = choose()
-            self._fit_arrays(self._input_of(rows))
-            self._rows, self._choose = rows, None
-        return self._rows
-
-    def _input_rows(self) -> InputRows:
-        return self._input_of(self._rows_in_store())
-
-    def _input_of(self, rows: RowSelection) -> InputRows:
-        """Return how users number the rows of a subset made of `rows`: from 0, with no gaps for skipped rows."""
-        return InputRows("the subset", rows.count, rows.count)
-
-    def _undo_earlier_run(self, params: Params) -> None:
-        self._parent._undo_earlier_run(Params.parse(self.params).updated(params.settings))
-
-    def _has_column(self, name: str) -> bool:
-        self._constructed()
-        if name in self._dropped:
-            return False
-        return name in self._overrides or self._parent._has_column(name)
-
-    def _column_reader(self, name: str, rows: RowSelection | None = None) -> ColumnReader:
-        if name not in self._overrides:
-            return self._parent._column_reader(name, rows or self._rows_in_store())
-        return partial(self._rows_in_store().spread, super()._column_reader(name))
-
-    def _whole_column(self, name: str) -> np.ndarray | None:
-        self._rows_in_store()  # Choosing the rows also checks the arrays that were set.
-        return super()._whole_column(name)
-
-    def _count_edits(self) -> int:
-        return self._edits + self._parent._count_edits()
-
-    def _is_as_stored(self, name: str) -> bool:
-        return super()._is_as_stored(name) and self._parent._is_as_stored(name)
-
-    def _read_whole(self, name: str) -> np.ndarray:
-        """Return this subset's values of the column `name`, such as "label". Queries with no row in it are dropped."""
-        rows = self._rows_in_store()
-        if name == "query_sizes" and (sizes := self._parent._whole_column("query_sizes")) is not None:
-            return self._parent._rows_in_store().positions_of(rows).count_in_runs(sizes)
-        return rows.gather(self._column_reader(name))
-
-    def _places_in_parent(self) -> np.ndarray:
-        return self._rows_in_store().gather(partial(self._parent._rows_in_store().spread, np.arange))
-
-    def _label_classes(self) -> list[str]:
-        return self._parent._label_classes() if self._classes_of_array is None else self._classes_of_array
-
-    def _kept_label(self) -> KeptNumbers | None:
-        return None if "label" in self._overrides else self._parent._kept_label()
-
-    def _column_choice(self) -> ColumnChoice:
-        return self._parent._column_choice()
-
-    def _inherited_settings(self) -> dict[str, Any]:
-        return self._parent._inherited_settings() | super()._inherited_settings()
-
-
-class Sequence(abc.ABC):
-    """LightGBM's base class for rows that the user's own code fetches. A `Dataset` takes one, or a list of them.
-
-    The rows need not fit in memory. Binning reads them twice, in order, as slices of `batch_size` rows.
-    """
-
-    batch_size = 4096
-
-    @abc.abstractmethod
-    def __getitem__(self, idx: Any) -> Any:
-        """Return the rows of a slice, as an array [rows, features]."""
-
-    @abc.abstractmethod
-    def __len__(self) -> int:
-        """Return the number of rows."""
 
 
 def _checked(other: Any, argument: str) -> Dataset:

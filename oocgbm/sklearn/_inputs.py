@@ -9,7 +9,8 @@ import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
-from oocgbm.datasets.dataset import Dataset, Sequence
+from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.sequence import Sequence
 from oocgbm.datasets.subset import PassingSubset
 from oocgbm.errors import InputError
 from oocgbm.readers.objects.batched import is_dask, is_lazy

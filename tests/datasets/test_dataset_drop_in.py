@@ -11,7 +11,7 @@ import scipy.sparse
 import oocgbm
 from binning_reference import assert_same_store, stored_bins
 from oocgbm import Dataset, InputError
-from oocgbm.datasets.dataset import Sequence
+from oocgbm.datasets.sequence import Sequence
 from oocgbm_storage import Store
 from training_samples import QUIET, trees_of
 
