@@ -30,6 +30,7 @@ from benchmarks import (
     ranking,
     sizes,
     sparse,
+    survival,
 )
 from benchmarks.harness import Bench
 
@@ -46,6 +47,7 @@ SUITES = {
     "baseline": baseline.against_other_version,
     "cpu": cpu.against_lightgbm,
     "ranking": ranking.against_lightgbm,
+    "survival": survival.against_xgboost,
     "cpu-scans": cpu.out_of_core,
     "predict": prediction.against_lightgbm,
     "clusters": clusters.on_clusters,
@@ -72,7 +74,7 @@ def main() -> int:
         "--device",
         choices=["cpu", "cuda"],
         default="cuda" if importlib.util.find_spec("cupy") else "cpu",
-        help="jobs, columns, sparse, biology, baseline: where to train; by default the GPU, if CuPy is installed",
+        help="jobs, columns, sparse, biology, survival, baseline: where to train; the GPU if CuPy is installed",
     )
     parser.add_argument(
         "--corpus", type=Path, help="sparse: a folder that has a folder of texts for each of two classes"

@@ -3,8 +3,8 @@
 Start with `protocol.py`, and the tables that it names in `records.py`. `cpu/` and `cuda/` are the back ends, and give
 bit-identical results. To add a back end:
 
-1. In a folder beside them, implement `protocol.Device`, which owns memory and copies, and its `protocol.Kernels` and
-   `protocol.MetricKernels`.
+1. In a folder beside them, implement `protocol.Device`, which owns memory and copies, and its `Kernels`,
+   `MetricKernels` and `SurvivalKernels`.
 2. Add its name to the values of `device_type` in `oocgbm/params/table.py`, and its library and a test marker
    to `pyproject.toml`. Run `scripts/write_parameter_reference.py`.
 3. Teach `oocgbm/runtime/devices.py` to open it, to try it under `auto`, and to list its cards for clusters.

@@ -66,6 +66,7 @@ class RowLoss(IntEnum):
     KULLBACK_LEIBLER = 18
     MULTI_LOGLOSS = 19
     MULTI_ERROR = 20
+    EVENT_SCORE = 21
 
 
 class RowLossRules(NamedTuple):

@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from oocgbm.boosting.cox_rows import Cox
 from oocgbm.boosting.evaluation import SortBuffer
 from oocgbm.boosting.lambdarank_rows import Lambdarank
 from oocgbm.boosting.model_spec import RunSpec
@@ -50,7 +52,7 @@ class Engine:
     mode: Mode
     trees_at_once: int
     workplace: Workplace
-    metric_constants: dict[Probe, dict[str, float]] = field(default_factory=dict)
+    metric_constants: dict[Probe, dict[str, Any]] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -104,6 +106,8 @@ def _losses(spec: RunSpec, device: Device) -> list[ModelLoss]:
 
 
 def _coupled_loss(spec: RunSpec, threads: int) -> CoupledLoss | None:
+    if spec.models[0].objective.name == "cox":
+        return Cox(spec.models)
     queries = spec.data.sets[0].queries
     return Lambdarank(spec.models, queries, threads) if queries and spec.models[0].objective.needs_queries else None
 

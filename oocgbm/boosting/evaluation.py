@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from oocgbm.metrics.evaluate import ScoreSource, evaluate_metrics
 from oocgbm.metrics.ranking import QueryRun, runs_on_host
 from oocgbm.metrics.row_sums import Workplace
 from oocgbm.metrics.settings import MetricSettings
+from oocgbm.objectives.cox import Cohort
 from oocgbm.scan.row_tables import ScoredRows
 from oocgbm.training_data.sets import LabelledRows, missing_queries
 from oocgbm.training_data.targets import RangeValues
@@ -51,9 +52,12 @@ class ProbedRows(NamedTuple):
     divisor: int
     """What the stored scores are divided by to give raw scores: the number of rounds under `rf`, and otherwise 1."""
 
-    def evaluate(self, settings: MetricSettings, place: Workplace, constants: dict[str, float]) -> Scores:
+    def evaluate(self, settings: MetricSettings, place: Workplace, constants: dict[str, Any]) -> Scores:
         """Return the metrics. Pass the same `constants` for the same rows in each round; see `ScoreSource`."""
-        source = ScoreSource(self._on_device, self._on_host, partial(self._queries, place), constants)
+        cohort = None
+        if ranks := self.source.targets.ranks:
+            cohort = Cohort(self._on_device, ranks, self.source.rows.count, place.device, place.team)
+        source = ScoreSource(self._on_device, self._on_host, partial(self._queries, place), constants, cohort)
         return evaluate_metrics(settings, source, place)
 
     def whole_scores(self) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oocgbm.boosting.strategies import Strategy
-from oocgbm.metrics.evaluate import AREAS
+from oocgbm.metrics.evaluate import SORTING_METRICS
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.model import Tree
 from oocgbm.objectives.baseline import Baseline
@@ -72,8 +72,9 @@ class RunSpec:
         features = self.data.store.features
         used = np.delete(np.arange(len(features)), np.asarray(self.data.ignored_features, np.int64))
         at_hand = features_at_hand(features, self.usable_features, used)
-        sorts_scores = any(metric in AREAS for model in self.models for metric in model.metrics.names)
-        return Workload(tables, at_hand, shapes, *labels, self.constraints, self.choice, self.rounds, sorts_scores)
+        sorts_scores = any(metric in SORTING_METRICS for model in self.models for metric in model.metrics.names)
+        run = self.constraints, self.choice, self.rounds, sorts_scores
+        return Workload(tables, at_hand, shapes, *labels, *run, ranks=sum(own.targets.ranks for own in self.data.sets))
 
     def new_strategies(self) -> list[Strategy]:
         """Return a new `Strategy` for each model, in its state before the run's first round."""

@@ -17,6 +17,7 @@ _ROLES_OF_COLUMNS = (
     "label_column",
     "weight_column",
     "group_column",
+    "event_column",
     "ignore_column",
     "use_columns",
     "categorical_feature",

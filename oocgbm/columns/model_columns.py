@@ -91,7 +91,7 @@ def find_id_column(source: Source, params: Params, features: int, layout: Traini
         return None
     is_named = not params.id_column or params.id_column.startswith(BY_NAME)
     label = None if is_named else _find_spare_columns(source, params, features, layout)[0]
-    kept, id_name = find_kept(source.schema, params.updated({"keep_columns": ""}), label)
+    kept, id_name = find_kept(source.schema, params.updated({"keep_columns": "", "event_column": ""}), label)
     assert id_name is not None
     return id_name, kept[id_name]
 

@@ -17,7 +17,7 @@ from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import Names, Store
 
-_MAY_BE_NONE = ("weight_column", "init_score_column")
+_MAY_BE_NONE = ("weight_column", "init_score_column", "event_column")
 
 
 def columns_without(width: int, *left_out: int | None) -> np.ndarray:
@@ -103,7 +103,8 @@ def find_label(schema: Schema, params: Params, default: int | None) -> int | Non
 def find_kept(schema: Schema, params: Params, label: int | None) -> tuple[dict[str, int], str | None]:
     """Returns the kept columns by name, and the id's name. Without a header, the names are `id` and `kept_NUMBER`."""
     ids = find_columns(schema, params, "id_column", label) or own_id(schema)
-    others = [column for column in find_columns(schema, params, "keep_columns", label) if column not in ids]
+    listed = (find_columns(schema, params, parameter, label) for parameter in ("keep_columns", "event_column"))
+    others = [column for columns in listed for column in columns if column not in ids]
     if schema.names is not None:
         kept = {schema.names[column]: column for column in ids + others}
     else:
@@ -122,7 +123,7 @@ def number_of(column: int, label: int | None) -> int:
 
 
 def count_kept(schema: Schema, params: Params) -> int:
-    """Returns how many columns `id_column` and `keep_columns` name together."""
+    """Returns how many columns `id_column`, `keep_columns` and `event_column` name together."""
     return len(find_kept(schema, params, None)[0])
 
 

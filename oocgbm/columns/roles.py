@@ -81,8 +81,8 @@ def _needs_header(text: str, params: Params) -> bool:
 
 
 def recorded_columns(params: Params) -> dict[str, Any]:
-    """Returns the parameters that give columns their roles, for a record. `use_columns` is left out if it is unset."""
-    names = (name for name in COLUMN_PARAMETERS if name != "use_columns" or params.use_columns)
+    """Returns the parameters that give columns their roles, for a record. The last two are left out if unset."""
+    names = (name for name in COLUMN_PARAMETERS if name not in ("use_columns", "event_column") or getattr(params, name))
     return {name: recorded_value(params, name) for name in names}
 
 

@@ -15,7 +15,7 @@ from oocgbm_storage import MISSING_NONE, FeatureTable
 
 # These entries of `binning` list features that may be gone. The feature table shows what they did to the others.
 _STALE = (LEFT_OUT, "ignore_column", "use_columns", "categorical_feature")
-_NUMBERED = ("label_column", "weight_column", "group_column", "init_score_column", "keep_columns")
+_NUMBERED = ("label_column", "weight_column", "group_column", "init_score_column", "event_column", "keep_columns")
 
 
 class Description(NamedTuple):

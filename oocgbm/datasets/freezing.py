@@ -10,14 +10,18 @@ import pyarrow as pa
 from oocgbm.binning.rows.row_columns import is_listed
 from oocgbm.datasets.classes import Labels, settle_classes
 from oocgbm.datasets.dataset import Dataset, Subset
+from oocgbm.datasets.events import with_signed_times
 from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
 from oocgbm.params.kinds import NO_LABEL
 from oocgbm.readers.precedent import missing_numbers
+from oocgbm.runtime.progress import log
+from oocgbm.runtime.resources import host_budget
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowList, RowSelection
+from oocgbm.training_data.outcomes import with_outcomes
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.sets import RANKING_METRICS, Fold, LabelledRows, TrainingData, missing_queries
 from oocgbm.training_data.targets import RANGE_ROWS, HeldColumn, Renumbering, Targets
@@ -40,6 +44,10 @@ def freeze(
     labels = [Labels(own.targets, own.rows, data._label_classes()) for data, own in zip(datasets, sets, strict=True)]
     classes, renumberings = settle_classes(params, labels, classes_of_model)
     choice = training._column_choice()
+    if params.is_survival:
+        sets = [_with_outcomes(own, data, store, params) for data, own in zip(datasets, sets, strict=True)]
+    elif params.event_column and params.objective != "custom":
+        log.warning("event_column has no effect without objective=cox, so censored times count as if they were not")
     # The trees of `input_model` may need the edges of any feature.
     if len(choice.ignored) and not params.input_model:
         used = np.delete(np.arange(len(store.outline())), choice.ignored)
@@ -95,6 +103,11 @@ def _labelled_rows(data: Dataset, params: Params, is_training: bool) -> Labelled
     if needs and queries is None and (params.objective == "lambdarank" or not is_training):
         raise missing_queries(name, needs[0])
     return LabelledRows(store, targets, data._rows_in_store(), queries)
+
+
+def _with_outcomes(rows: LabelledRows, data: Dataset, training: Store, params: Params) -> LabelledRows:
+    signed = with_signed_times(rows.targets, data, training, params)
+    return rows._replace(targets=with_outcomes(signed, rows.rows, host_budget(params)))
 
 
 def _name_of(data: Dataset, is_training: bool = True) -> str:

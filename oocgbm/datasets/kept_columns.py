@@ -27,7 +27,7 @@ KeptReader = Callable[[int, int], pa.ChunkedArray]
 
 
 class KeptNumbers:
-    """A store's kept column `name`, parsed to numbers to serve in the `role` of "label" or "weight".
+    """A store's kept column `name`, parsed to numbers to serve in the `role` of "label", "weight" or "event".
 
     Metrics read it every round, so it is parsed once, to a temporary file. For a validation set, `known_classes` are
     the class names of the training data.
@@ -38,7 +38,7 @@ class KeptNumbers:
     ) -> None:
         self._arguments = (store.path, name, role, known_classes, missing_values)
         self._role, self._origin = role, f"{store.path}, column {quote(name)}"
-        self._remedy = "missing_label=skip trains on" if role == "label" else f"rows={name}!=NA chooses"
+        self._remedy = "missing_label=skip trains on" if role in ("label", "event") else f"rows={name}!=NA chooses"
         self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=str(scratch))  # noqa: SIM115
         self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
@@ -59,6 +59,10 @@ class KeptNumbers:
             for row in np.flatnonzero(np.isnan(values))[:1].tolist():
                 raise InputError(
                     f"{self._place(start)(row)}: the {self._role} is missing; {self._remedy} the rows that have one"
+                )
+            for row in np.flatnonzero((values != 0) & (values != 1))[:1].tolist() if self._role == "event" else ():
+                raise InputError(
+                    f"{self._place(start)(row)}: the event is {values[row]:g}; expected 1, or 0 for a censored time"
                 )
             checked_row_column(self._role, values, self._place(start))
 

@@ -56,15 +56,19 @@ class ColumnChoice:
 
     def numbers(self, store: Store, role: str) -> KeptNumbers:
         """Return the kept column that was chosen for `role`, "label" or "weight", parsed to numbers and cached."""
-        known = self.training_classes if role == "label" else []
-        name, missing = self.kept[role], self.params.missing_values
-        parsed, key = _PARSED.setdefault(store, {}), (name, role, tuple(known), tuple(missing))
-        if key not in parsed:
-            parsed[key] = KeptNumbers(store, name, role, known, scratch_folder(self.params), missing)
-        return parsed[key]
+        known = self.training_classes if role == "label" else ()
+        return parsed_column(store, self.kept[role], role, self.params, known)
 
     def label_classes(self, store: Store) -> list[str]:
         return self.numbers(store, "label").classes if "label" in self.kept else store.binning.get("label_classes", [])
+
+
+def parsed_column(store: Store, name: str, role: str, params: Params, classes: Sequence[str] = ()) -> KeptNumbers:
+    """Return the kept column `name` as numbers for `role`. A validation set's label takes the training `classes`."""
+    parsed, key = _PARSED.setdefault(store, {}), (name, role, tuple(classes), tuple(params.missing_values))
+    if key not in parsed:
+        parsed[key] = KeptNumbers(store, name, role, list(classes), scratch_folder(params), params.missing_values)
+    return parsed[key]
 
 
 class StoreColumns:
@@ -147,7 +151,7 @@ class StoreColumns:
         columns = self._find(params, parameter, self.label(params))
         if columns is None:
             return True
-        if parameter in ("id_column", "keep_columns"):
+        if parameter in ("id_column", "keep_columns", "event_column"):
             return bool(len(self._features(columns)))
         if parameter == "categorical_feature":
             return self._has_other_categories(self._features(columns))
@@ -260,7 +264,7 @@ def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_
         conflicts.append("ignore_column")
     for name in conflicts:
         history = show_history(name, (store.binning | binning).get(name, ""))
-        if name in ("label_column", "weight_column"):
+        if name in ("label_column", "weight_column", "event_column"):
             history += f", and {_describe_kept(store)}"
         if name == "use_columns" and columns:
             history = f"without the values of {columns.find_unread(params)}"

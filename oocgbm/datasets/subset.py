@@ -9,6 +9,7 @@ from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.access import open_dataset
 from oocgbm.datasets.conditions import matching_rows
 from oocgbm.datasets.dataset import Dataset, Subset  # Pickles of version 0.1.0 look for `Subset` in this module.
+from oocgbm.datasets.events import find_events
 from oocgbm.datasets.row_choice import parse_rows, stored_rows
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
@@ -95,16 +96,17 @@ def rows_of_run(data: Dataset, params: Params) -> tuple[Dataset, Dataset | None]
 
 
 def labelled(data: Dataset, params: Params, training: Dataset | None = None) -> Dataset:
-    """Return `data`, without its unlabelled rows if `missing_label=skip` is set and the label is a kept column.
+    """Return `data`, without its unlabelled rows if `missing_label=skip` is set and the label or event is kept.
 
     For any other label, binning has skipped those rows already. If `data` is a validation set, give `training` too.
     """
     if data._own_params().updated(params.settings).missing_label != "skip":
         return data
     open_dataset(data, params, training)
-    if (column := data._kept_label()) is None:
-        return data
-    rows = column.rows_with_value(data._rows_in_store())
+    store, rows = data._constructed(), data._rows_in_store()
+    events = find_events(store, (training or data)._constructed(), params) if params.is_survival else None
+    for column in filter(None, (data._kept_label(), events)):
+        rows = column.rows_with_value(rows)
     return data if rows.count == data.num_data() else PassingSubset(data, rows)
 
 

@@ -47,7 +47,7 @@ _LEAST_GATHERED_ROWS = 64
 # Each class's weights are scaled to a total just under 2**61, which leaves room to round them and to double it.
 _WEIGHT_BITS = 61
 _SAMPLED_RUNS, _RUN_ROWS = 8, 128
-_ALL_KEYS = (-(2**63), 2**63 - 1)
+ALL_KEYS = (-(2**63), 2**63 - 1)
 
 
 def area_under_curve(read_batches: ReadBatches, place: Workplace) -> float:
@@ -156,7 +156,7 @@ def _buckets_around(sample: np.ndarray, count: int) -> ScoreBuckets:
     sample = sample[np.abs(sample) < 1e100]
     low, high = (float(sample.min()), float(sample.max())) if len(sample) else (0.0, 0.0)
     width = high - low if high - low > 1e-100 else 1.0
-    return ScoreBuckets(count, *_ALL_KEYS, origin=low - width / 2, slope=count / (2 * width))
+    return ScoreBuckets(count, *ALL_KEYS, origin=low - width / 2, slope=count / (2 * width))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,7 +185,7 @@ class _Passes:
         """
         count = self.place.device.metric_kernels.count_scores
         tables = self._run_pass(batches, count, buckets, buckets.empty_tables(self.lanes))
-        table = _merged(self.place.team.gather(_merged(list(tables))))
+        table = merged_tables(self.place.team.gather(merged_tables(list(tables))))
         row_counts, weights = table[:, :, ROWS], table[:, :, WEIGHT if self.is_weighted else ROWS].T
         lowest, highest = np.minimum(*table[:, :, LOWEST].T), np.maximum(*table[:, :, HIGHEST].T)
         upwards = np.cumsum(weights[:, ::-1], axis=1)[:, ::-1] + above[:, None]
@@ -277,7 +277,7 @@ class _Passes:
         return sort_and_sum(received, marking.part(first, stop)._replace(bounds=bounds))
 
 
-def _merged(tables: list[np.ndarray]) -> np.ndarray:
+def merged_tables(tables: list[np.ndarray]) -> np.ndarray:
     merged = tables[0] if len(tables) == 1 else tables[0].copy()
     for table in tables[1:]:
         for field, combine in ((ROWS, np.add), (WEIGHT, np.add), (LOWEST, np.minimum), (HIGHEST, np.maximum)):

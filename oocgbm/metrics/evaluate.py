@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,14 @@ from oocgbm.metrics.ranking import QueryRun, ranking_metric
 from oocgbm.metrics.row_sums import ReadBatches, Workplace, sum_losses
 from oocgbm.metrics.settings import MetricResult, MetricSettings
 from oocgbm.metrics.single_precision import gamma_log_error, rounded_weight
+from oocgbm.metrics.survival import concordance, cox_nll
 from oocgbm.model.outputs import output_of
+from oocgbm.objectives.cox import Cohort
 from oocgbm_kernels.metric_records import RowLoss, RowLossRules
 
-AREAS = {"auc": area_under_curve, "average_precision": average_precision}
+_AREAS = {"auc": area_under_curve, "average_precision": average_precision}
+_OF_SURVIVAL = {"cox_nll": cox_nll, "concordance": concordance}
+SORTING_METRICS = (*_AREAS, "concordance")
 """The metrics that sort the scores on the device."""
 
 # LightGBM's r2 treats a sum of squares below this as 0.
@@ -52,8 +56,9 @@ class ScoreSource(NamedTuple):
     """These batches have only the selected rows, and their scores are divided already."""
     queries: Callable[[str], Iterator[QueryRun]]
     """Gives the rows grouped by query. It takes the name of the metric that needs them, for its error."""
-    constants: dict[str, float]
+    constants: dict[str, Any]
     """What has been found out about the labels and weights, to be kept from one round to the next."""
+    cohort: Cohort | None = None
 
 
 def evaluate_metrics(settings: MetricSettings, source: ScoreSource, place: Workplace) -> list[MetricResult]:
@@ -67,8 +72,12 @@ def evaluate_metrics(settings: MetricSettings, source: ScoreSource, place: Workp
             is_top_k = metric == "multi_error" and settings.multi_error_top_k > 1
             name = f"{metric}@{settings.multi_error_top_k}" if is_top_k else metric
             results.append((name, sums.value(metric), metric == "r2"))
-        elif metric in AREAS:
-            results.append((metric, AREAS[metric](source.on_device, place), True))
+        elif metric in _AREAS:
+            results.append((metric, _AREAS[metric](source.on_device, place), True))
+        elif metric in _OF_SURVIVAL:
+            assert source.cohort is not None
+            value = _OF_SURVIVAL[metric](source.cohort, place, source.constants)
+            results.append((metric, value, metric == "concordance"))
         elif metric == "auc_mu":
             results.append((metric, auc_mu(settings, source.on_host, place), True))
         else:

@@ -6,6 +6,7 @@ from functools import partial
 from oocgbm.errors import ParameterError
 from oocgbm.objectives.objective import Objective, is_not_class, refuse_labels
 from oocgbm.params import Params
+from oocgbm.params.kinds import SURVIVAL_METRICS
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.targets import Targets
 
@@ -34,9 +35,11 @@ class MetricSettings:
         return params.narrowed(cls, names=params.metric, objective=Objective.from_params(params))
 
     def check_objective(self) -> None:
-        """Raise `ParameterError` for a multiclass metric with a one-score objective, or the other way round."""
+        """Raise `ParameterError` for a metric that does not suit the objective."""
         classes = self.objective.classes
         for metric in self.names:
+            if metric in SURVIVAL_METRICS and self.objective.name not in ("cox", "custom"):
+                raise ParameterError(f"metric={metric} needs objective=cox or a function, not {self.objective.name}")
             if (metric in _MULTICLASS_METRICS) != (classes > 1):
                 multiclass = "objective=multiclass or multiclassova, or a function with num_class above 1"
                 needs = multiclass if classes == 1 else "an objective with one output"

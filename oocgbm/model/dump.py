@@ -35,7 +35,7 @@ def dump_model(model: Model, first_round: int, importance_type: str, object_hook
         "num_tree_per_iteration": model.trees_per_round,
         "label_index": model.label_index,
         "max_feature_idx": len(names) - 1,
-        **({"objective": model.objective} if model.objective else {}),
+        **({"objective": model.lightgbm_objective} if model.objective else {}),
         "average_output": model.average_output,
         "feature_names": list(names),
         "monotone_constraints": _integers(model.monotone_constraints.split(), "monotone_constraints"),

@@ -83,6 +83,11 @@ class Model:
         return len(self.trees) // self.trees_per_round
 
     @property
+    def lightgbm_objective(self) -> str:
+        """The objective's line for LightGBM, which knows no cox but gives the same predictions under regression."""
+        return "regression" if self.objective == "cox" else self.objective
+
+    @property
     def has_missing_values(self) -> bool:
         """Whether the training data was read with the parameter `missing_values`."""
         record = self.column_record

@@ -64,7 +64,7 @@ _FUNCTIONS: dict[Output, Callable[[np.ndarray, float], None]] = {
 }
 _REGRESSIONS = ("regression", "regression_l1", "huber", "fair", "quantile", "mape")
 _OUTPUTS = {
-    **dict.fromkeys((*_REGRESSIONS, "lambdarank", "rank_xendcg", "custom"), Output.IDENTITY),
+    **dict.fromkeys((*_REGRESSIONS, "lambdarank", "rank_xendcg", "cox", "custom"), Output.IDENTITY),
     **dict.fromkeys(("poisson", "gamma", "tweedie"), Output.EXPONENTIAL),
     **dict.fromkeys(("binary", "multiclassova", "cross_entropy"), Output.SIGMOID),
     "multiclass": Output.SOFTMAX,

@@ -159,7 +159,7 @@ def _sections(lines: Iterator[tuple[int, str]], source: str) -> Iterator[tuple[i
 def _parse_header(header: _Fields) -> Model:
     features = header.integer("max_feature_idx", 0) + 1
     num_class = header.integer("num_class", 1, _MOST_CLASSES)
-    objective = header.get("objective", "").strip()
+    objective = header.get("trained_objective", header.get("objective", "")).strip()
     output_transform(objective)
     if num_class > 1 and not objective.startswith(("multiclass", "custom")) and objective:
         raise InputError(f"num_class is {num_class}, but objective {objective[:40]!r} has one output")

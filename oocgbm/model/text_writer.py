@@ -41,7 +41,9 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
         yield f"column_record={_header_json(record)}\n"
     yield f"max_feature_idx={len(names) - 1}\n"
     if model.objective:
-        yield f"objective={model.objective}\n"
+        yield f"objective={model.lightgbm_objective}\n"
+    if model.objective != model.lightgbm_objective:
+        yield f"trained_objective={model.objective}\n"
     if model.average_output:
         yield "average_output\n"
     yield from _long_line("feature_names", names)

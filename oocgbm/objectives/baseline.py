@@ -65,7 +65,7 @@ def find_baseline(objective: Objective, targets: Targets, selection: RowSelectio
 
 
 def _score_of_mean(objective: Objective, mean: float, name: str) -> float:
-    """Return the raw score that predicts the mean label, or 0 for lambdarank and custom. `name` is the data set's."""
+    """Return the raw score that predicts the mean label, or 0 if no constant is best. `name` is the data set's."""
     if objective.loss == Loss.SOFTMAX:
         return math.log(max(mean, EPSILON))
     if objective.loss in (Loss.LOGISTIC, Loss.CROSS_ENTROPY):

@@ -12,8 +12,8 @@ from oocgbm.selection import RowSelection
 from oocgbm.training_data.targets import Targets
 from oocgbm_kernels.records import Loss
 
-# Each objective's loss in the gradient kernels, and that loss's one parameter. lambdarank and custom have no such
-# loss, since a row's gradient there depends on other rows.
+# Each objective's loss in the gradient kernels, and that loss's one parameter. lambdarank, cox and custom have no
+# such loss, since a row's gradient there depends on other rows.
 _LOSSES: dict[str, tuple[Loss | None, str | None]] = {
     "regression": (Loss.SQUARED, None),
     "regression_l1": (Loss.ABSOLUTE, None),
@@ -29,6 +29,7 @@ _LOSSES: dict[str, tuple[Loss | None, str | None]] = {
     "multiclassova": (Loss.LOGISTIC, "sigmoid"),
     "cross_entropy": (Loss.CROSS_ENTROPY, None),
     "lambdarank": (None, None),
+    "cox": (None, None),
     "custom": (None, None),
 }
 LOG_LINK_LOSSES = (Loss.POISSON, Loss.GAMMA, Loss.TWEEDIE)

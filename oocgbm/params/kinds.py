@@ -336,6 +336,7 @@ OBJECTIVE = one_of(
     _ONE_VERSUS_ALL,
     "cross_entropy xentropy",
     "lambdarank",
+    "cox",
     "custom none null na",
     unimplemented=f"cross_entropy_lambda xentlambda {_UNIMPLEMENTED_RANKING}",
 )
@@ -358,9 +359,12 @@ _METRIC = one_of(
     "kullback_leibler kldiv",
     f"ndcg lambdarank {_UNIMPLEMENTED_RANKING}",
     "map mean_average_precision",
+    "cox_nll cox",
+    "concordance",
     "none custom null na",
     unimplemented="cross_entropy_lambda xentlambda",
 )
+SURVIVAL_METRICS = ("cox_nll", "concordance")
 
 
 def _read_metrics(value: Any) -> tuple[str, ...]:

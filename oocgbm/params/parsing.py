@@ -72,6 +72,11 @@ class Params(Table):
         """The names of the parameters that the user set, with aliases replaced by main names."""
         return frozenset(self.settings)
 
+    @property
+    def is_survival(self) -> bool:
+        """Whether the objective or a metric takes the labels as times, which may be censored."""
+        return self.objective == "cox" or any(metric in kinds.SURVIVAL_METRICS for metric in self.metric)
+
     def narrowed(self, record: type[Record], **others: Any) -> Record:
         """Instantiate the dataclass `record`. Each field comes from `others`, or else from the same-named parameter."""
         names = inspect.signature(record).parameters.keys() - others.keys()
@@ -266,9 +271,13 @@ def _contradictions(params: Params) -> Iterator[tuple[str, str]]:
         yield "monotone_constraints", f"monotone_constraints cannot be kept under {reason}"
     if objective == "custom" and params.boosting == "rf":
         yield "boosting", "boosting=rf cannot be combined with a custom objective"
-    if objective in ("lambdarank", "custom") and params.working_set_rows:
+    if objective in ("lambdarank", "cox", "custom") and params.working_set_rows:
         reason = f"objective={objective}, which needs every row's score in each round"
         yield "working_set_rows", f"working_set_rows={params.working_set_rows} cannot be combined with {reason}"
+    if params.is_survival:
+        for metric in params.metric:
+            if metric not in kinds.SURVIVAL_METRICS:
+                yield "metric", f"metric={metric} cannot take censored times; use cox_nll or concordance"
     if params.data_sample_strategy == "goss":
         rates = f"top_rate={params.top_rate:g} and other_rate={params.other_rate:g}"
         if min(params.top_rate, params.other_rate) <= 0 or params.top_rate + params.other_rate > 1:

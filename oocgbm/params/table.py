@@ -237,6 +237,8 @@ class Table:
     """What to do if the rows with one query id are not consecutive. new makes each run of them a separate query."""
     init_score_column: str = Role.COLUMNS("", kinds.COLUMNS)
     """The columns of initial scores, one for each class, or none for no initial scores."""
+    event_column: str = Role.COLUMNS("", kinds.COLUMN)
+    """For objective=cox, whose label is a time: the column with 1 for an event and 0 for a censored time, or none."""
     id_column: str = Role.COLUMNS("", kinds.COLUMN)
     """A column that is kept unbinned, and written beside each row's prediction."""
     keep_columns: str = Role.COLUMNS("", kinds.COLUMNS)
@@ -381,6 +383,7 @@ COLUMN_PARAMETERS = (
     "id_column",
     "keep_columns",
     "use_columns",
+    "event_column",
 )
 # This names a file, so it is not recorded like other parameters: a store has a hash of the file, and a model nothing.
 FORCED_BINS = "forcedbins_filename"

@@ -22,6 +22,7 @@ from oocgbm.scan.row_tables import state_bytes
 from oocgbm.streaming.places import Places
 from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
 from oocgbm.streaming.tile_cache import TileCache
+from oocgbm.training_data.outcomes import DEVICE_BYTES_PER_RANK, host_bytes_of_ranks
 from oocgbm_kernels import Device
 from oocgbm_kernels.histogram_layout import SPARSE_GROUP_CELLS, HistogramLayout, describe_features
 from oocgbm_kernels.metric_records import SORTED_BYTES
@@ -203,8 +204,9 @@ def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLa
         copied_cell_starts=None,
         group_cells=int(max(np.diff(layout.cell_starts).max(), sparse_group_cells)),
         bands=layout.bands,
-        layout_bytes=layout.table_bytes + 4 * layout.bands * allowed_masks,
+        layout_bytes=layout.table_bytes + 4 * layout.bands * allowed_masks + DEVICE_BYTES_PER_RANK * workload.ranks,
         feature_bytes=memory_of_features(list(feature_tables.values()), len(models))
+        + host_bytes_of_ranks(workload.ranks, len(models))
         + _BYTES_PER_CHUNK * sum(shape.chunks for shape in shapes),
         has_16_bit_bins=bool(np.any(workload.store.features.bits == 16)),
         trees=trees,

@@ -135,6 +135,8 @@ class Workload:
     """Whether a metric, such as AUC, sorts the scores."""
     may_narrow: bool = True
     """Whether trees may scan only the features that `feature_fraction` draws for them."""
+    ranks: int = 0
+    """In survival, the distinct times of the events of all the tables."""
 
     @classmethod
     def from_params(

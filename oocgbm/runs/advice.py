@@ -12,7 +12,7 @@ from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.freezing import rows_to_plan
 from oocgbm.datasets.store_columns import used_features
 from oocgbm.errors import ParameterError
-from oocgbm.metrics.evaluate import AREAS
+from oocgbm.metrics.evaluate import SORTING_METRICS
 from oocgbm.params import Params
 from oocgbm.planning.design import Design, design_run, find_budgets
 from oocgbm.planning.forecast import Cost, find_rates, forecast
@@ -98,7 +98,7 @@ def assess(data: Dataset, params: Params) -> Outlook:
     params = params.updated({"num_workers": 0})
     (store, rows, is_weighted), *validation_sets = rows_to_plan(data, params)
     tables = [Table(store, [rows]), *(Table.to_validate(*own) for own in validation_sets)]
-    resources, sorts_scores = Resources.from_params(params), any(metric in AREAS for metric in params.metric)
+    resources, sorts_scores = Resources.from_params(params), any(metric in SORTING_METRICS for metric in params.metric)
     used = used_features(store, params)
     usable = np.intersect1d(splittable_features(params, store), used, assume_unique=True)
     usable = features_at_hand(store.features, usable, used)

@@ -30,6 +30,7 @@ from oocgbm.planning.design import WorkingSizes
 from oocgbm.planning.workload import ModeChoice
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import thread_count
+from oocgbm.training_data.outcomes import check_some_event
 from oocgbm.training_data.sets import Fold
 from oocgbm.training_data.targets import Targets
 from oocgbm.trees.constraints import Constraints
@@ -75,7 +76,9 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
         input_trees = trees_for_store(continued, store.features, targets.name, recorded_lists(store))
     for number, rows in enumerate(data.sets):
         _check_initial_scores(rows.targets, objective, strategy)
-        for selection in data.selections(number):
+        for index, selection in enumerate(data.selections(number)):
+            if params.is_survival:
+                check_some_event(rows.targets, selection, _describe_rows(number, index, len(folds)))
             objective.check_labels(rows.targets, selection)
             metrics.check_labels(rows.targets, selection)
 
@@ -92,6 +95,13 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
     usable = np.setdiff1d(splittable_features(params, store), data.ignored_features, assume_unique=True)
     mode = ModeChoice.from_params(params)
     return RunSpec(data, models, usable, constraints, mode, params.num_iterations, input_trees)
+
+
+def _describe_rows(number: int, index: int, folds: int) -> str:
+    """Return a phrase for the rows `TrainingData.selections(number)[index]`."""
+    if number or not folds:
+        return "the validation rows" if number else "the training rows"
+    return f"the {'training' if index < folds else 'held-out'} rows of fold {index % folds}"
 
 
 def splittable_features(params: Params, store: Store) -> np.ndarray:

@@ -233,13 +233,13 @@ class OOCGBMModel(BaseEstimator):
     def _column_roles(self, X: Any) -> dict[str, Any]:
         """Return the parameters that make `predict` skip the columns of `X` that were not features in `fit`.
 
-        They are those of `label_column`, `id_column` and `keep_columns` that `fit` had as column numbers. The result is
-        empty unless `X` has as many columns as the `X` of `fit` had.
+        They are those of `label_column` and the kept columns that `fit` had as column numbers. The result is empty
+        unless `X` has as many columns as the `X` of `fit` had.
         """
         if self._columns_in in (None, self.n_features_in_) or count_columns(X) != self._columns_in:
             return {}
         params = state_of(self.booster_).params
-        roles = {name: getattr(params, name) for name in ("label_column", "id_column", "keep_columns")}
+        roles = {name: getattr(params, name) for name in ("label_column", "id_column", "keep_columns", "event_column")}
         return {name: text for name, text in roles.items() if text[:1].isdecimal()}
 
     def _data_and_labels(self, X: Any, y: Any) -> tuple[Any, Any]:

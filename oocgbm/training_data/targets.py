@@ -50,6 +50,8 @@ class Targets(NamedTuple):
     weights: ColumnReader | None
     init_scores: ColumnReader | None = None
     """A reader of the initial scores, as [rows, classes]."""
+    ranks: int = 0
+    """If the labels are the outcomes of survival, their number of ranks; see `outcomes`."""
 
     def row_ranges(self, selection: RowSelection) -> Iterator[tuple[range, np.ndarray]]:
         """Yield (row range, mask of its rows in `selection`) over the store, skipping blocks with no selected row."""

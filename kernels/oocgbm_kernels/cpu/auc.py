@@ -44,12 +44,17 @@ def columns_of(batch: ScoreBatch) -> Columns:
 
 
 @inlined
+def key_of(score: float) -> int:
+    bits = int(np.float64(score + 0.0).view(np.int64))  # Adding 0 turns -0 into 0.
+    return bits ^ ((bits >> 63) & LARGEST_KEY) if score == score else LARGEST_KEY
+
+
+@inlined
 def _locate(columns: Columns, buckets: ScoreBuckets, row: int) -> tuple[int, int, int, int]:
     """Returns a row's key, bucket, class and integer weight. The bucket is -1 if it is not selected, or in none."""
     scores, labels, weights, selected, divisor = columns
     score, side = scores[row] if divisor == 1.0 else scores[row] / divisor, int(labels[row] > 0)
-    bits = int(np.float64(score + 0.0).view(np.int64))  # Adding 0 turns -0 into 0.
-    key = bits ^ ((bits >> 63) & LARGEST_KEY) if score == score else LARGEST_KEY
+    key = key_of(score)
     if key < buckets.low or key > buckets.high or (len(selected) and not selected[row]):
         return key, -1, side, 0
     scale = buckets.positive_scale if side else buckets.negative_scale
@@ -133,7 +138,7 @@ def _sum_marks(
     keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, upwards: np.ndarray, kind: int, negative_unit: float
 ) -> tuple[np.uint64, np.uint64]:
     """Returns the sum of each sorted positive row's weight times its mark, as the high and low words of 128 bits."""
-    high = low = np.uint64(0)
+    total = np.uint64(0), np.uint64(0)
     for bucket in range(upwards.shape[1]):
         below = through = bounds[0, bucket]
         negatives_end = bounds[0, bucket + 1]
@@ -155,15 +160,15 @@ def _sum_marks(
                 if weight:
                     precision = positives_not_below / (positives_not_below + not_below * negative_unit)
                     mark = int(precision * FULL_PRECISION)
-            product_high, product_low = _multiply(np.uint64(weight), np.uint64(mark))
-            low += product_low
-            high += product_high + np.uint64(low < product_low)
-    return high, low
+            total = add_product(total, weight, mark)
+    return total
 
 
 @compiled
-def _multiply(a: np.uint64, b: np.uint64) -> tuple[np.uint64, np.uint64]:
-    """Returns the high and low words of the product of two numbers below 2**63."""
+def add_product(total: tuple[np.uint64, np.uint64], one: int, other: int) -> tuple[np.uint64, np.uint64]:
+    """Returns `total`, the high and low words of 128 bits, plus the product of two numbers from 0 to 2**63 - 1."""
+    a, b = np.uint64(one), np.uint64(other)
     a_high, a_low, b_high, b_low = a >> _HALF_BITS, a & _LOW_HALF, b >> _HALF_BITS, b & _LOW_HALF
     middle = a_high * b_low + a_low * b_high + (a_low * b_low >> _HALF_BITS)
-    return a_high * b_high + (middle >> _HALF_BITS), a * b
+    low = total[1] + a * b
+    return total[0] + a_high * b_high + (middle >> _HALF_BITS) + np.uint64(low < total[1]), low

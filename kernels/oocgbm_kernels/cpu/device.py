@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike
 
 from oocgbm_kernels.cpu.kernels import CpuKernels
 from oocgbm_kernels.cpu.metric_kernels import CpuMetricKernels
-from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker, MetricKernels
+from oocgbm_kernels.cpu.survival_kernels import CpuSurvivalKernels
+from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker, MetricKernels, SurvivalKernels
 from oocgbm_kernels.records import Page
 
 _CACHE_LINE_BYTES = 64
@@ -29,6 +30,7 @@ class CpuDevice:
         self.name = f"CPU, {threads} thread{'s' if threads > 1 else ''}"
         self.kernels: Kernels = CpuKernels(threads)
         self.metric_kernels: MetricKernels = CpuMetricKernels(threads)
+        self.survival_kernels: SurvivalKernels = CpuSurvivalKernels(threads)
 
     def activate(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -139,6 +139,11 @@ def _multi_error(predictions: np.ndarray, labels: np.ndarray, shape: float) -> n
     return (rank > shape).astype(np.float64)
 
 
+def _event_score(predictions: np.ndarray, labels: np.ndarray, shape: float) -> np.ndarray:
+    """The labels are outcomes, which are odd if censored. Scores count up to `shape` from 0."""
+    return np.where(labels.astype(np.int64) & 1, 0.0, np.clip(predictions[0], -shape, shape))
+
+
 def _of_true_class(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return predictions.ravel().take(labels.astype(np.int64) * len(labels) + np.arange(len(labels)), mode="clip")
 
@@ -196,4 +201,5 @@ _LOSSES: dict[RowLoss, Callable[[np.ndarray, np.ndarray, float], np.ndarray]] = 
     RowLoss.KULLBACK_LEIBLER: _kullback_leibler,
     RowLoss.MULTI_LOGLOSS: _multi_logloss,
     RowLoss.MULTI_ERROR: _multi_error,
+    RowLoss.EVENT_SCORE: _event_score,
 }

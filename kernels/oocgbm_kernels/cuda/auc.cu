@@ -3,10 +3,10 @@
 
 #include "records.cuh"
 #include "score_batch.cuh"
+#include "score_keys.cuh"
 
 enum Mark { TWICE_LOST, NOT_WON, PRECISION };
 
-const i64 LARGEST_KEY = 0x7fffffffffffffffll;
 const double FULL_PRECISION = 1ll << 62;
 const int SORTED_ROWS_PER_BLOCK = 2048;
 
@@ -32,8 +32,7 @@ struct LocatedRow {
 __device__ LocatedRow locate(const ScoreBatch& batch, const ScoreBuckets& buckets, int row) {
   if (!batch.has(row)) return {0, 0, -1};
   double score = batch.score(row);
-  i64 bits = __double_as_longlong(score == 0.0 ? 0.0 : score);
-  i64 key = score == score ? bits ^ (bits >> 63 & LARGEST_KEY) : LARGEST_KEY;
+  i64 key = key_of(score);
   if (key < buckets.low || key > buckets.high) return {key, 0, -1};
   int bucket = ((u64)key - (u64)buckets.low) >> buckets.shift;
   if (buckets.slope > 0.0) {
@@ -133,8 +132,7 @@ extern "C" __global__ void sum_marks(const i64* __restrict__ starts, int buckets
       double hits = upwards[segment] - weight_of(positives, count_below(keys + positives, row - positives, key, false));
       mark = (i64)(hits / (hits + not_below * negative_unit) * FULL_PRECISION);
     }
-    u64 low = (u64)weight * (u64)mark, high = __umul64hi(weight, mark);
-    digits[0] += (u32)low, digits[1] += low >> 32, digits[2] += (u32)high, digits[3] += high >> 32;
+    add_product(digits, weight, mark);
   });
   for (int digit = 0; digit < 4; digit++) add_block_sum(total + digit, digits[digit]);
 }

@@ -21,7 +21,16 @@ from numpy.typing import DTypeLike
 from oocgbm_kernels.cuda.kernels import CudaKernels, histogram_shared_bytes
 from oocgbm_kernels.cuda.metric_kernels import CudaMetricKernels
 from oocgbm_kernels.cuda.pinning import Pins
-from oocgbm_kernels.protocol import CopyQueue, DeviceError, DeviceMemoryError, Kernels, Marker, MetricKernels
+from oocgbm_kernels.cuda.survival_kernels import CudaSurvivalKernels
+from oocgbm_kernels.protocol import (
+    CopyQueue,
+    DeviceError,
+    DeviceMemoryError,
+    Kernels,
+    Marker,
+    MetricKernels,
+    SurvivalKernels,
+)
 from oocgbm_kernels.records import LANES, Buffer, Page
 
 SHARED_MEMORY_VARIABLE = "OOCGBM_SHARED_MEMORY_KB"
@@ -165,6 +174,7 @@ class CudaDevice:
         self.histogram_columns = LANES if shared_bytes >= histogram_shared_bytes(LANES) else LANES // 2
         self.kernels: Kernels = CudaKernels(self, properties["multiProcessorCount"], self.histogram_columns)
         self.metric_kernels: MetricKernels = CudaMetricKernels(self, properties["multiProcessorCount"])
+        self.survival_kernels: SurvivalKernels = CudaSurvivalKernels(self, properties["multiProcessorCount"])
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ enum Output { IDENTITY, EXPONENTIAL, SIGMOID, SOFTMAX, SOFTPLUS, SIGNED_SQUARE }
 enum RowLoss {
   ONE, IS_NEGATIVE, IS_POSITIVE, LABEL, LABEL_SPREAD, SQUARED_ERROR, ABSOLUTE_ERROR, RELATIVE_ERROR, HUBER, FAIR,
   QUANTILE, POISSON, GAMMA, GAMMA_DEVIANCE, TWEEDIE, BINARY_LOGLOSS, BINARY_ERROR, CROSS_ENTROPY, KULLBACK_LEIBLER,
-  MULTI_LOGLOSS, MULTI_ERROR
+  MULTI_LOGLOSS, MULTI_ERROR, EVENT_SCORE
 };
 
 const double EPSILON = 1e-15f, LARGEST_LOG_LOSS = 34.538776394910684f, LEAST_RATE = 1e-10f;
@@ -99,6 +99,7 @@ __device__ double loss_of_row(const ScoreBatch& batch, int row, int loss, double
   }
   Predictions predictions(batch, row, output, slope);
   if (loss < MULTI_LOGLOSS) return loss_of_one_score(loss, shape, predictions.of(0), label);
+  if (loss == EVENT_SCORE) return ((i64)label & 1) ? 0.0 : -at_least(-at_least(predictions.of(0), -shape), -shape);
   // A label that has been damaged in memory must not point beyond the scores.
   double of_true_class = predictions.of(min(max((int)label, 0), batch.classes - 1));
   if (loss == MULTI_LOGLOSS) return negative_log(of_true_class);

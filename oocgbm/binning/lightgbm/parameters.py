@@ -18,7 +18,7 @@ from oocgbm.readers.source import Schema, has_own_names
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import FeatureTable, Names, Store
 
-_NEEDING_VALUES = ("id_column", "keep_columns", "init_score_column", "missing_values")
+_NEEDING_VALUES = ("id_column", "keep_columns", "event_column", "init_score_column", "missing_values")
 
 
 class Choices:
