@@ -67,6 +67,10 @@ class RowLoss(IntEnum):
     MULTI_LOGLOSS = 19
     MULTI_ERROR = 20
     EVENT_SCORE = 21
+    ROWS = 22
+    """This counts the rows. It and the losses below are not multiplied by the rows' weights."""
+    INTENSITY = 23
+    """The loss of `cross_entropy_lambda`. Its parameter is 1 if the predictions are still raw scores."""
 
 
 class RowLossRules(NamedTuple):

@@ -24,6 +24,7 @@ from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.metric_records import GatheredScores, Marking, QueryRules, RowLossRules, ScoreBatch, ScoreBuckets
 from oocgbm_kernels.records import (
     EXTENT,
+    Bag,
     BestSplits,
     BucketedRows,
     Buffer,
@@ -34,6 +35,7 @@ from oocgbm_kernels.records import (
     Packing,
     Page,
     Panel,
+    PositionBias,
     RankRules,
     Routes,
     RowDraw,
@@ -67,12 +69,27 @@ class Kernels(Protocol):
         """Writes each row's weighted gradient and hessian of the loss. A row that is not selected gets zeros."""
 
     def rank_gradients(
-        self, rules: RankRules, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
+        self,
+        rules: RankRules,
+        inputs: RowInputs,
+        selected: Buffer | None,
+        starts: Buffer,
+        gradients: Buffer,
+        bias: PositionBias | None = None,
     ) -> None:
         """Writes lambdarank's gradients and hessians. Query q is the rows from int64 `starts[q]` to `starts[q + 1]`.
 
         On a GPU a query has at most `MOST_RANKED_ROWS` rows. Nothing is written for a query whose first row is not
         selected, or whose labels are all equal.
+        """
+
+    def xendcg_gradients(
+        self, states: Buffer, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
+    ) -> None:
+        """Writes the gradients and hessians of rank_xendcg, for queries as in `rank_gradients`.
+
+        The rows of query q take their draws in turn from LightGBM's generator, whose state is uint32 `states[q]`.
+        Nothing is written for a query whose first row is not selected, or that has only one row.
         """
 
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
@@ -108,6 +125,13 @@ class Kernels(Protocol):
 
     def thin_rows(self, gradients: Buffer, labels: Buffer, row_numbers: Buffer | int, key: int, rule: Thinning) -> None:
         """Samples rows in place, as `Thinning` describes, with `key` as the seed. Dropped ones get DROPPED_HESSIAN."""
+
+    def thin_queries(self, gradients: Buffer, first_row: int, starts: Buffer, rows: range, bag: Bag) -> None:
+        """Gives DROPPED_HESSIAN to those of `rows` whose query's first row `bag` does not draw.
+
+        The ascending int64 `starts` has the first row of each query that overlaps `rows`. Both count the rows of the
+        store, where `gradients` begins at `first_row`.
+        """
 
     def start_trees(
         self, nodes: Buffer, draw: RowDraw, gradients: Buffer, scales: Buffer, totals: Buffer, node_sums: Buffer

@@ -228,6 +228,8 @@ class Loss(IntEnum):
     GAMMA = 9
     TWEEDIE = 10
     CROSS_ENTROPY = 11
+    INTENSITY = 12
+    """The loss of `cross_entropy_lambda`. A row's weight is its exposure, and no factor on its loss."""
 
 
 class LossRules(NamedTuple):
@@ -238,6 +240,8 @@ class LossRules(NamedTuple):
     """The loss's one parameter: a sigmoid's slope, a quantile, a scale or a power."""
     class_weights: Buffer
     """The logistic loss's weights for each class's negative and positive rows, as float64 [classes, 2]."""
+    takes_root: bool = False
+    """Whether a loss with one score fits the labels' square roots, with their signs."""
 
 
 class RankRules(NamedTuple):
@@ -251,6 +255,15 @@ class RankRules(NamedTuple):
     """The truncation level: a pair of rows counts only if one of them is among this many with the highest scores."""
     sigmoid: float
     is_normalised: bool
+
+
+class PositionBias(NamedTuple):
+    """What `rank_gradients` adds to each row's score, for the position at which the row was shown."""
+
+    positions: Buffer
+    """Twice the number of each row's position, as int32. `sum_leaves` can take these as nodes."""
+    biases: Buffer
+    """The bias of each position, as float64."""
 
 
 class RowInputs(NamedTuple):
@@ -268,6 +281,8 @@ class Weighing(NamedTuple):
     is_relative: bool
     """Whether a row's weight is first divided by the absolute value of its label, where that is above 1."""
     scale: float
+    takes_root: bool = False
+    """Whether the labels' square roots, with their signs, take the place of the labels."""
 
 
 class Thinning(NamedTuple):

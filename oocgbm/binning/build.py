@@ -17,7 +17,6 @@ from oocgbm.files.origins import origins_of_binning
 from oocgbm.files.output import store_output
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
-from oocgbm.readers.folders.paths import refuse_position_files
 from oocgbm.readers.inputs import open_source
 from oocgbm.readers.lightgbm.binary_file import find_binary_file
 from oocgbm.readers.objects.tables import as_vector
@@ -66,6 +65,7 @@ def bin_source(
     weight: Any = None,
     group: Any = None,
     init_score: Any = None,
+    position: Any = None,
     feature_names: Sequence[str] | None = None,
     reference: Store | None = None,
     client: Any = None,
@@ -73,10 +73,10 @@ def bin_source(
 ) -> Store:
     """Does the work of `build_store`, and returns the store. With a `reference`, it reuses that store's bins.
 
-    `label`, `weight`, `group` (query sizes) and `init_score` are arrays that replace the source's own columns.
+    `label`, `weight`, `group` (query sizes), `init_score` and `position` replace the source's own columns.
     `is_dataset` is set for a `Dataset`'s own store: a frame's `category` columns are then binned by their codes.
     """
-    given = {"label": label, "weight": weight, "group": group, "init_score": init_score}
+    given = {"label": label, "weight": weight, "group": group, "init_score": init_score, "position": position}
     path = locate(path, params)
     # A Dataset's store goes into a folder of oocgbm's own, which needs none of the checks of an output.
     output = contextlib.nullcontext() if is_dataset else store_output(path, origins_of_binning(source, params), params)
@@ -91,7 +91,6 @@ def bin_source(
             }
 
         def bin_new(table: Source, path: Location, params: Params, reference: Store | None) -> Store:
-            refuse_position_files(table.paths)
             arrays = arrays_for(table.rows)
             return Binning(table, params, arrays, feature_names, reference, is_dataset).write(path, workers)
 

@@ -18,7 +18,7 @@ from oocgbm_storage.locations import Location
 _MOST_NAMES = 5
 _LEAST_ROWS_FOR_IDS = 20
 _DISTINCT_SHARE_OF_AN_ID = 0.9
-_ROLE_WORDS = {"weight": "Weights", "group": "Queries", "init_score": "Initial scores"}
+_ROLE_WORDS = {"weight": "Weights", "group": "Queries", "init_score": "Initial scores", "position": "Positions"}
 
 
 def log_summary(
@@ -87,7 +87,7 @@ def _describe_label(source: Source, roles: ColumnRoles, rows: RowTable, store: S
 
 def _describe_roles(source: Source, roles: ColumnRoles, rows: RowTable, store: Store) -> Iterator[str]:
     columns = {"weight": roles.weight, "group": roles.group, "init_score": next(iter(roles.init_scores), None)}
-    for role, column in columns.items():
+    for role, column in (columns | {"position": None}).items():
         if role in rows.side_files:
             yield f"{_ROLE_WORDS[role]}: {rows.side_files[role]}"
         elif column is not None and role not in rows.given:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from oocgbm.boosting.model_spec import ModelSpec
+from oocgbm.modes.plain import ModeState
 from oocgbm.objectives.cox import Cohort, cumulative_hazards
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.training_data.targets import RangeValues
@@ -15,11 +16,17 @@ from oocgbm_kernels.metric_records import ScoreBatch
 class Cox:
     """The loss in which a row's gradient depends on all the rows that were at risk at the events before its time."""
 
-    def __init__(self, models: Sequence[ModelSpec]) -> None:
-        self._models = models
+    def __init__(self, rows: TrainingRows, models: Sequence[ModelSpec]) -> None:
+        self._rows, self._models = rows, models
         self._events: dict[int, np.ndarray] = {}
 
-    def gradients(self, rows: TrainingRows, model: int) -> RangeValues:
+    def begin_round(self, index: int) -> None:
+        self._rows.set_gradients(self._gradients(self._rows, model) for model in self._rows.models)
+
+    def state(self) -> ModeState:
+        return {}
+
+    def _gradients(self, rows: TrainingRows, model: int) -> RangeValues:
         device, spec = rows.device, self._models[model]
         # Every tree of a random forest starts from the score 0.
         divisor = 1.0 if rows.losses[model].fixed_scores is None else math.inf

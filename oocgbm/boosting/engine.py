@@ -3,18 +3,18 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from oocgbm.boosting.cox_rows import Cox
 from oocgbm.boosting.evaluation import SortBuffer
-from oocgbm.boosting.lambdarank_rows import Lambdarank
 from oocgbm.boosting.model_spec import RunSpec
+from oocgbm.boosting.ranking_rows import Ranking
 from oocgbm.boosting.training_protocol import Probe
 from oocgbm.metrics.row_sums import Workplace
 from oocgbm.modes.look_ahead import LookAhead
-from oocgbm.modes.plain import Mode
+from oocgbm.modes.plain import Mode, ModeState
 from oocgbm.modes.tree_features import TreeFeatures
 from oocgbm.modes.working_features import WorkingFeatures
 from oocgbm.modes.working_rows import WorkingRows
@@ -23,7 +23,7 @@ from oocgbm.planning.design import Design
 from oocgbm.runtime.resources import Resources, scratch_folder, thread_count
 from oocgbm.runtime.team import Share
 from oocgbm.scan.losses import ModelLoss
-from oocgbm.scan.row_tables import CoupledLoss, ScoredRows, TrainingRows
+from oocgbm.scan.row_tables import ScoredRows, TrainingRows
 from oocgbm.scan.scanner import Scanner, Workspace
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.bins import Bins
@@ -42,6 +42,16 @@ from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import CELL_BYTES, LANES, MAX_BUCKETS
 
 
+class CoupledLoss(Protocol):
+    """A loss in which a row's gradient depends on other rows, as lambdarank's does on the rest of its query."""
+
+    def begin_round(self, index: int) -> None:
+        """Give the training rows their gradients for round number `index`."""
+
+    def state(self) -> ModeState:
+        """Return what a checkpoint must save of the loss."""
+
+
 @dataclass
 class Engine:
     """What a started trainer works on: the training and validation rows with their state, and the mode."""
@@ -53,6 +63,7 @@ class Engine:
     trees_at_once: int
     workplace: Workplace
     metric_constants: dict[Probe, dict[str, Any]] = field(default_factory=dict)
+    coupled: CoupledLoss | None = None
 
 
 @contextlib.contextmanager
@@ -83,7 +94,7 @@ def open_engine(
             parts = [
                 (cache.plan, memory, cache.store.features, bins) for cache, bins in zip(caches, stored, strict=True)
             ]
-            training = TrainingRows(*parts[0], _losses(spec, device), share, _coupled_loss(spec, threads))
+            training = TrainingRows(*parts[0], _losses(spec, device), share)
             others = [ScoredRows(*part) for part in parts[1:]]
             mode = _Assembly(spec, design, training, memory, workspace, threads).mode(stored[0])
             held_out = [model.held_out for model in spec.models if model.held_out is not None]
@@ -105,11 +116,12 @@ def _losses(spec: RunSpec, device: Device) -> list[ModelLoss]:
     ]
 
 
-def _coupled_loss(spec: RunSpec, threads: int) -> CoupledLoss | None:
-    if spec.models[0].objective.name == "cox":
-        return Cox(spec.models)
-    queries = spec.data.sets[0].queries
-    return Lambdarank(spec.models, queries, threads) if queries and spec.models[0].objective.needs_queries else None
+def coupled_loss(spec: RunSpec, engine: Engine, state: ModeState) -> CoupledLoss | None:
+    """Return the run's loss if it is a `CoupledLoss`. `state` has what that saved after the latest round."""
+    objective, queries = spec.models[0].objective, spec.data.sets[0].queries
+    if objective.needs_queries and queries:
+        return Ranking(engine.training, spec.models, queries, engine.workplace.threads, state)
+    return Cox(engine.training, spec.models) if objective.name == "cox" else None
 
 
 def _new_workspace(device: Device, plan: Plan) -> Workspace:
@@ -166,7 +178,7 @@ class _Assembly:
             surveyor = self._store_scanner(plan.job.survey_slots)
             features = WorkingFeatures(surveyor, self._usable, design.sizes.features, plan.job.survey_slots // 2), slots
         if design.samples_rows and design.sizes.rows:
-            rows = TrainingRows(table, self._memory, rows.features, copied, rows.losses, rows.share, rows.coupled)
+            rows = TrainingRows(table, self._memory, rows.features, copied, rows.losses, rows.share)
             selections = [model.rows for model in self._spec.models]
             sample = WorkingRows(self._rows, rows, self._spec.targets, selections, design.sizes.rows, self._threads)
         scanner = self._scanner(rows, copied, slots.layout() if slots else design.layout, plan.job.leaves)

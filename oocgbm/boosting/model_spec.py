@@ -73,8 +73,9 @@ class RunSpec:
         used = np.delete(np.arange(len(features)), np.asarray(self.data.ignored_features, np.int64))
         at_hand = features_at_hand(features, self.usable_features, used)
         sorts_scores = any(metric in SORTING_METRICS for model in self.models for metric in model.metrics.names)
-        run = self.constraints, self.choice, self.rounds, sorts_scores
-        return Workload(tables, at_hand, shapes, *labels, *run, ranks=sum(own.targets.ranks for own in self.data.sets))
+        run = (*labels, self.constraints, self.choice, self.rounds, sorts_scores)
+        ranks, has_positions = sum(own.targets.ranks for own in self.data.sets), self.targets[0].positions is not None
+        return Workload(tables, at_hand, shapes, *run, ranks=ranks, has_positions=has_positions)
 
     def new_strategies(self) -> list[Strategy]:
         """Return a new `Strategy` for each model, in its state before the run's first round."""

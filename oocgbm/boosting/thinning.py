@@ -1,4 +1,4 @@
-"""Sampling that depends on the rows' values: GOSS on their gradients, and balanced bagging on their labels."""
+"""Sampling that depends on the rows' values: GOSS on their gradients, and bagging on their labels or queries."""
 
 import math
 from collections.abc import Sequence
@@ -7,14 +7,17 @@ import numpy as np
 
 from oocgbm.objectives.quantiles import locate
 from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.training_data.queries import Queries
+from oocgbm.training_data.targets import cut_rows
 from oocgbm.trees.sampling import Sampling
 from oocgbm.trees.settings import TreeSettings
-from oocgbm_kernels.records import Buffer, Thinning
+from oocgbm_kernels.records import Bag, Buffer, Thinning
 
 
-def thin_rows(rows: TrainingRows, settings: Sequence[TreeSettings], round_index: int) -> None:
-    """Drop and reweight rows in the gradients, by GOSS or balanced bagging, for each model whose `settings` ask."""
+def thin_rows(rows: TrainingRows, settings: Sequence[TreeSettings], round_index: int, queries: Queries | None) -> None:
+    """Drop and reweight rows in the gradients, for each model whose `settings` ask for one of these samplings."""
     rules = [_rule(rows, model, own, round_index) for model, own in enumerate(settings)]
+    bags = {model: bag for model, own in enumerate(settings) if (bag := own.sampling.query_bag(round_index)) != Bag()}
 
     def thin(span: int) -> None:
         gradients, labels = rows.state["gradients"].edit(span), rows.state["labels"].load(span)
@@ -23,8 +26,14 @@ def thin_rows(rows: TrainingRows, settings: Sequence[TreeSettings], round_index:
                 trees, key = rows.trees_of(model), settings[model].sampling.bag_key(round_index)
                 own = gradients[trees.start : trees.stop], labels[model % len(labels)]
                 rows.device.kernels.thin_rows(*own, rows.numbers(span), key, rule)
+        for part in cut_rows(rows.plan.spans[span]) if bags else ():
+            assert queries is not None
+            starts = rows.device.put(queries.bounds(part)[:-1])
+            for model, bag in bags.items():
+                trees, first_row = rows.trees_of(model), rows.plan.spans[span].start
+                rows.device.kernels.thin_queries(gradients[trees.start : trees.stop], first_row, starts, part, bag)
 
-    if any(rules):
+    if any(rules) or bags:
         rows.update_gradients(thin)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.boosting.engine import Engine, open_engine
+from oocgbm.boosting.engine import Engine, coupled_loss, open_engine
 from oocgbm.boosting.evaluation import ProbedRows
 from oocgbm.boosting.model_spec import ModelSpec, RunSpec
 from oocgbm.boosting.renewal import leaf_quantiles
@@ -90,6 +90,7 @@ class Trainer:
             share_scores(self._share.team, engine.others.pop(), self._own_rows(0), engine.training)
             earlier = earlier._replace(trees=lambda rounds: [], input_trees=[])
         engine.mode.start(earlier)
+        engine.coupled = coupled_loss(spec, engine, mode_state)
         self._running = engine
 
     @property
@@ -105,8 +106,10 @@ class Trainer:
         if gradients:
             pairs = zip(gradients, models, strict=True)
             training.set_gradients(_spread(own, model.rows, training) for own, model in pairs)
+        if coupled := self._engine.coupled:
+            coupled.begin_round(self._model_round)
         mode.begin_round(settings[0].sampling, self._round, partial(self._batches, settings))
-        thin_rows(mode.scanner.rows, settings, self._model_round)
+        thin_rows(mode.scanner.rows, settings, self._model_round, self._spec.data.sets[0].queries)
         features = [
             own.sampling.features_of_tree(candidates, number)
             for model, own, candidates in zip(models, settings, mode.candidates, strict=True)
@@ -128,7 +131,7 @@ class Trainer:
             rows.add_trees([FinishedTrees.of_round(done)])
         mode.end_round(done)
         self._round += 1
-        return Boosted(trees, mode.state())
+        return Boosted(trees, mode.state() | (coupled.state() if coupled else {}))
 
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]:
         place, models, constants = self._engine.workplace, self._spec.models, self._engine.metric_constants

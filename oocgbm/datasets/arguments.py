@@ -16,7 +16,13 @@ from oocgbm.readers.source import is_on_gpu
 from oocgbm.runtime.user_text import quote
 
 _PLACE = "row {:,} (counting from 0)".format
-_FIELDS = {"label": "label", "weight": "weight", "init_score": "init_score", "group": "query_sizes"}
+_FIELDS = {
+    "label": "label",
+    "weight": "weight",
+    "init_score": "init_score",
+    "group": "query_sizes",
+    "position": "position",
+}
 
 
 def field_column(field_name: str) -> str:
@@ -32,15 +38,12 @@ def as_in_lightgbm(name: str, values: np.ndarray) -> np.ndarray:
         return (values[:, 0] if values.shape[1:] == (1,) else values).copy()
     if name == "query_sizes":
         return values.astype(np.int32 if values.sum() < 2**31 else np.int64)
+    if name == "position":
+        return values.astype(np.int32 if np.abs(values).max(initial=0) < 2**31 else np.int64)
     with np.errstate(over="ignore"):
         narrow = values.astype(np.float32)
     # Training uses every digit, so a user's objective or metric must get them too.
     return narrow if (narrow == values).all() else values.astype(np.float64)
-
-
-def refuse_positions(position: Any) -> None:
-    if position is not None:
-        raise ParameterError("position is not supported, since lambdarank does not correct for position bias here")
 
 
 def read_names(feature_name: Iterable[str] | None) -> list[str] | None:
@@ -72,7 +75,7 @@ def read_text_label(values: Any, known: list[str] | None) -> tuple[Any, list[str
 
 
 def read_array(name: str, values: Any) -> np.ndarray:
-    """Return `values` as a new NumPy array. `name` is "label", "weight", "init_score" or "query_sizes".
+    """Return `values` as a new NumPy array. `name` is a row column, such as "label" or "query_sizes".
 
     Only query sizes are checked here. `fitted_array` or binning checks the rest, as binning may skip unlabelled rows.
     """

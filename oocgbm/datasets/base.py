@@ -41,10 +41,11 @@ register_moved_classes()
 
 
 class DatasetBase:
-    """The private half of `Dataset`. A *row column* is "label", "weight", "init_score" or "query_sizes".
+    """The private half of `Dataset`. A *row column* has a value for each row or query, and no bins.
 
-    A row column comes from an array that the user set, else from a kept column (`keep_columns`) that the run's
-    `label_column` or `weight_column` names, else from the store's column of that name.
+    These are "label", "weight", "init_score", "position" and "query_sizes". Each comes from an array that the user set,
+    else from a kept column (`keep_columns`) that the run's `label_column` or `weight_column` names, else from the
+    store's column of that name.
     """
 
     # These attributes have their defaults in the class, since an older pickle lacks them.

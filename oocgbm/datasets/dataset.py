@@ -12,7 +12,6 @@ from oocgbm.datasets.arguments import (
     column_names,
     declared_columns,
     read_names,
-    refuse_positions,
 )
 from oocgbm.datasets.fields import DatasetFields
 from oocgbm.datasets.row_choice import choose_indices, length_if_mask, stored_rows
@@ -35,8 +34,8 @@ class Dataset(DatasetFields):
 
     `data` is the path of a store, or anything that `build_store` takes. All but a store are binned when first needed,
     into a temporary store under `scratch_dir` that lasts as long as the Dataset, or for files into `cache_dir`. Arrays
-    given as `label`, `weight`, `group` and `init_score` replace the data's own. A validation set takes the bin edges of
-    `reference`, or else of the data that it is trained beside.
+    given as `label`, `weight`, `group`, `init_score` and `position` replace the data's own. A validation set takes the
+    bin edges of `reference`, or else of the data that it is trained beside.
 
     With `free_raw_data=False` the Dataset keeps `data`, and bins it again if the binning parameters change.
     """
@@ -55,13 +54,13 @@ class Dataset(DatasetFields):
         categorical_feature: Iterable[str | int] | _Auto = "auto",
         params: Mapping[str, Any] | None = None,
         free_raw_data: bool = True,
-        position: None = None,
+        position: ArrayLike | None = None,
     ) -> None:
         if data is None:
             raise InputError("Dataset needs data: a store, files, an array or a function that yields batches")
-        refuse_positions(position)
         super().__init__(data, None if reference is None else _checked(reference, "reference"), params, free_raw_data)
-        for name, values in (("label", label), ("weight", weight), ("query_sizes", group), ("init_score", init_score)):
+        given = {"label": label, "weight": weight, "query_sizes": group, "init_score": init_score, "position": position}
+        for name, values in given.items():
             if values is not None:
                 self._set_or_drop(name, values)
         self.set_feature_name(feature_name).set_categorical_feature(categorical_feature)
@@ -108,7 +107,7 @@ class Dataset(DatasetFields):
         group: ArrayLike | None = None,
         init_score: ArrayLike | None = None,
         params: Mapping[str, Any] | None = None,
-        position: None = None,
+        position: ArrayLike | None = None,
     ) -> "Dataset":
         """Return a validation set that is binned with this Dataset's bin edges."""
         return Dataset(data, label, self, weight, group, init_score, None, None, params, self.free_raw_data, position)

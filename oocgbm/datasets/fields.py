@@ -1,4 +1,4 @@
-"""The getters and setters of a Dataset's labels, weights, initial scores and queries: LightGBM's *fields*."""
+"""The getters and setters of a Dataset's labels, weights, initial scores, queries and positions."""
 
 from typing import Any, Self
 
@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 from oocgbm.datasets.arguments import (
     as_in_lightgbm,
     field_column,
-    refuse_positions,
 )
 from oocgbm.datasets.base import DatasetBase
 
@@ -29,12 +28,10 @@ class DatasetFields(DatasetBase):
     weight = _column_attribute("weight")
     group = _column_attribute("query_sizes")
     init_score = _column_attribute("init_score")
-    position = property(lambda data: None, lambda data, position: refuse_positions(position))
+    position = _column_attribute("position")
 
     def get_field(self, field_name: str) -> np.ndarray | None:
-        """Return "label", "weight", "init_score" or "group", or None. "group" is 0 and then the end of each query."""
-        if field_name == "position":
-            return None
+        """Return a field that `set_field` takes, or None. "group" is 0 and then the end of each query."""
         name = field_column(field_name)
         if (values := self._whole_column(name)) is None:
             return None
@@ -42,9 +39,7 @@ class DatasetFields(DatasetBase):
         return np.insert(np.cumsum(values, dtype=values.dtype), 0, 0) if name == "query_sizes" else values
 
     def set_field(self, field_name: str, data: Any) -> Self:
-        """Set the field "label", "weight", "init_score" or "group". "group" takes the queries' sizes."""
-        if field_name == "position":
-            return self.set_position(data)
+        """Set the field "label", "weight", "init_score", "position" or "group", which takes the queries' sizes."""
         return self._set_or_drop(field_column(field_name), data)
 
     def get_label(self) -> Any:
@@ -82,9 +77,10 @@ class DatasetFields(DatasetBase):
         """Set the number of rows in each ranking query, in row order. None drops the queries."""
         return self._set_or_drop("query_sizes", group)
 
-    def get_position(self) -> None:
-        """Return None, since position bias is not modelled."""
+    def get_position(self) -> Any:
+        """Return the position at which each row was shown, or None if there are none."""
+        return self._shown_column("position")
 
-    def set_position(self, position: None) -> Self:
-        refuse_positions(position)
-        return self
+    def set_position(self, position: ArrayLike | None) -> Self:
+        """Set or drop the rows' positions, which are whole numbers. lambdarank corrects for their bias."""
+        return self._set_or_drop("position", position)

@@ -16,6 +16,7 @@ from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import InputError, MissingAttributeError, ParameterError
 from oocgbm.files.locations import locate
 from oocgbm.params import Params
+from oocgbm.params.kinds import RANKING_OBJECTIVES
 from oocgbm.runtime.progress import log
 from oocgbm.selection import RowRule, RowSelection
 from oocgbm.training_data.queries import Queries
@@ -97,7 +98,7 @@ def _check_leaks(splits: list[Split], queries: Queries | None, params: Params) -
                 f"fold {fold} both trains and is tested on {shared:,} of the queries, so its metrics will flatter the "
                 "model; the default folds, and splitters such as GroupKFold, keep each query whole"
             )
-            if params.objective == "lambdarank" or set(params.metric) & set(RANKING_METRICS):
+            if params.objective in RANKING_OBJECTIVES or set(params.metric) & set(RANKING_METRICS):
                 raise ParameterError(f"{problem}, and allow_overlap=true accepts these folds")
             # Nothing else in the run uses the queries, so the query column may only be an id.
             log.warning("%s", problem)
@@ -133,7 +134,7 @@ def _dealt_folds(data: Dataset, params: Params, seed: int | None) -> list[Split]
 
 
 def _has_classes(data: Dataset, params: Params) -> bool:
-    if params.objective not in ("cross_entropy", "custom"):
+    if params.objective not in ("cross_entropy", "cross_entropy_lambda", "custom"):
         return params.objective in ("binary", "multiclass", "multiclassova")
     # These objectives take classes and quantities alike, so the labels decide.
     classes = np.arange(max(params.num_class, 2))

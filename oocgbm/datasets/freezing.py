@@ -15,7 +15,7 @@ from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
-from oocgbm.params.kinds import NO_LABEL
+from oocgbm.params.kinds import NO_LABEL, RANKING_OBJECTIVES
 from oocgbm.readers.precedent import missing_numbers
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import host_budget
@@ -24,8 +24,11 @@ from oocgbm.selection import RowList, RowSelection
 from oocgbm.training_data.outcomes import with_outcomes
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.sets import RANKING_METRICS, Fold, LabelledRows, TrainingData, missing_queries
-from oocgbm.training_data.targets import RANGE_ROWS, HeldColumn, Renumbering, Targets
+from oocgbm.training_data.targets import RANGE_ROWS, HeldColumn, Positions, Renumbering, Targets
 from oocgbm_storage import Store
+
+# Every checkpoint holds the bias of each position.
+_MOST_POSITIONS = 1 << 16
 
 
 def freeze(
@@ -91,16 +94,19 @@ def _labelled_rows(data: Dataset, params: Params, is_training: bool) -> Labelled
     if not data._has_column("label"):
         remedy = "choose one of its kept columns with label=" if store.kept_names else "bin it with a label column"
         raise InputError(f"{name} has no labels: {remedy}, or give the Dataset label=")
-    others = (data._column_reader(column) if data._has_column(column) else None for column in ("weight", "init_score"))
+    weights, scores = (data._column_reader(own) if data._has_column(own) else None for own in ("weight", "init_score"))
     labels = data._column_reader("label")
     if store.rows <= RANGE_ROWS and data._is_as_stored("label"):
         labels = HeldColumn(labels, store.rows)
-    targets = Targets(name, store.block_starts, labels, *others)
-    needs = [f"metric={metric}" for metric in params.metric if metric in RANKING_METRICS]
-    needs = ["objective=lambdarank"] if params.objective == "lambdarank" and is_training else needs
-    queries = queries_of(data) if needs else None
-    # The training data need not be evaluated, so a ranking metric alone does not require it to have queries.
-    if needs and queries is None and (params.objective == "lambdarank" or not is_training):
+    targets = Targets(name, store.block_starts, labels, weights, scores)
+    if is_training and params.objective == "lambdarank" and data._has_column("position"):
+        targets = targets._replace(positions=_positions_of(data, name))
+    needs = metrics = [f"metric={metric}" for metric in params.metric if metric in RANKING_METRICS]
+    if is_training:  # The training data need not be evaluated, so a metric alone does not require its queries.
+        needs = [f"objective={params.objective}"] if params.objective in RANKING_OBJECTIVES else []
+        needs += ["bagging_by_query"] if params.bagging_by_query else []
+    queries = queries_of(data) if needs or metrics else None
+    if needs and queries is None:
         raise missing_queries(name, needs[0])
     return LabelledRows(store, targets, data._rows_in_store(), queries)
 
@@ -108,6 +114,18 @@ def _labelled_rows(data: Dataset, params: Params, is_training: bool) -> Labelled
 def _with_outcomes(rows: LabelledRows, data: Dataset, training: Store, params: Params) -> LabelledRows:
     signed = with_signed_times(rows.targets, data, training, params)
     return rows._replace(targets=with_outcomes(signed, rows.rows, host_budget(params)))
+
+
+def _positions_of(data: Dataset, name: str) -> Positions:
+    read, distinct = data._column_reader("position"), np.empty(0)
+    for values in data._rows_in_store().values(read):
+        distinct = np.union1d(distinct, values)
+        if len(distinct) > _MOST_POSITIONS:
+            raise InputError(
+                f"{name} has over {_MOST_POSITIONS:,} different positions; a position is the place where a row was "
+                "shown, such as its rank on the page, and many queries share it"
+            )
+    return Positions(Renumbering(distinct, np.arange(len(distinct))).reader(read), len(distinct))
 
 
 def _name_of(data: Dataset, is_training: bool = True) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.binning.appending.grown_features import unread_features
+from oocgbm.binning.rows.row_table import NUMBER_COLUMNS
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.fewer_features import Description, with_only
 from oocgbm.datasets.store_columns import LEFT_OUT, ColumnChoice
@@ -30,6 +31,7 @@ _ORIGINS = {
     "label": ("label_column", "label_name"),
     "weight": ("weight_column",),
     "init_score": ("init_score_column",),
+    "position": (),
     "query_sizes": ("group_column",),
 }
 
@@ -113,7 +115,7 @@ def _describe(parts: Sequence[DatasetBase], names: Sequence[str]) -> Description
 
 def _copy_row_columns(data: DatasetBase, writer: StoreWriter) -> None:
     store, rows, written = data._constructed(), data._rows_in_store(), 0
-    readers = {name: data._column_reader(name) for name in ("label", "weight", "init_score") if data._has_column(name)}
+    readers = {name: data._column_reader(name) for name in NUMBER_COLUMNS if data._has_column(name)}
     for start, stop in rows.row_ranges():
         beat()
         if (mask := rows.mask(start, stop)).any():

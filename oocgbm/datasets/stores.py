@@ -124,6 +124,7 @@ def bin_on_the_way(
             weight=arrays.get("weight"),
             group=arrays.get("query_sizes"),
             init_score=arrays.get("init_score"),
+            position=arrays.get("position"),
             feature_names=feature_names,
             reference=reference,
             is_dataset=True,

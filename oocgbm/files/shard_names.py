@@ -2,9 +2,8 @@
 
 import os
 
-SUFFIXES = {"weight": ".weight", "group": ".query", "init_score": ".init"}
-POSITIONS_SUFFIX = ".position"
-ALL_SUFFIXES = (*SUFFIXES.values(), POSITIONS_SUFFIX)
+SUFFIXES = {"weight": ".weight", "group": ".query", "init_score": ".init", "position": ".position"}
+ALL_SUFFIXES = tuple(SUFFIXES.values())
 DELTA_LOG_FOLDER, STREAM_LOG_FOLDER = "_delta_log", "_spark_metadata"
 # By the suffix of a file of genotypes, those of the lists that are read with it, which replace that suffix.
 _COMPANIONS = {

@@ -26,7 +26,9 @@ SORTING_METRICS = (*_AREAS, "concordance")
 _LEAST_SQUARES = float(np.float32(1e-35))
 
 _Loss = tuple[RowLoss, float]
-_WEIGHT, _LABEL = (RowLoss.ONE, 0.0), (RowLoss.LABEL, 0.0)
+_WEIGHT = (RowLoss.ONE, 0.0)
+# These metrics need one more sum, which does not depend on the scores.
+_FIXED_SUMS = {"r2": (RowLoss.LABEL, 0.0), "cross_entropy_lambda": (RowLoss.ROWS, 0.0)}
 # These metrics are sums over rows. Each has its loss, and the field of `MetricSettings` with that loss's parameter.
 _LOSSES = {
     **dict.fromkeys(("l2", "rmse", "r2"), (RowLoss.SQUARED_ERROR, None)),
@@ -42,6 +44,7 @@ _LOSSES = {
     "binary_logloss": (RowLoss.BINARY_LOGLOSS, None),
     "binary_error": (RowLoss.BINARY_ERROR, None),
     "cross_entropy": (RowLoss.CROSS_ENTROPY, None),
+    "cross_entropy_lambda": (RowLoss.INTENSITY, None),
     "kullback_leibler": (RowLoss.KULLBACK_LEIBLER, None),
     "multi_logloss": (RowLoss.MULTI_LOGLOSS, None),
     "multi_error": (RowLoss.MULTI_ERROR, "multi_error_top_k"),
@@ -93,7 +96,7 @@ class _Sums:
         self._losses = {metric: _loss_of(metric, settings) for metric in settings.names if metric in _LOSSES}
         if not self._losses:
             return
-        fixed = [_WEIGHT, _LABEL] if "r2" in self._losses else [_WEIGHT]
+        fixed = [_WEIGHT, *(loss for metric, loss in _FIXED_SUMS.items() if metric in self._losses)]
         losses = (
             *dict.fromkeys(self._losses.values()),
             *(loss for loss in fixed if loss[0].name not in source.constants),
@@ -109,6 +112,8 @@ class _Sums:
             return total
         if not weight:
             return math.nan
+        if metric == "cross_entropy_lambda":
+            return total / self._source.constants[RowLoss.ROWS.name]
         if metric == "r2":
             return self._r2(total, self._source.constants[RowLoss.LABEL.name] / weight, weight)
         if metric == "gamma":
@@ -133,6 +138,8 @@ class _Sums:
 
 def _loss_of(metric: str, settings: MetricSettings) -> _Loss:
     loss, parameter = _LOSSES[metric]
+    if loss == RowLoss.INTENSITY:
+        return loss, float(settings.objective.name == "custom")
     shape = float(getattr(settings, parameter)) if parameter else 0.0
     # Tweedie's formula divides by 0 at this power, and Poisson's is its limit but for a constant.
     return (RowLoss.POISSON, 0.0) if (loss, shape) == (RowLoss.TWEEDIE, 1) else (loss, shape)

@@ -28,7 +28,7 @@ class QueryRun(NamedTuple):
 def runs_on_host(batches: Iterable[QueryBatch], threads: int) -> Iterator[QueryRun]:
     """Yield the queries of `batches`, except those that an earlier worker counts."""
     kernels = CpuMetricKernels(threads)
-    for (scores, labels, weights), starts, _, first_own in batches:
+    for (scores, labels, weights), starts, *_, first_own in batches:
         if len(starts) > 1 and not first_own:
             yield QueryRun(kernels, ScoreBatch(scores[None], labels, weights if len(weights) else None), starts)
 

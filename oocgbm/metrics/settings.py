@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from oocgbm.errors import ParameterError
-from oocgbm.objectives.objective import Objective, is_not_class, refuse_labels
+from oocgbm.objectives.objective import Objective, check_exposures, is_not_class, refuse_labels
 from oocgbm.params import Params
 from oocgbm.params.kinds import SURVIVAL_METRICS
 from oocgbm.selection import RowSelection
@@ -54,8 +54,10 @@ class MetricSettings:
             needs = f"metric={metric} needs"
             if metric in ("gamma", "gamma_deviance"):
                 refuse(lambda labels: labels <= 0, f"{needs} labels above 0")
-            elif metric in ("cross_entropy", "kullback_leibler"):
+            elif metric in ("cross_entropy", "cross_entropy_lambda", "kullback_leibler"):
                 refuse(lambda labels: (labels < 0) | (labels > 1), f"{needs} labels from 0 to 1")
+                if metric == "cross_entropy_lambda":
+                    check_exposures(targets, selection, "metric")
             elif metric in _MULTICLASS_METRICS:
                 refuse(partial(is_not_class, classes), f"{needs} whole numbers from 0 to {classes - 1}")
             elif metric == "ndcg":

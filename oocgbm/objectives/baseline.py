@@ -40,6 +40,8 @@ def find_baseline(objective: Objective, targets: Targets, selection: RowSelectio
     for piece in targets.row_ranges(selection):
         labels, weights = targets.read(*piece)
         has_weights = has_weights or (weights is not None and bool((weights != 1).any()))
+        if objective.takes_root:
+            labels = np.copysign(np.sqrt(np.abs(labels)), labels)
         if objective.loss == Loss.RELATIVE:
             weights = (1.0 if weights is None else weights) / np.maximum(np.abs(labels), 1)
         total_weight.add(np.array([float(len(labels))]) if weights is None else weights)
@@ -53,7 +55,8 @@ def find_baseline(objective: Objective, targets: Targets, selection: RowSelectio
     if not (weight := total_weight.value()) > 0:
         raise InputError(f"{targets.name}: every weight is 0, so there is nothing to learn from")
 
-    weighing = Weighing(objective.loss == Loss.RELATIVE, 2.0 ** min(_WEIGHT_BITS - math.frexp(weight)[1], 1000))
+    scale = 2.0 ** min(_WEIGHT_BITS - math.frexp(weight)[1], 1000)
+    weighing = Weighing(objective.loss == Loss.RELATIVE, scale, objective.takes_root)
     if objective.quantile is None:
         averages = [_score_of_mean(objective, total.value() / weight, targets.name) for total in sums]
     else:
@@ -73,6 +76,8 @@ def _score_of_mean(objective: Objective, mean: float, name: str) -> float:
             log.warning("%s holds only one class, so the model predicts that for every row", name)
         share = min(max(mean, EPSILON), 1 - EPSILON)
         return math.log(share / (1 - share)) / (objective.shape or 1.0)
+    if objective.loss == Loss.INTENSITY:
+        return math.log(math.expm1(max(mean, EPSILON)))
     if objective.loss in LOG_LINK_LOSSES:
         if not mean > 0:
             raise InputError(f"{name}: every label is 0, and objective={objective.name} needs one above that")

@@ -20,15 +20,7 @@ def lambdarank_gradients(ranking: RankingSettings, batches: Iterable[QueryBatch]
     The labels must have passed `ranking.check_labels`.
     """
     for batch in batches:
-        gradients = _gradients(ranking, batch, threads)[batch.first_own :]
-        for rows, selected in batch.row_ranges:
-            count = int(np.count_nonzero(selected))
-            values, gradients = gradients[:count], gradients[count:]
-            if count < len(rows):
-                spread = np.zeros(len(rows), np.uint64)
-                spread[selected] = values.view(np.uint64)[:, 0]
-                values = spread.view(np.float32)
-            yield rows, values.reshape(1, -1, 2)
+        yield from batch.spread(_gradients(ranking, batch, threads))
 
 
 def rank_rules(ranking: RankingSettings, longest: int) -> RankRules:

@@ -323,7 +323,7 @@ TASK = one_of(
 )
 BOOSTING = one_of("gbdt gbrt", "rf random_forest", "goss", unimplemented="dart")
 
-_UNIMPLEMENTED_RANKING = "rank_xendcg xendcg xe_ndcg xe_ndcg_mart xendcg_mart"
+_XENDCG = "rank_xendcg xendcg xe_ndcg xe_ndcg_mart xendcg_mart"
 _ONE_VERSUS_ALL = "multiclassova multiclass_ova ova ovr"
 _REGRESSIONS = ("huber", "fair", "quantile", "mape mean_absolute_percentage_error", "poisson", "gamma", "tweedie")
 
@@ -335,11 +335,13 @@ OBJECTIVE = one_of(
     "multiclass softmax",
     _ONE_VERSUS_ALL,
     "cross_entropy xentropy",
+    "cross_entropy_lambda xentlambda",
     "lambdarank",
+    _XENDCG,
     "cox",
     "custom none null na",
-    unimplemented=f"cross_entropy_lambda xentlambda {_UNIMPLEMENTED_RANKING}",
 )
+RANKING_OBJECTIVES = ("lambdarank", "rank_xendcg")
 # The name of an objective is an alias of its default metric.
 _METRIC = one_of(
     "l2 mean_squared_error mse regression_l2 regression",
@@ -356,13 +358,13 @@ _METRIC = one_of(
     "multi_error",
     "auc_mu",
     "cross_entropy xentropy",
+    "cross_entropy_lambda xentlambda",
     "kullback_leibler kldiv",
-    f"ndcg lambdarank {_UNIMPLEMENTED_RANKING}",
+    f"ndcg lambdarank {_XENDCG}",
     "map mean_average_precision",
     "cox_nll cox",
     "concordance",
     "none custom null na",
-    unimplemented="cross_entropy_lambda xentlambda",
 )
 SURVIVAL_METRICS = ("cox_nll", "concordance")
 
@@ -372,4 +374,4 @@ def _read_metrics(value: Any) -> tuple[str, ...]:
     return tuple(name for name in names if name != "none")
 
 
-METRICS = Kind(_METRIC.description.replace("one of", "any of"), _read_metrics, _METRIC.unimplemented, _METRIC.words)
+METRICS = Kind(_METRIC.description.replace("one of", "any of"), _read_metrics, words=_METRIC.words)

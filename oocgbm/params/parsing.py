@@ -198,7 +198,7 @@ def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
 def _without_unknown_metrics(metrics: Any) -> Any:
     """Drop unknown names from `metrics` with a warning, not an error: LightGBM lets scripts list a custom metric."""
     items = kinds.as_list(metrics)
-    known = (*kinds.METRICS.words, *kinds.METRICS.unimplemented)
+    known = kinds.METRICS.words
     if not (unknown := [item for item in items if isinstance(item, str) and kinds.as_word(item) not in known]):
         return metrics
     for item in unknown:
@@ -227,20 +227,23 @@ def _is_of_wrong_type(name: str, value: Any) -> bool:
 
 
 def _derived_seeds(seed: int) -> dict[str, int]:
-    """Return `bagging_seed` and the other seeds that LightGBM draws from `seed`, skipping dart's and rank_xendcg's."""
+    """Return `bagging_seed` and the other seeds that LightGBM draws from `seed`, skipping dart's."""
     draws = [draw % 32767 for draw in itertools.islice(short_draws(seed), 6)]
     return {
         "data_random_seed": draws[0],
         "bagging_seed": draws[1],
         "feature_fraction_seed": draws[3],
+        "objective_seed": draws[4],
         "extra_seed": draws[5],
     }
 
 
 def _reconciled(params: Params) -> Params:
-    """Return `params` with LightGBM's silent corrections: to `boosting=goss`, and too few rows per leaf or threads."""
+    """Return `params` with LightGBM's silent corrections: to goss, and to too few rows per leaf or threads."""
     if params.boosting == "goss":
         params = dataclasses.replace(params, boosting="gbdt", data_sample_strategy="goss")
+    if params.bagging_by_query and params.data_sample_strategy != "bagging":
+        params = dataclasses.replace(params, bagging_by_query=False)
     least_rows = 2 if params.path_smooth > _EPSILON else 1 if params.min_sum_hessian_in_leaf <= _EPSILON else 0
     if params.min_data_in_leaf < least_rows:
         params = dataclasses.replace(params, min_data_in_leaf=least_rows)
@@ -271,8 +274,7 @@ def _contradictions(params: Params) -> Iterator[tuple[str, str]]:
         yield "monotone_constraints", f"monotone_constraints cannot be kept under {reason}"
     if objective == "custom" and params.boosting == "rf":
         yield "boosting", "boosting=rf cannot be combined with a custom objective"
-    if objective in ("lambdarank", "cox", "custom") and params.working_set_rows:
-        reason = f"objective={objective}, which needs every row's score in each round"
+    for reason in _against_sampled_rows(params) if params.working_set_rows else ():
         yield "working_set_rows", f"working_set_rows={params.working_set_rows} cannot be combined with {reason}"
     if params.is_survival:
         for metric in params.metric:
@@ -287,6 +289,16 @@ def _contradictions(params: Params) -> Iterator[tuple[str, str]]:
             yield "bagging_fraction", f"{bagging} with bagging_freq cannot be combined with goss"
     if any(params.monotone_constraints) and (method := params.monotone_constraints_method) != "basic":
         yield "monotone_constraints_method", f"monotone_constraints_method={method} is not implemented; use basic"
+
+
+def _against_sampled_rows(params: Params) -> Iterator[str]:
+    """Yield each setting that rules out a working set of rows, with the reason."""
+    if params.objective in (*kinds.RANKING_OBJECTIVES, "cox", "custom"):
+        yield f"objective={params.objective}, which needs every row's score in each round"
+    if params.objective == "cross_entropy_lambda":
+        yield "objective=cross_entropy_lambda, in which a row's weight is its exposure"
+    if params.bagging_by_query:
+        yield "bagging_by_query, which needs whole queries"
 
 
 def _has_bagging(params: Params) -> bool:

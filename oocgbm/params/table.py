@@ -34,6 +34,8 @@ class Table:
     """Give the rarer class more weight, in the objectives binary and multiclassova."""
     scale_pos_weight: float = Role.OBJECTIVE(1.0, POSITIVE)
     """The weight of the positive class, in the objectives binary and multiclassova."""
+    reg_sqrt: bool = Role.OBJECTIVE(False, BOOLEAN)
+    """Fit the square root of the label, and predict the square, in regression, l1, fair, quantile and mape."""
     alpha: float = Role.OBJECTIVE(0.9, POSITIVE)
     """The quantile that objective=quantile fits, or the residual at which the huber loss turns linear."""
     fair_c: float = Role.OBJECTIVE(1.0, POSITIVE)
@@ -48,6 +50,10 @@ class Table:
     """Normalise lambdarank's gradients, so that large queries do not outweigh small ones."""
     label_gain: tuple[float, ...] = Role.OBJECTIVE((), kinds.NUMBERS)
     """The gain of each relevance label 0, 1, ... in ranking. By default it is 2^label - 1."""
+    lambdarank_position_bias_regularization: float = Role.OBJECTIVE(0.0, NON_NEGATIVE)
+    """The L2 penalty on the bias that lambdarank learns for each position, if the rows have positions."""
+    objective_seed: int = Role.OBJECTIVE(5, SEED)
+    """The seed for the draws of objective=rank_xendcg."""
 
     boosting: str = Role.BOOSTING("gbdt", kinds.BOOSTING, "boosting_type boost")
     """gbdt fits each tree to the errors so far. rf is a random forest, which averages trees that fit the labels."""
@@ -114,6 +120,8 @@ class Table:
     """The share of the negative rows that bagging samples, with objective=binary and bagging_freq."""
     bagging_freq: int = Role.SAMPLING(0, integer(), "subsample_freq")
     """Bagging draws a new sample of rows once in this many rounds. 0 turns bagging off."""
+    bagging_by_query: bool = Role.SAMPLING(False, BOOLEAN)
+    """Let bagging draw whole queries instead of rows."""
     top_rate: float = Role.SAMPLING(0.2, kinds.SHARE)
     """goss keeps this share of the rows, those with the largest gradients."""
     other_rate: float = Role.SAMPLING(0.1, kinds.SHARE)

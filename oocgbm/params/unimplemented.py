@@ -26,13 +26,11 @@ DORMANT = (
     "convert_model convert_model_file",
     "drop_rate rate_drop",
     "drop_seed",
-    "lambdarank_position_bias_regularization",
     "linear_lambda",
     "local_listen_port port local_port",
     "machine_list_filename mlist machine_list machine_list_file",
     "max_drop",
     "num_grad_quant_bins",
-    "objective_seed",
     "pre_partition is_pre_partition",
     "quant_train_renew_leaf",
     "refit_decay_rate",
@@ -46,7 +44,6 @@ DORMANT = (
 
 # These would change the result. Each is accepted only with the values given here, at which it does nothing.
 REFUSED: dict[str, tuple[str, ...]] = {
-    "bagging_by_query": ("false",),
     "cegb_penalty_feature_coupled": (),
     "cegb_penalty_feature_lazy": (),
     "cegb_penalty_split": ("0",),
@@ -60,7 +57,6 @@ REFUSED: dict[str, tuple[str, ...]] = {
     "num_gpu": ("1",),
     "num_machines num_machine": ("1",),
     "parser_config_file": (),
-    "reg_sqrt": ("false",),
     "use_quantized_grad": ("false",),
 }
 

@@ -190,6 +190,7 @@ def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLa
         scores=trees,
         labels=workload.label_lines,
         weights=workload.label_lines if workload.is_weighted else 0,
+        positions=int(workload.has_positions),
     )
     shapes[0] = replace(shapes[0], state_bytes=state, grows_trees=True)
     allowed_masks = 2 * trees * leaves if workload.constraints.every_set else 0

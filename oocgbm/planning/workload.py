@@ -137,6 +137,8 @@ class Workload:
     """Whether trees may scan only the features that `feature_fraction` draws for them."""
     ranks: int = 0
     """In survival, the distinct times of the events of all the tables."""
+    has_positions: bool = False
+    """Whether the training rows keep their positions, for lambdarank."""
 
     @classmethod
     def from_params(
@@ -151,7 +153,9 @@ class Workload:
         store, (rows,) = tables[0][:2]
         model = ModelShape(rows.count, params.num_class, TreeSettings.from_params(params, store.rows))
         constraints, choice = Constraints.from_params(params, store.features), ModeChoice.from_params(params)
-        return cls(tables, usable, [model], 1, is_weighted, constraints, choice, params.num_iterations, sorts_scores)
+        job = (constraints, choice, params.num_iterations, sorts_scores)
+        has_positions = params.objective == "lambdarank" and "position" in store.columns
+        return cls(tables, usable, [model], 1, is_weighted, *job, has_positions=has_positions)
 
     @property
     def store(self) -> Store:

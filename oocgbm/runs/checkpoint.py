@@ -235,6 +235,7 @@ def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identit
     }
     for number, (store, targets, _, queries, _) in enumerate(spec.data.sets):
         columns = {"labels": targets.labels, "weights": targets.weights, "init_scores": targets.init_scores}
+        columns["positions"] = targets.positions.read if targets.positions else None
         for column, read in columns.items():
             data[f"{column}/{number}"] = _digest_column(read, store.rows) if read else ""
         chosen = [_digest_column(selection.mask, store.rows) for selection in spec.data.selections(number)]
@@ -243,8 +244,16 @@ def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identit
         data[f"store/{number}"] = store.fingerprint
     constraints = numbered_constraints(params, spec.data.store.features.names)
     parameters = params.updated(recorded_binning(spec.data.store) | constraints).for_model()
-    del parameters["num_iterations"]
-    return {"parameters": parameters, "data": data}
+    idle = ["num_iterations", *_idle_parameters(params, spec)]
+    return {"parameters": {name: value for name, value in parameters.items() if name not in idle}, "data": data}
+
+
+def _idle_parameters(params: Params, spec: RunSpec) -> Iterator[str]:
+    """Yield parameters of features that the run does not use. The checkpoints of 0.1.0 lack them, even if given."""
+    if params.objective != "rank_xendcg":
+        yield "objective_seed"
+    if not spec.targets[0].positions:
+        yield "lambdarank_position_bias_regularization"
 
 
 def _differences(before: Identity, now: Identity) -> list[str]:

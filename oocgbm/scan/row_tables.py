@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +30,7 @@ _STATE_TYPES = {
     "nodes": np.dtype(np.int32),
     "labels": np.dtype(np.float64),
     "weights": np.dtype(np.float64),
+    "positions": np.dtype(np.int32),
     "selected": np.dtype(np.uint8),
     "row numbers": np.dtype(np.int64),
 }
@@ -151,13 +152,6 @@ class ScoredRows:
                 yield span, held
 
 
-class CoupledLoss(Protocol):
-    """A loss in which a row's gradient depends on other rows, as lambdarank's does on the rest of its query."""
-
-    def gradients(self, rows: "TrainingRows", model: int) -> RangeValues:
-        """Store in `rows` the gradients of `model` that the device computes. Yield the rest as (row range, values)."""
-
-
 class TrainingRows(ScoredRows):
     """The rows that trees grow on. Arrays "labels", "weights" and "selected" have a line per model, or one for all."""
 
@@ -169,14 +163,13 @@ class TrainingRows(ScoredRows):
         bins: Bins,
         losses: Sequence[ModelLoss],
         share: Share,
-        coupled: CoupledLoss | None = None,
     ) -> None:
         """`losses` has an entry for each model, and either all or none of them can use the gradient kernel.
 
-        If none can, the gradients come from `coupled`, or else from the user's function.
+        If none can, the caller gives each round's gradients to `set_gradients`.
         """
         super().__init__(plan, memory, features, bins)
-        self.losses, self.share, self.coupled = losses, share, coupled
+        self.losses, self.share = losses, share
         self.models = range(len(losses))
         self.model_of_tree = [model for model, loss in enumerate(losses) for _ in loss.trees]
         self.exponent_counts = np.zeros((len(self.trees), 2, EXPONENTS), np.int64)
@@ -241,7 +234,7 @@ class TrainingRows(ScoredRows):
         return self._total(by_leaf.totals)
 
     def advance(self, node_values: np.ndarray | None = None) -> None:
-        """Add `node_values[tree, row's node]` to the scores, if given. Then compute gradients, unless the user does."""
+        """Add `node_values[tree, row's node]` to the scores, if given. Then compute gradients, if a kernel can."""
         values = None if node_values is None else self.device.put(node_values)
 
         def score(span: int) -> Buffer:
@@ -258,8 +251,6 @@ class TrainingRows(ScoredRows):
             return
         for span in self.spans:
             score(span)
-        if coupled := self.coupled:
-            self.set_gradients(coupled.gradients(self, model) for model in self.models)
 
     def compute_gradients(self, span: int, scores: Buffer) -> None:
         """Compute a span's gradients from its `scores`. The caller must then call `state["gradients"].save`."""

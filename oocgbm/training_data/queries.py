@@ -67,6 +67,13 @@ class Queries:
         bounds = np.concatenate([first, *(page[1:] for page in others)]) if others else first
         return bounds[bounds.searchsorted(rows.start, "right") - 1 : bounds.searchsorted(rows.stop) + 1]
 
+    def numbers_of(self, first_rows: np.ndarray) -> np.ndarray:
+        """Return the numbers of the queries that begin at the ascending `first_rows`."""
+        rows = range(first_rows[0], first_rows[-1] + 1)
+        page = self.pages_of(rows).start
+        first = page * _PAGE_QUERIES + self.page_bounds[page].searchsorted(rows.start)
+        return first + self.bounds(rows).searchsorted(first_rows)
+
     def pages_of(self, rows: range) -> range:
         first, last = np.searchsorted(self._page_starts, [rows.start, rows.stop - 1], "right") - 1
         return range(first, last + 1)

@@ -40,8 +40,15 @@ class HeldColumn:
         return self._values[start:stop].copy()
 
 
+class Positions(NamedTuple):
+    """The positions at which a ranker's rows were shown. `read` gives them as numbers from 0 to `distinct` - 1."""
+
+    read: ColumnReader
+    distinct: int
+
+
 class Targets(NamedTuple):
-    """The readers of one data set's labels, weights and initial scores."""
+    """The readers of one data set's labels, weights, initial scores and positions."""
 
     name: str
     """The data set's name in error messages."""
@@ -52,6 +59,8 @@ class Targets(NamedTuple):
     """A reader of the initial scores, as [rows, classes]."""
     ranks: int = 0
     """If the labels are the outcomes of survival, their number of ranks; see `outcomes`."""
+    positions: Positions | None = None
+    """The positions, if the objective corrects for their bias."""
 
     def row_ranges(self, selection: RowSelection) -> Iterator[tuple[range, np.ndarray]]:
         """Yield (row range, mask of its rows in `selection`) over the store, skipping blocks with no selected row."""

@@ -33,10 +33,24 @@ class QueryBatch(NamedTuple):
     members: QueryRows
     starts: np.ndarray
     """The index in `members` of each query's first row, and then the total number of rows. No query is empty."""
+    first_rows: np.ndarray
+    """The row of the store at which each query begins, whether or not that row is selected."""
     row_ranges: Sequence[MaskedRange]
     """The row ranges of the store that this worker's part of `members` came from."""
     first_own: int = 0
     """How many first rows are earlier workers' part of a shared query. If any, metrics skip it, to count it once."""
+
+    def spread(self, gradients: np.ndarray) -> RangeValues:
+        """Yield the members' float32 [rows, 2] `gradients` by row range, as [1, rows, 2]. Other rows get 0."""
+        gradients = gradients[self.first_own :]
+        for rows, selected in self.row_ranges:
+            count = int(np.count_nonzero(selected))
+            values, gradients = gradients[:count], gradients[count:]
+            if count < len(rows):
+                spread = np.zeros(len(rows), np.uint64)
+                spread[selected] = values.view(np.uint64)[:, 0]
+                values = spread.view(np.float32)
+            yield rows, values.reshape(1, -1, 2)
 
 
 class _CutQuery(NamedTuple):
@@ -49,7 +63,9 @@ class _CutQuery(NamedTuple):
     def batch(self, before: Sequence[QueryRows] = (), after: Sequence[QueryRows] = ()) -> QueryBatch:
         members = QueryRows(*map(np.concatenate, zip(*before, *self.parts, *after, strict=True)))
         first_own = sum(len(part.scores) for part in before)
-        return QueryBatch(members, np.array([0, len(members.scores)]), self.row_ranges, first_own)
+        return QueryBatch(
+            members, np.array([0, len(members.scores)]), np.array([self.first_row]), self.row_ranges, first_own
+        )
 
 
 def whole_queries(
@@ -87,10 +103,8 @@ def _cut_at_queries(
         for rows in cut_rows(part):
             selected = selection.mask(rows.start, rows.stop)
             if not selected.any():
-                yield (
-                    QueryBatch(QueryRows(*np.empty((3, 0))), np.zeros(1, np.int64), [MaskedRange(rows, selected)]),
-                    None,
-                )
+                nothing = QueryRows(*np.empty((3, 0))), np.zeros(1, np.int64), np.empty(0, np.int64)
+                yield QueryBatch(*nothing, [MaskedRange(rows, selected)]), None
                 continue
             own, bounds = scores[0, rows.start - part.start : rows.stop - part.start], queries.bounds(rows)
             places = starts = bounds.clip(rows.start, rows.stop) - rows.start
@@ -106,6 +120,7 @@ def _cut_at_queries(
                 batch = QueryBatch(
                     QueryRows(*(column[low:high] for column in members)),
                     ends[np.diff(ends, prepend=-1) > 0],
+                    bounds[first:stop][np.diff(ends) > 0],
                     [MaskedRange(rows[within], selected[within])],
                 )
                 yield batch, int(bounds[first]) if is_cut else None

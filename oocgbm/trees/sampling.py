@@ -30,6 +30,7 @@ class Sampling:
     bagging_freq: int
     bagging_fraction: float
     bagging_seed: int
+    bagging_by_query: bool
     class_fractions: tuple[float, float] | None
     """Under balanced bagging, the shares of the negative and of the positive rows that are drawn."""
     top_rate: float
@@ -45,7 +46,7 @@ class Sampling:
     def from_params(cls, params: Params) -> Self:
         fractions = (params.neg_bagging_fraction, params.pos_bagging_fraction)
         bags = params.data_sample_strategy == "bagging" and params.bagging_freq > 0
-        is_balanced = bags and params.objective == "binary" and min(fractions) < 1
+        is_balanced = bags and params.objective == "binary" and not params.bagging_by_query and min(fractions) < 1
         return params.narrowed(cls, class_fractions=fractions if is_balanced else None)
 
     @property
@@ -55,7 +56,7 @@ class Sampling:
     @property
     def is_random(self) -> bool:
         """Whether anything is drawn, so that two rounds on the same gradients may grow different trees."""
-        draws_rows = self.data_sample_strategy == "goss" or self.class_fractions is not None or self.bag(0) != Bag()
+        draws_rows = self.data_sample_strategy == "goss" or self.class_fractions is not None or self._draw(0) != Bag()
         return draws_rows or self.feature_fraction < 1 or self.draws_by_node
 
     def bag_key(self, round_index: int) -> int:
@@ -63,7 +64,14 @@ class Sampling:
         return _key(self.bagging_seed, _BAGGING, round_index // period)
 
     def bag(self, round_index: int) -> Bag:
-        """Return the `Bag` that picks the round's `bagging_fraction` of rows: all, if bagging is off or balanced."""
+        """Return the `Bag` that picks the round's rows: all, if bagging is off, balanced or by query."""
+        return Bag() if self.bagging_by_query else self._draw(round_index)
+
+    def query_bag(self, round_index: int) -> Bag:
+        """Return the `Bag` that picks the round's queries, by their first rows: all, without `bagging_by_query`."""
+        return self._draw(round_index) if self.bagging_by_query else Bag()
+
+    def _draw(self, round_index: int) -> Bag:
         if self.bagging_freq <= 0 or self.bagging_fraction >= 1 or self.class_fractions:
             return Bag()
         return Bag(self.bag_key(round_index), int(self.bagging_fraction * 2**32))

@@ -164,9 +164,8 @@ def test_labels_are_read_once_and_follow_changes(monkeypatch):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (lambda data: Dataset(X, position=Y), "position is not supported"),
-        (lambda data: data.create_valid(X, position=Y), "position is not supported"),
-        (lambda data: data.set_field("position", Y), "position is not supported"),
+        (lambda data: Dataset(X, Y, position=Y + 0.5).construct(), "the position is .*expected a whole number"),
+        (lambda data: data.set_field("position", [1, 2]), "position has 2 values"),
         (lambda data: data.get_field("labels"), "no field 'labels'"),
         (lambda data: data.get_data(), "free_raw_data=False"),
         (lambda data: data.feature_num_bin(4), "'4' is not among the 4 features"),
@@ -184,9 +183,16 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(line, message):
     assert (data.get_feature_name(), data.reference) == (list("abcd"), None)
 
 
-def test_a_file_of_positions_is_refused(tmp_path):
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_positions_come_from_a_side_file_of_numbers_or_names_and_are_saved(tmp_path, line_end):
     np.savetxt(tmp_path / "rank.train", np.column_stack([Y, X]))
-    np.savetxt(tmp_path / "rank.train.position", Y)
-    for data in (tmp_path / "rank.train", tmp_path):
-        with pytest.raises(InputError, match=r"rank\.train\.position: position bias is not supported"):
-            Dataset(data).construct()
+    words = np.resize(["3", "top left", "3.0", "-1", "side"], len(Y))
+    (tmp_path / "rank.train.position").write_bytes(f"\ufeff{line_end.join(words)}{line_end * 2}".encode())
+    data = Dataset(tmp_path / "rank.train").save_binary(tmp_path / "saved")
+    positions = data.get_position()
+    assert positions[[0, 2, 3]].tolist() == [3, 3, -1]
+    assert (len(set(positions)), positions.tolist()) == (4, np.resize(positions[:5], len(Y)).tolist())
+    assert Dataset(tmp_path / "saved").subset([1, 3]).get_position().tolist() == positions[[1, 3]].tolist()
+    (tmp_path / "rank.train.position").write_text("\n".join(["position", *words]))
+    with pytest.raises(InputError, match=rf"rank\.train\.position has {len(Y) + 1} lines"):
+        Dataset(tmp_path / "rank.train").construct()

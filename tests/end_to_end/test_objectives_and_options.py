@@ -19,7 +19,16 @@ def trained(options, rounds=4, rows=2000):
 
 
 # One objective for each way of finding initial scores and leaf values is also run without weights.
-ALSO_UNWEIGHTED = ("l1", "quantile", "mape", "forest of medians", "is_unbalance", "poisson", "cross_entropy")
+ALSO_UNWEIGHTED = (
+    "l1",
+    "quantile",
+    "mape",
+    "forest of medians",
+    "is_unbalance",
+    "poisson",
+    "cross_entropy",
+    "intensity",
+)
 
 
 @pytest.mark.parametrize(
@@ -164,3 +173,21 @@ def test_goss_goes_before_balanced_bagging():
 def test_a_working_set_takes_the_features_that_the_constraints_allow():
     options = {"interaction_constraints": [[30, 31]]}
     assert trees_of(trained(options | {"working_set_features": 4})[0]) == trees_of(trained(options)[0])
+
+
+@pytest.mark.parametrize("objective", ["regression", lambda scores, data: (scores - data.get_label(), scores * 0 + 1)])
+def test_the_intensity_metric_is_lightgbms_under_other_objectives(objective):
+    X, y, weights = table_for({"objective": "cross_entropy"}, 2000)
+    scores = []
+    for library, own in ((oocgbm, {}), (lightgbm, PLAIN_LIGHTGBM)):
+        data = library.Dataset(X, y, weight=weights)
+        params = PARAMS | own | {"objective": objective, "metric": "xentlambda"}
+        scores.append(library.train(params, data, 2, [data]).best_score["training"]["cross_entropy_lambda"])
+    assert scores[0] == pytest.approx(scores[1], rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["objective", "metric"])
+def test_an_exposure_of_0_is_refused(name):
+    data = oocgbm.Dataset(np.eye(3), [0, 1, 0.5], weight=[1, 0, 1])
+    with pytest.raises(oocgbm.InputError, match=f"weight of row 1 .* with {name}=cross_entropy_lambda"):
+        oocgbm.train(PARAMS | {name: "xentlambda"}, data, 1)

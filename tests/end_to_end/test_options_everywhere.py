@@ -21,7 +21,7 @@ EVERY_OPTION = OPTIONS | {"function": {"objective": squared_loss, "metric": "l2"
 # The others differ from these only in a formula of the gradient kernel.
 WITH_OWN_STEPS = [
     *("mape", "bagged quantile", "unbalanced classes", "goss of classes", "balanced bagging", "forest of medians"),
-    *("monotone, smoothed", "by node, interactions", "extra trees", "function"),
+    *("monotone, smoothed", "by node, interactions", "extra trees", "function", "mape of roots"),
 ]
 
 

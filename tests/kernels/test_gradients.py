@@ -1,11 +1,13 @@
 """The kernels that compute, count and sample gradients."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
 
 from kernel_samples import assert_sums
+from oocgbm.params.lightgbm_random import short_draws
 from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.records import (
     KEY_BUCKET,
@@ -14,6 +16,7 @@ from oocgbm_kernels.records import (
     Bag,
     Loss,
     LossRules,
+    PositionBias,
     RankRules,
     RowDraw,
     RowInputs,
@@ -22,11 +25,11 @@ from oocgbm_kernels.records import (
 )
 
 
-def gradients_on(device, loss, shape, class_weights, scores, labels, weights, selected):
+def gradients_on(device, loss, shape, class_weights, scores, labels, weights, selected, takes_root=False):
     gradients = device.empty((len(scores), len(labels), 2), np.float32)
     counts = device.zeros((len(scores), 2, 256), np.int64)
     *inputs, selected = (None if array is None else device.put(array) for array in (scores, labels, weights, selected))
-    rules = LossRules(loss, shape, device.put(class_weights))
+    rules = LossRules(loss, shape, device.put(class_weights), takes_root)
     device.kernels.compute_gradients(
         rules, RowInputs(*inputs), selected, gradients, sums := device.zeros(len(scores), np.int64)
     )
@@ -64,7 +67,7 @@ def derivatives(loss, shape, f, y, class_weights):
 LOSSES_WITH_OWN_CODE = [(Loss.SQUARED, 1), (Loss.LOGISTIC, 1), (Loss.LOGISTIC, 3), (Loss.SOFTMAX, 3)]
 GRADIENT_CASES = [
     *((loss, classes, form) for loss, classes in LOSSES_WITH_OWN_CODE for form in ("plain", "weighted", "one score")),
-    *((loss, 1, "plain") for loss in Loss if loss > Loss.SOFTMAX),
+    *((loss, 1, "plain") for loss in Loss if Loss.SOFTMAX < loss < Loss.INTENSITY),
 ]
 
 
@@ -86,6 +89,29 @@ def test_gradients_follow_the_formulas_and_are_the_same_bits_everywhere(device, 
     assert gradients.tobytes() == gradients_on(CpuDevice(), *arguments)[0].tobytes()
     exponents = np.where(gradients == 0, 0, np.frexp(gradients)[1] + 126)
     assert counts.tolist() == [[np.bincount(part, minlength=256).tolist() for part in tree.T] for tree in exponents]
+
+
+def test_gradients_of_roots_are_those_of_the_signed_roots(device):
+    scores, labels = np.random.default_rng(2).normal(0, 9, (2, 1, 5000))
+    rules, roots = (Loss.RELATIVE, 0.0, np.ones((1, 2)), scores), np.sign(labels[0]) * np.abs(labels[0]) ** 0.5
+    expected = gradients_on(CpuDevice(), *rules, roots, None, None)[0]
+    assert gradients_on(device, *rules, labels[0], None, None, True)[0].tobytes() == expected.tobytes()
+
+
+def test_the_intensity_loss_has_the_derivatives_of_its_cross_entropy_and_stays_finite(device):
+    random, rows, step = np.random.default_rng(3), 20_000, 1e-3
+    scores, labels, exposures = random.normal(0, 4, (1, rows)), random.random(rows), random.lognormal(size=rows)
+    scores[0, :4], selected = [-1000, 1000, -40, 40], (np.arange(rows) % 9 < 8).view(np.uint8)
+    arguments = (Loss.INTENSITY, 0.0, np.ones((1, 2)), scores, labels, exposures, selected)
+    gradients = gradients_on(device, *arguments)[0][0]
+    assert gradients.tobytes() == gradients_on(CpuDevice(), *arguments)[0].tobytes()
+
+    events = exposures[4:] * np.logaddexp(0, scores[:, 4:] + [[-step], [0], [step]])
+    low, middle, high = (1 - labels[4:]) * events - labels[4:] * np.log(-np.expm1(-events))
+    expected = np.column_stack([(high - low) / (2 * step), (high - 2 * middle + low) / step**2])
+    np.testing.assert_allclose(gradients[4:], expected * selected[4:, None], rtol=1e-5, atol=1e-6)
+    limits = np.where(scores[0, :4] < 0, -labels[:4], (1 - labels[:4]) * exposures[:4])
+    np.testing.assert_allclose(gradients[:4], np.column_stack([limits, np.zeros(4)]), atol=1e-5)
 
 
 def pair_by_pair(rules, scores, labels):
@@ -130,6 +156,57 @@ def test_ranking_gradients_follow_the_pairs_and_are_the_same_bits_everywhere(dev
         np.testing.assert_allclose(gradients[query], expected * (weights * selected)[query, None], rtol=2e-4, atol=2e-5)
 
 
+def test_position_biases_are_added_to_the_scores_that_are_ranked(device):
+    random, starts = np.random.default_rng(4), np.array([3, 10, 50, 120])
+    scores, labels = random.normal(size=(1, 120)), random.integers(0, 4, 120).astype(float)
+    positions, biases = random.integers(0, 7, 120, np.int32), random.normal(size=7)
+
+    def gradients_of(on, scores, bias):
+        rules = RankRules(on.put(2.0 ** np.arange(4) - 1), on.put(1 / np.log2(2 + np.arange(120))), 30, 1.0, True)
+        inputs, gradients = RowInputs(on.put(scores), on.put(labels), None), on.zeros((1, 120, 2), np.float32)
+        on.kernels.rank_gradients(rules, inputs, None, on.put(starts), gradients, bias)
+        return on.get(gradients).tobytes()
+
+    bias = PositionBias(device.put(2 * positions), device.put(biases))
+    assert gradients_of(device, scores, bias) == gradients_of(CpuDevice(), scores + biases[positions], None)
+
+
+def newton_series(scores, labels, state):
+    """The gradients and hessians of rank_xendcg for one query."""
+    shares, draws = np.exp(scores - scores.max()), np.array([*itertools.islice(short_draws(state), len(scores))])
+    shares, merits = shares / shares.sum(), 2**labels - draws / 32768
+    terms = [shares - merits / merits.sum()]
+    for _ in range(2):
+        scaled = terms[-1] / (1 - shares)
+        terms.append(shares * (scaled.sum() - scaled))
+    return np.column_stack([sum(terms), shares * (1 - shares)])
+
+
+@pytest.mark.parametrize("has_scores", [True, False])
+def test_xendcg_gradients_follow_the_series_and_are_the_same_bits_everywhere(device, has_scores):
+    random = np.random.default_rng(5)
+    sizes = np.array([1, 2, 2, 31, 32, 33, 64, 700, MOST_RANKED_ROWS, *random.integers(2, 90, 100)])
+    starts, rows = 5 + np.cumsum([0, *sizes]), sizes.sum() + 9
+    scores = random.normal(0, 2, (1, rows)) if has_scores else np.zeros((1, 1))
+    scores[0, 6:7] = 900  # This row's share is rounded to 1.
+    labels, weights = random.choice([0.0, 0, 0, 1, 2, 7, 30], rows), random.uniform(0.5, 2, rows)
+    selected = np.pad(np.repeat(np.arange(len(sizes)) % 10 != 9, sizes), (5, 4)).view(np.uint8)
+    states = random.integers(0, 2**32, len(sizes), np.uint32)
+
+    def gradients_of(on):
+        gradients, inputs = on.zeros((1, rows, 2), np.float32), RowInputs(*map(on.put, (scores, labels, weights)))
+        on.kernels.xendcg_gradients(on.put(states), inputs, on.put(selected), on.put(starts), gradients)
+        return on.get(gradients)[0]
+
+    gradients = gradients_of(device)
+    assert gradients.tobytes() == gradients_of(CpuDevice()).tobytes()
+    assert np.abs(gradients).max() < 10
+    assert not gradients[:6].any()
+    for query, state in zip(map(slice, starts[2:-1], starts[3:]), states[2:].tolist(), strict=True):
+        expected = newton_series(np.broadcast_to(scores[0], rows)[query], labels[query], state)
+        np.testing.assert_allclose(gradients[query], expected * (weights * selected)[query, None], rtol=1e-5, atol=1e-6)
+
+
 def key_of(value):
     """The key of a value that is not negative."""
     return int(np.float64(value).view(np.int64))
@@ -151,6 +228,13 @@ def test_residuals_in_the_bag_and_in_range_are_counted_by_leaf(device):
     rows = (device.put(nodes), device.put(node_leaves), inputs, 0, Weighing(False, 2.0))
     counted = counted_keys(device, functools.partial(device.kernels.count_residuals, *rows), 2)
     assert counted == [[[12, 14], [6, 6]], [[1.75, 2], [1, 3]], [[1.75, 2], [1.5, 3]]]
+
+
+def test_residuals_may_be_those_of_the_labels_roots(device):
+    inputs = RowInputs(device.put(np.full((1, 3), -3.0)), device.put(np.array([-4.0, -2.25, 0.25])), None)
+    rows = (device.zeros(3, np.int32), device.zeros(1, np.int32), inputs, 0, Weighing(False, 1.0, takes_root=True))
+    counted = counted_keys(device, functools.partial(device.kernels.count_residuals, *rows), 1)
+    assert counted == [[[2, 1]], [[1, 3.5]], [[1.5, 3.5]]]
 
 
 def test_gradient_sizes_of_selected_rows_are_summed_over_the_classes_and_counted(device):
@@ -176,6 +260,22 @@ def test_thinning_keeps_large_gradients_and_draws_the_rest_by_label(device):
     device.kernels.thin_rows(gradients, device.put(labels), 7, 99, Thinning(1 << 30, 3 << 30, 2.5, 4.0))
     np.testing.assert_array_equal(device.get(gradients), before * np.where(is_large, 1, 4 * drawn)[:, None])
     np.testing.assert_array_equal(in_bag(Bag(), gradients), is_large | drawn)
+
+
+def test_queries_are_dropped_whole_unless_the_bag_draws_their_first_row(device):
+    random, first_row, bag = np.random.default_rng(6), 5_000_000_000, Bag(2**63 + 7, 1 << 31)
+    starts = first_row + np.cumsum(random.integers(1, 50, 400))
+    rows = range(int(starts[0]) + 1, int(starts[-1]) + 3)
+    gradients = device.put(np.ones((2, rows.stop - first_row + 5, 2), np.float32))
+    nodes, scales = device.empty((1, 400), np.int32), device.put(np.ones((1, 2), np.float32))
+    sums = device.zeros((1, 2), np.int64), device.zeros(1, np.int64)
+    device.kernels.start_trees(nodes, RowDraw(device.put(starts), None, bag), gradients[:1, :400], scales, *sums)
+    is_dropped = np.zeros(gradients.shape[1], bool)
+    is_dropped[np.array(rows) - first_row] = device.get(nodes)[0, starts.searchsorted(rows, "right") - 1]
+    device.kernels.thin_queries(gradients, first_row, device.put(starts), rows, bag)
+    expected = np.where(is_dropped[:, None], np.float32([0.0, -0.0]), np.float32(1))
+    assert device.get(gradients).tobytes() == expected.tobytes() * 2
+    assert 0.4 < is_dropped.mean() < 0.6
 
 
 def test_the_bag_is_splitmix64_of_the_global_row(device):

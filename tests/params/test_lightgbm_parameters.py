@@ -28,13 +28,11 @@ CHANGED = {
     "gpu_use_dp": True,
     "histogram_pool_size": 64,
     "is_enable_sparse": False,
-    "lambdarank_position_bias_regularization": 5,
     "linear_lambda": 5,
     "local_listen_port": 12500,
     "machine_list_filename": "machines.txt",
     "max_drop": 1,
     "num_grad_quant_bins": 2,
-    "objective_seed": 77,
     "pre_partition": True,
     "precise_float_parser": True,
     "quant_train_renew_leaf": True,
@@ -78,6 +76,10 @@ ACTING = {
     "lambdarank_truncation_level": (2, RANKING),
     "lambdarank_norm": (False, RANKING),
     "label_gain": ([0, 5, 6], RANKING),
+    "reg_sqrt": (True, {}),
+    "objective_seed": (9, {"objective": "rank_xendcg"}),
+    "lambdarank_position_bias_regularization": (5, RANKING),
+    "bagging_by_query": (True, RANKING | BAGGING),
     "boosting": ("rf", BAGGING),
     "num_iterations": (2, {}),
     "learning_rate": (0.2, {}),
@@ -137,7 +139,7 @@ def rows():
 def predictions(library, settings):
     features, label = rows()
     settings = {"verbosity": -1, "num_threads": 1, "num_leaves": 6, "learning_rate": 0.5, "device": "cpu"} | settings
-    data = library.Dataset(features, label, group=[20] * 30, categorical_feature=[4])
+    data = library.Dataset(features, label, group=[20] * 30, categorical_feature=[4], position=np.arange(600) % 5)
     return library.train(settings, data, 4).predict(features)
 
 

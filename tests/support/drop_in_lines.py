@@ -28,6 +28,7 @@ data(init_score=SCORES.T.ravel()).construct().get_init_score(), data(init_score=
 data(init_score=pd.DataFrame(SCORES)).construct().init_score, data(init_score=SCORES.tolist()).construct().init_score
 data(init_score=pa.table(dict(zip("abc", SCORES.T)))).construct().get_init_score()
 d = data().construct(); d.set_label(YES).get_label(), d.set_weight(W).get_weight(), d.set_group(GROUP).get_group()
+d = data(position=np.arange(ROWS, dtype="i4") % 4); d.position, d.construct().get_position(), d.get_field("position")
 d = data().construct(); d.set_init_score(W).get_init_score(), d.set_position(None).get_position()
 d = full().construct(); d.set_field("group", [40, 200]).get_field("group"), d.set_field("label", W).get_field("label")
 d = full().construct(); [d.set_field(name, None).get_field(name) for name in ("weight", "group", "init_score")]
@@ -392,6 +393,10 @@ data().num_data()
 data().get_field("label")
 data().get_weight()
 """),
+    "`get_position`": lines("""
+data(position=KINDS + 5).construct().get_field("position")
+data(position=KINDS).construct().get_position()
+"""),
     "`get_label`, `get_weight`": lines("""
 data(label=Y / 3).construct().get_label()
 lgb.Dataset(X, params=P).construct().get_label()
@@ -464,9 +469,8 @@ lgb.LGBMClassifier(objective="multiclass", **E).fit(X, YES)
 """),
     "Dask estimators": lines("[*inspect.signature(lgb.DaskLGBMRegressor.fit).parameters]"),
     "`plot_tree`, `create_tree_digraph`": lines("lgb.create_tree_digraph(model()).body"),
-    "`refit`, `set_network`, `position`": lines("""
+    "`refit`, `set_network`": lines("""
 model().refit(X, Y)
 model().set_network("")
-data(position=KINDS)
 """),
 }

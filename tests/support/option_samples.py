@@ -18,6 +18,11 @@ EXACT_OPTIONS = {
     "gamma": {"objective": "gamma"},
     "tweedie": {"objective": "tweedie", "tweedie_variance_power": 1.3},
     "cross_entropy": {"objective": "cross_entropy"},
+    "intensity": {"objective": "cross_entropy_lambda"},
+    "roots": {"reg_sqrt": True},
+    "mape of roots": {"objective": "mape", "reg_sqrt": True},
+    "quantile of roots": {"objective": "quantile", "alpha": 0.3, "reg_sqrt": True},
+    "huber, which takes no roots": {"objective": "huber", "reg_sqrt": True},
     "multiclassova": MULTICLASS | {"sigmoid": 0.8},
     "is_unbalance": {"objective": "binary", "is_unbalance": True},
     "unbalanced classes": MULTICLASS | {"is_unbalance": True},
@@ -54,7 +59,7 @@ def table_for(params, rows, seed=0):
         y = signal > 0.7
     elif objective.startswith("multiclass"):
         y = np.searchsorted([-0.3, 1.0], signal)
-    elif objective == "cross_entropy":
+    elif objective.startswith("cross_entropy"):
         y = 1 / (1 + np.exp(-signal))
     elif objective in ("poisson", "tweedie"):
         y = random.poisson(np.exp(signal / 2))

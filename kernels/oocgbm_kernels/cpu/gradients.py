@@ -5,7 +5,7 @@ Each `*_gradients` function returns the word sums of what it has written.
 
 import numpy as np
 
-from oocgbm_kernels.cpu.portable_math import portable_exp
+from oocgbm_kernels.cpu.portable_math import log_of_one_plus, portable_exp, signed_root
 from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.cpu.word_sums import words_of_float
 from oocgbm_kernels.records import EXPONENTS, Loss
@@ -14,8 +14,8 @@ _ROWS_AT_ONCE = 1024
 
 Inputs = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """The rows' scores, labels, weights and `selected` flags. The last two are empty if they are absent."""
-Rules = tuple[int, float, np.ndarray]
-"""The loss's number, its one parameter and the class weights: `LossRules` as a plain tuple."""
+Rules = tuple[int, float, np.ndarray, bool]
+"""`LossRules` as a plain tuple."""
 
 
 @inlined
@@ -80,17 +80,46 @@ def _regression_gradient(loss: int, shape: float, score: float, label: float) ->
 
 @compiled
 def regression_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> np.ndarray:
-    (loss, shape, _), (scores, labels, weights, selected) = rules, inputs
+    (loss, shape, _, takes_root), (scores, labels, weights, selected) = rules, inputs
     written = np.int64(0)
     for row in range(np.uint64(start), np.uint64(stop)):
-        gradient, hessian = _regression_gradient(loss, shape, score_of(scores, 0, row), labels[row])
+        label = signed_root(labels[row]) if takes_root else labels[row]
+        gradient, hessian = _regression_gradient(loss, shape, score_of(scores, 0, row), label)
         written += _store(out, 0, row, gradient, hessian, _weight(weights, selected, row))
+    return np.array([written])
+
+
+@inlined
+def _intensity_gradient(score: float, label: float, exposure: float) -> tuple[float, float]:
+    """Returns the derivatives of the cross entropy of the chance 1 - exp(-exposure * softplus(score)).
+
+    They are arranged so that nothing overflows, and nothing is divided by a chance that has been rounded to 0.
+    """
+    small = portable_exp(-abs(score))
+    rarer = small / (1.0 + small)
+    slope, rest = (1.0 - rarer, rarer) if score >= 0.0 else (rarer, 1.0 - rarer)
+    rate = max(score, 0.0) + log_of_one_plus(small)
+    events = exposure * rate
+    miss = portable_exp(-events)
+    per_hit = 1.0 + events * (0.5 + events / 12.0) if events < 1e-3 else events / (1.0 - miss)
+    pull = slope / rate * per_hit
+    hessian = exposure * slope * rest + label * pull * (miss * pull - rest)
+    return exposure * slope - label * pull, max(hessian, 0.0)
+
+
+@compiled
+def intensity_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> np.ndarray:
+    (scores, labels, weights, selected), written = inputs, np.int64(0)
+    for row in range(np.uint64(start), np.uint64(stop)):
+        exposure = _weight(weights, selected, row)
+        gradient, hessian = _intensity_gradient(score_of(scores, 0, row), labels[row], exposure)
+        written += _store(out, 0, row, gradient, hessian, 1.0 if exposure != 0.0 else 0.0)
     return np.array([written])
 
 
 @compiled
 def logistic_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> np.ndarray:
-    (_, sigmoid, class_weights), (scores, labels, weights, selected) = rules, inputs
+    (_, sigmoid, class_weights, _), (scores, labels, weights, selected) = rules, inputs
     responses, slopes = np.empty(_ROWS_AT_ONCE), np.empty(_ROWS_AT_ONCE)
     sums = np.empty(len(scores), np.int64)
     for k in range(len(scores)):

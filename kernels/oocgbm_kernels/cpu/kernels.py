@@ -19,6 +19,7 @@ from oocgbm_kernels.cpu import (
     selection,
     split_search,
     word_sums,
+    xendcg,
 )
 from oocgbm_kernels.cpu import gradients as losses
 from oocgbm_kernels.cpu.memory import FLAGS
@@ -28,6 +29,7 @@ from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
     CELL_BYTES,
     LANES,
+    Bag,
     BestSplits,
     BucketedRows,
     Buffer,
@@ -39,6 +41,7 @@ from oocgbm_kernels.records import (
     Packing,
     Page,
     Panel,
+    PositionBias,
     RankRules,
     Routes,
     RowDraw,
@@ -57,7 +60,11 @@ Result = TypeVar("Result")
 # A table of keys has one copy for each thread, as long as all the copies together have at most this many buckets.
 _BUCKETS_OF_ALL_THREADS = 1 << 17
 
-_CLASSIFICATION_GRADIENTS = {Loss.LOGISTIC: losses.logistic_gradients, Loss.SOFTMAX: losses.softmax_gradients}
+_OWN_GRADIENTS = {
+    Loss.LOGISTIC: losses.logistic_gradients,
+    Loss.SOFTMAX: losses.softmax_gradients,
+    Loss.INTENSITY: losses.intensity_gradients,
+}
 
 
 def _or_empty(array: np.ndarray | int | None, dtype: type, dimensions: int = 1) -> np.ndarray:
@@ -102,17 +109,31 @@ class CpuKernels:
     def compute_gradients(
         self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer
     ) -> None:
-        compute = _CLASSIFICATION_GRADIENTS.get(rules.loss, losses.regression_gradients)
-        plain_rules = (int(rules.loss), float(rules.shape), rules.class_weights)
+        compute = _OWN_GRADIENTS.get(rules.loss, losses.regression_gradients)
+        plain_rules = (int(rules.loss), float(rules.shape), rules.class_weights, bool(rules.takes_root))
         work = partial(compute, plain_rules, _columns(inputs, selected), gradients)
         gradient_sums += sum(self._over_rows(gradients, work))
 
     def rank_gradients(
-        self, rules: RankRules, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
+        self,
+        rules: RankRules,
+        inputs: RowInputs,
+        selected: Buffer | None,
+        starts: Buffer,
+        gradients: Buffer,
+        bias: PositionBias | None = None,
     ) -> None:
         longest = np.diff(starts).max()
-        work = partial(ranking.rank_queries, rules, _columns(inputs, selected), starts, longest, gradients)
+        bias = bias or PositionBias(np.empty(0, np.int32), np.empty(0))
+        work = partial(ranking.rank_queries, rules, _columns(inputs, selected), bias, starts, longest, gradients)
         run_queries(self._threads, starts, 4 * rules.top, work)
+
+    def xendcg_gradients(
+        self, states: Buffer, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
+    ) -> None:
+        longest = np.diff(starts).max()
+        work = partial(xendcg.xendcg_gradients, states, _columns(inputs, selected), starts, longest, gradients)
+        run_queries(self._threads, starts, 30, work)
 
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
         counts += sum(self._over_rows(gradients, partial(losses.count_exponents, gradients.view(np.uint32))))
@@ -137,7 +158,7 @@ class CpuKernels:
         ranges: Buffer,
         table: Buffer,
     ) -> None:
-        arguments = (nodes, node_leaves, _columns(inputs, None)[:3], *_numbering(row_numbers), *weighing, ranges)
+        arguments = (nodes, node_leaves, _columns(inputs, None)[:3], *_numbering(row_numbers), weighing, ranges)
         self._count_keys(partial(selection.count_residuals, *arguments), len(nodes), table)
 
     def count_sizes(self, gradients: Buffer, selected: Buffer | None, ranges: Buffer, table: Buffer) -> None:
@@ -147,6 +168,9 @@ class CpuKernels:
     def thin_rows(self, gradients: Buffer, labels: Buffer, row_numbers: Buffer | int, key: int, rule: Thinning) -> None:
         arguments = (gradients, labels, *_numbering(row_numbers), np.uint64(key), rule)
         self._over_rows(gradients, partial(selection.thin_rows, *arguments))
+
+    def thin_queries(self, gradients: Buffer, first_row: int, starts: Buffer, rows: range, bag: Bag) -> None:
+        selection.thin_queries(gradients, first_row, starts, rows.start, rows.stop, *map(np.uint64, bag))
 
     def start_trees(
         self, nodes: Buffer, draw: RowDraw, gradients: Buffer, scales: Buffer, totals: Buffer, node_sums: Buffer

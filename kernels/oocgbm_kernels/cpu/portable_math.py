@@ -1,6 +1,6 @@
 """Exponentials and logarithms that give the same bits everywhere, which those of the maths libraries do not.
 
-They use only +, * and /, in the same order as `portable_math.cuh`.
+They use only +, *, / and the square root, in the same order as `portable_math.cuh`.
 """
 
 import math
@@ -51,6 +51,11 @@ def whole_log(x: float) -> float:
     """Returns the natural logarithm of any x that is not negative."""
     logarithm = 0.6931471805599453 * portable_log2(x)
     return -math.inf if x == 0.0 else logarithm if x < math.inf else x
+
+
+@inlined
+def signed_root(x: float) -> float:
+    return math.sqrt(x) if x >= 0.0 else -math.sqrt(-x)
 
 
 @inlined

@@ -11,7 +11,7 @@ from oocgbm_kernels.cpu.gradients import Inputs, to_float
 from oocgbm_kernels.cpu.portable_math import portable_exp, portable_log2
 from oocgbm_kernels.cpu.score_order import rank_rows
 from oocgbm_kernels.cpu.threads import compiled
-from oocgbm_kernels.records import RankRules
+from oocgbm_kernels.records import PositionBias, RankRules
 
 # LightGBM looks the sigmoid up in a table, whose `_STEPS` entries cover arguments from -`_REACH` to `_REACH`.
 _STEPS, _REACH = 1 << 20, 25.0
@@ -35,7 +35,14 @@ class _Rivals(NamedTuple):
 
 @compiled
 def rank_queries(
-    rules: RankRules, inputs: Inputs, starts: np.ndarray, longest: int, out: np.ndarray, first: int, stop: int
+    rules: RankRules,
+    inputs: Inputs,
+    bias: PositionBias,
+    starts: np.ndarray,
+    longest: int,
+    out: np.ndarray,
+    first: int,
+    stop: int,
 ) -> None:
     """Writes the gradients and hessians of queries [first, stop) to `out`. No query has over `longest` rows.
 
@@ -47,6 +54,7 @@ def rank_queries(
         np.empty((_SLOTS, 3), np.int64), np.empty((_SLOTS, longest), np.int64), np.empty((_SLOTS, 4, longest))
     )
     counts, ideal, pairs = np.zeros(len(rules.gains), np.int64), np.empty(rules.top), np.empty((2, longest))
+    shown = np.empty(longest)
     for query in range(first, stop):
         start, rows = starts[query], starts[query + 1] - starts[query]
         if len(selected) and not selected[start]:
@@ -58,6 +66,10 @@ def rank_queries(
             differing += labels[row] != labels[0]
         if not differing:
             continue
+        if len(bias.biases):
+            for row in range(rows):
+                shown[row] = scores[row] + bias.biases[bias.positions[start + row] >> 1]
+            scores = shown[:rows]
         ideal_gains(labels, rules.gains, rules.discounts, counts, ideal[:top])
         order = rank_rows(scores, rows, scratch)
         for rank in range(rows):

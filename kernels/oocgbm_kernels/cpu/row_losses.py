@@ -35,9 +35,20 @@ def sum_losses(rules: RowLossRules, batch: ScoreBatch, memory: int, start: int, 
         with np.errstate(all="ignore"):  # A loss may well be infinite.
             predictions = _predict(np.divide(scores, divisor, order="C"), rules)
             for limbs, (loss, shape) in zip(sums, rules.losses, strict=True):
-                values = _LOSSES[loss](predictions, labels, shape)
-                add_exactly(values if weights is None else np.multiply(values, weights, out=values), limbs)
+                add_exactly(_weighted_losses(loss, predictions, labels, weights, shape), limbs)
     return sums
+
+
+def _weighted_losses(
+    loss: RowLoss, predictions: np.ndarray, labels: np.ndarray, weights: np.ndarray | None, shape: float
+) -> np.ndarray:
+    if loss == RowLoss.ROWS:
+        return np.ones(len(labels))
+    if loss == RowLoss.INTENSITY:
+        rates = _log_of_one_plus(_exp(predictions[0].copy())) if shape == 1 else predictions[0]
+        return _cross_entropy(1 - _exp(-(rates if weights is None else rates * weights))[None], labels, shape)
+    values = _LOSSES[loss](predictions, labels, shape)
+    return values if weights is None else np.multiply(values, weights, out=values)
 
 
 def _predict(scores: np.ndarray, rules: RowLossRules) -> np.ndarray:

@@ -6,8 +6,9 @@ import numpy as np
 
 from oocgbm_kernels.cpu.gradients import score_of, to_float
 from oocgbm_kernels.cpu.partition import hash_row
+from oocgbm_kernels.cpu.portable_math import signed_root
 from oocgbm_kernels.cpu.threads import compiled, inlined
-from oocgbm_kernels.records import LAST_ORDERED_ROW, Thinning
+from oocgbm_kernels.records import LAST_ORDERED_ROW, Thinning, Weighing
 
 u64 = np.uint64
 
@@ -34,16 +35,15 @@ def count_residuals(
     inputs: tuple[np.ndarray, np.ndarray, np.ndarray],
     first_row: int,
     row_numbers: np.ndarray,
-    is_relative: bool,
-    scale: float,
+    weighing: Weighing,
     ranges: np.ndarray,
     table: np.ndarray,
     start: int,
     stop: int,
 ) -> None:
-    scores, labels, weights = inputs
+    (scores, labels, weights), (is_relative, scale, takes_root) = inputs, weighing
     for row in range(u64(start), u64(stop)):
-        leaf, label = u64(node_leaves[u64(nodes[row] >> 1)]), labels[row]
+        leaf, label = u64(node_leaves[u64(nodes[row] >> 1)]), signed_root(labels[row]) if takes_root else labels[row]
         key, limits = _key_of(label - score_of(scores, 0, row)), ranges[leaf]
         if (nodes[row] & 1 == 0) & (key >= limits.low) & (key <= limits.high):
             bucket, row_weight = _bucket_for(key, limits, table, leaf), weights[row] if len(weights) else 1.0
@@ -93,3 +93,16 @@ def thin_rows(
         for k in range(len(gradients)):
             gradients[k, row, 0] = to_float(gradients[k, row, 0] * rule.boost) if is_drawn else 0.0
             gradients[k, row, 1] = to_float(gradients[k, row, 1] * rule.boost) if is_drawn else -0.0
+
+
+@compiled
+def thin_queries(
+    gradients: np.ndarray, first_row: int, starts: np.ndarray, start: int, stop: int, key: u64, threshold: u64
+) -> None:
+    for query, first in enumerate(starts):
+        if hash_row(key, first) >> u64(32) < threshold:
+            continue
+        end = starts[query + 1] if query + 1 < len(starts) else stop
+        for k in range(len(gradients)):
+            for row in range(max(first, start) - first_row, end - first_row):
+                gradients[k, row, 0], gradients[k, row, 1] = 0.0, -0.0

@@ -5,7 +5,8 @@
 #include "word_sums.cuh"
 
 enum Loss {
-  SQUARED, LOGISTIC, SOFTMAX, ABSOLUTE, HUBER, FAIR, QUANTILE, RELATIVE, POISSON, GAMMA, TWEEDIE, CROSS_ENTROPY
+  SQUARED, LOGISTIC, SOFTMAX, ABSOLUTE, HUBER, FAIR, QUANTILE, RELATIVE, POISSON, GAMMA, TWEEDIE, CROSS_ENTROPY,
+  INTENSITY
 };
 
 const int EXPONENTS = 256;
@@ -44,9 +45,20 @@ __device__ double2 regression_gradient(int loss, double shape, double score, dou
   return {error, 1.0};
 }
 
+// Returns the derivatives of the cross entropy of the chance 1 - exp(-exposure * softplus(score)).
+__device__ double2 intensity_gradient(double score, double label, double exposure) {
+  double small = portable_exp(-fabs(score)), rarer = small / (1.0 + small);
+  double slope = score >= 0.0 ? 1.0 - rarer : rarer, rest = score >= 0.0 ? rarer : 1.0 - rarer;
+  double rate = fmax(score, 0.0) + log_of_one_plus(small), events = exposure * rate, miss = portable_exp(-events);
+  double per_hit = events < 1e-3 ? 1.0 + events * (0.5 + events / 12.0) : events / (1.0 - miss);
+  double pull = slope / rate * per_hit;
+  double hessian = exposure * slope * rest + label * pull * (miss * pull - rest);
+  return {exposure * slope - label * pull, fmax(hessian, 0.0)};
+}
+
 // One thread takes a row, and all its classes. `score_rows` is 1 if all rows have the same scores.
 extern "C" __global__ void compute_gradients(int loss, double shape, const double* __restrict__ class_weights,
-                                             const double* __restrict__ all_scores, int score_rows,
+                                             int takes_root, const double* __restrict__ all_scores, int score_rows,
                                              const double* __restrict__ labels, const double* __restrict__ weights,
                                              const u8* __restrict__ selected, int classes, int rows,
                                              float2* gradients, i64* gradient_sums) {
@@ -76,8 +88,11 @@ extern "C" __global__ void compute_gradients(int loss, double shape, const doubl
         double p = portable_exp(scores[k * score_rows] - top) / total;
         store(k, label == (double)k ? p - 1.0 : p, factor * p * (1.0 - p), weight);
       }
+    } else if (loss == INTENSITY) {
+      double2 value = intensity_gradient(scores[0], label, weight);
+      store(0, value.x, value.y, weight != 0.0 ? 1.0 : 0.0);
     } else {
-      double2 value = regression_gradient(loss, shape, scores[0], label);
+      double2 value = regression_gradient(loss, shape, scores[0], takes_root ? signed_root(label) : label);
       store(0, value.x, value.y, weight);
     }
   }

@@ -13,6 +13,7 @@ from oocgbm_kernels.records import (
     GROUP_WORDS,
     LANES,
     SPLIT,
+    Bag,
     BestSplits,
     BucketedRows,
     Buffer,
@@ -23,6 +24,7 @@ from oocgbm_kernels.records import (
     Packing,
     Page,
     Panel,
+    PositionBias,
     RankRules,
     Routes,
     RowDraw,
@@ -101,17 +103,29 @@ class CudaKernels(Launcher):
         self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer
     ) -> None:
         trees, rows, _ = gradients.shape
-        loss = (i32(rules.loss), np.float64(rules.shape), rules.class_weights)
+        loss = (i32(rules.loss), np.float64(rules.shape), rules.class_weights, i32(rules.takes_root))
         columns = (inputs.scores, inputs.scores.shape[1], inputs.labels, inputs.weights, selected)
         arguments = (*loss, *columns, trees, rows, gradients, gradient_sums)
         self._launch("gradients.cu", "compute_gradients", self._grid(rows), *arguments)
 
     def rank_gradients(
-        self, rules: RankRules, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
+        self,
+        rules: RankRules,
+        inputs: RowInputs,
+        selected: Buffer | None,
+        starts: Buffer,
+        gradients: Buffer,
+        bias: PositionBias | None = None,
     ) -> None:
         settings = (rules.gains, rules.discounts, i32(rules.top), np.float64(rules.sigmoid), i32(rules.is_normalised))
-        arguments = (*settings, *_columns(inputs), selected, starts, gradients)
+        arguments = (*settings, *_columns(inputs), *(bias or (None, None)), selected, starts, gradients)
         self._launch("ranking.cu", "rank_gradients", (len(starts) - 1,), *arguments, threads=WARP)
+
+    def xendcg_gradients(
+        self, states: Buffer, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
+    ) -> None:
+        arguments = (states, *_columns(inputs), selected, starts, gradients)
+        self._launch("xendcg.cu", "xendcg_gradients", (len(starts) - 1,), *arguments, threads=WARP)
 
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
         trees, rows, _ = gradients.shape
@@ -132,7 +146,8 @@ class CudaKernels(Launcher):
         table: Buffer,
     ) -> None:
         rows = (nodes, len(nodes), node_leaves, *_columns(inputs), *_numbering(row_numbers))
-        counting = (i32(weighing.is_relative), np.float64(weighing.scale), ranges, table, *table.shape[:3])
+        rules = (i32(weighing.is_relative), np.float64(weighing.scale), i32(weighing.takes_root))
+        counting = (*rules, ranges, table, *table.shape[:3])
         self._launch("selection.cu", "count_residuals", self._grid(len(nodes)), *rows, *counting)
 
     def count_sizes(self, gradients: Buffer, selected: Buffer | None, ranges: Buffer, table: Buffer) -> None:
@@ -144,6 +159,11 @@ class CudaKernels(Launcher):
         classes, rows, _ = gradients.shape
         drawing = (*_numbering(row_numbers), *map(np.uint64, (key, *rule[:2])), *map(np.float64, rule[2:]))
         self._launch("selection.cu", "thin_rows", self._grid(rows), gradients, classes, rows, labels, *drawing)
+
+    def thin_queries(self, gradients: Buffer, first_row: int, starts: Buffer, rows: range, bag: Bag) -> None:
+        place = (*gradients.shape[:2], i64(first_row), i32(rows.start - first_row), len(rows))
+        arguments = (gradients, *place, starts, len(starts), *map(np.uint64, bag))
+        self._launch("selection.cu", "thin_queries", self._grid(len(rows)), *arguments)
 
     def start_trees(
         self, nodes: Buffer, draw: RowDraw, gradients: Buffer, scales: Buffer, totals: Buffer, node_sums: Buffer

@@ -1,5 +1,5 @@
-// The maths libraries' exp and log differ between CPU and GPU in the last bit. These versions use only +, * and /, and
-// repeat cpu/portable_math.py operation for operation.
+// The maths libraries' exp and log differ between CPU and GPU in the last bit. These versions use only +, *, / and
+// the square root, and repeat cpu/portable_math.py operation for operation.
 
 __device__ double portable_exp(double x) {
   x = fmin(fmax(x, -700.0), 700.0);
@@ -40,6 +40,8 @@ __device__ double whole_log(double x) {
   const double infinite = __longlong_as_double(0x7ffll << 52);
   return x == 0.0 ? -infinite : x < infinite ? 0.6931471805599453 * portable_log2(x) : x;
 }
+
+__device__ double signed_root(double x) { return x >= 0.0 ? sqrt(x) : -sqrt(-x); }
 
 // The factor makes up for the rounding of 1 + x.
 __device__ double log_of_one_plus(double x) {

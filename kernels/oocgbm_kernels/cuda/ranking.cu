@@ -37,6 +37,7 @@ extern "C" __global__ void __launch_bounds__(WARP)
     rank_gradients(const double* __restrict__ gains, const double* __restrict__ discounts, int most_top, double sigmoid,
                    int is_normalised, const double* __restrict__ all_scores, int score_step,
                    const double* __restrict__ all_labels, const double* __restrict__ weights,
+                   const int* __restrict__ positions, const double* __restrict__ biases,
                    const u8* __restrict__ selected, const i64* __restrict__ starts, float2* gradients) {
   __shared__ short order[MOST_RANKED_ROWS];
   int start = starts[blockIdx.x], rows = starts[blockIdx.x + 1] - start, top = min(most_top, rows);
@@ -46,9 +47,13 @@ extern "C" __global__ void __launch_bounds__(WARP)
   FOR_BLOCK(row, rows) differs |= labels[row] != labels[0];
   if (!__any_sync(WHOLE_WARP, differs)) return;
 
-  order_rows([&](int row) { return scores[row * score_step]; }, rows, order);
+  auto plain = [&](int row) { return scores[row * score_step]; };
+  auto biased = [&](int row) { return plain(row) + biases[node_of(positions[start + row])]; };
+  if (biases) order_rows(biased, rows, order);
+  else order_rows(plain, rows, order);
   auto at = [&](int rank) {
-    return Ranked{scores[order[rank] * score_step], discounts[rank], (int)labels[order[rank]]};
+    int row = order[rank];
+    return Ranked{biases ? biased(row) : plain(row), discounts[rank], (int)labels[row]};
   };
   double best = ideal_gain(labels, rows, top, gains, discounts), reach = REACH / sigmoid, total = 0.0;
   bool by_distance = is_normalised && at(0).score != at(rows - 1).score;

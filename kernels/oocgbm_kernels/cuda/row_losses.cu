@@ -10,7 +10,7 @@ enum Output { IDENTITY, EXPONENTIAL, SIGMOID, SOFTMAX, SOFTPLUS, SIGNED_SQUARE }
 enum RowLoss {
   ONE, IS_NEGATIVE, IS_POSITIVE, LABEL, LABEL_SPREAD, SQUARED_ERROR, ABSOLUTE_ERROR, RELATIVE_ERROR, HUBER, FAIR,
   QUANTILE, POISSON, GAMMA, GAMMA_DEVIANCE, TWEEDIE, BINARY_LOGLOSS, BINARY_ERROR, CROSS_ENTROPY, KULLBACK_LEIBLER,
-  MULTI_LOGLOSS, MULTI_ERROR, EVENT_SCORE
+  MULTI_LOGLOSS, MULTI_ERROR, EVENT_SCORE, ROWS, INTENSITY
 };
 
 const double EPSILON = 1e-15f, LARGEST_LOG_LOSS = 34.538776394910684f, LEAST_RATE = 1e-10f;
@@ -91,7 +91,8 @@ __device__ double loss_of_one_score(int loss, double shape, double prediction, d
 __device__ double loss_of_row(const ScoreBatch& batch, int row, int loss, double shape, int output, double slope) {
   double label = batch.labels[row];
   switch (loss) {
-    case ONE: return 1.0;
+    case ONE:
+    case ROWS: return 1.0;
     case IS_NEGATIVE: return !(label > 0.0);
     case IS_POSITIVE: return label > 0.0;
     case LABEL: return label;
@@ -100,6 +101,10 @@ __device__ double loss_of_row(const ScoreBatch& batch, int row, int loss, double
   Predictions predictions(batch, row, output, slope);
   if (loss < MULTI_LOGLOSS) return loss_of_one_score(loss, shape, predictions.of(0), label);
   if (loss == EVENT_SCORE) return ((i64)label & 1) ? 0.0 : -at_least(-at_least(predictions.of(0), -shape), -shape);
+  if (loss == INTENSITY) {
+    double rate = shape == 1.0 ? log_of_one_plus(whole_exp(predictions.of(0))) : predictions.of(0);
+    return cross_entropy(1.0 - whole_exp(-(batch.weights ? rate * batch.weights[row] : rate)), label);
+  }
   // A label that has been damaged in memory must not point beyond the scores.
   double of_true_class = predictions.of(min(max((int)label, 0), batch.classes - 1));
   if (loss == MULTI_LOGLOSS) return negative_log(of_true_class);
@@ -117,7 +122,7 @@ extern "C" __global__ void sum_losses(ScoreBatch batch, int loss, double shape, 
   FOR_GRID(row, batch.rows) {
     if (!batch.has(row)) continue;
     double value = loss_of_row(batch, row, loss, shape, output, slope);
-    sum.add(batch.weights ? value * batch.weights[row] : value);
+    sum.add(batch.weights && loss < ROWS ? value * batch.weights[row] : value);
   }
   sum.flush();
   __syncthreads();

@@ -1,6 +1,7 @@
 // Counts values into buckets, from which the host finds a quantile without sorting, and samples the rows of a round.
 // The twin is cpu/selection.py.
 
+#include "portable_math.cuh"
 #include "records.cuh"
 
 // Returns an integer that sorts as the value does. Adding 0 turns -0 into 0.
@@ -32,14 +33,14 @@ extern "C" __global__ void count_residuals(const int* __restrict__ nodes, int ro
                                            const double* __restrict__ scores, int score_step,
                                            const double* __restrict__ labels, const double* __restrict__ weights,
                                            i64 first_row, const i64* __restrict__ row_numbers, int is_relative,
-                                           double scale, const KeyRange* __restrict__ ranges, KeyBucket* table,
-                                           int copies, int leaves, int buckets) {
+                                           double scale, int takes_root, const KeyRange* __restrict__ ranges,
+                                           KeyBucket* table, int copies, int leaves, int buckets) {
   table += (i64)(blockIdx.x % copies) * leaves * buckets;
   FOR_GRID(row, rows) {
     int word = nodes[row];
     if (!in_bag(word)) continue;
     int leaf = node_leaves[node_of(word)];
-    double label = labels[row];
+    double label = takes_root ? signed_root(labels[row]) : labels[row];
     KeyBucket* bucket = bucket_for(key_of(label - scores[row * score_step]), ranges[leaf], table + (i64)leaf * buckets);
     if (!bucket) continue;
     double row_weight = weights ? weights[row] : 1.0;
@@ -83,5 +84,19 @@ extern "C" __global__ void thin_rows(float2* gradients, int classes, int rows, c
       value = is_drawn ? make_float2(to_float(value.x * boost), to_float(value.y * boost))
                        : make_float2(0.0f, __uint_as_float(DROPPED_HESSIAN));
     }
+  }
+}
+
+// A thread finds the query of its row by bisection. The launch takes `count` rows, from index `first` of `gradients`.
+extern "C" __global__ void thin_queries(float2* gradients, int classes, int rows, i64 first_row, int first, int count,
+                                        const i64* __restrict__ starts, int queries, u64 key, u64 threshold) {
+  FOR_GRID(index, count) {
+    int row = first + index, low = 0, high = queries;
+    while (high - low > 1) {
+      int middle = (low + high) / 2;
+      (starts[middle] <= first_row + row ? low : high) = middle;
+    }
+    if (hash_row(key, starts[low]) >> 32 < threshold) continue;
+    for (i64 k = 0; k < classes; k++) gradients[k * rows + row] = make_float2(0.0f, __uint_as_float(DROPPED_HESSIAN));
   }
 }

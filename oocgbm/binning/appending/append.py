@@ -48,7 +48,13 @@ from oocgbm_storage import Appender, Store
 from oocgbm_storage.earlier_rows import begins_like_earlier_version, repeats_unrecorded_input
 from oocgbm_storage.locations import Location, full_name
 
-_COLUMN_WORDS = {"label": "labels", "weight": "weights", "init_score": "initial scores", "query_sizes": "queries"}
+_COLUMN_WORDS = {
+    "label": "labels",
+    "weight": "weights",
+    "init_score": "initial scores",
+    "position": "positions",
+    "query_sizes": "queries",
+}
 
 # Bins a source into a new store, with the features of a reference if one is given.
 BinNew = Callable[[Source, Location, Params, Store | None], Store]

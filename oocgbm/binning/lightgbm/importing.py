@@ -55,6 +55,7 @@ class Importer:
         self._arrays = fitted_arrays(arrays, file.header.rows)
         self._choices = Choices(file, params, feature_names, reference)
         self._scores = SideFiles("init_score", [source], {str(source): file.header.rows})
+        self._positions = SideFiles("position", [source], {str(source): file.header.rows})
 
     def write(self, path: Location) -> Store:
         file, params, header = self._file, self._params, self._file.header
@@ -112,6 +113,8 @@ class Importer:
             columns["weight"] = self._checked_values("weight")
         if self._scores.found and params.init_score_column != NO_LABEL:
             columns["init_score"] = self._scores.row_values()
+        if self._positions.found:
+            columns["position"] = self._positions.row_values()
         columns |= {name: checked_chunks(name, values) for name, values in arrays.items() if name != "group"}
         with task("Writing labels", file.header.rows * len(columns), "rows") as bar:
             for name, chunks in columns.items():

@@ -125,14 +125,16 @@ class RowColumns:
 
 
 def checked_row_column(name: str, vector: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
-    """Returns labels, weights or initial scores as float64, or refuses a bad one. `place(row)` names its row."""
+    """Returns labels, weights or another row column as float64, or refuses a bad one. `place(row)` names its row."""
     values = _on_host(vector)
     allowed = np.isfinite(values) & (values >= 0) if name == "weight" else np.isfinite(values)
+    if name == "position":
+        allowed &= (values == np.floor(values)) & (np.abs(values) < 2**53)
     if not allowed.all():
         cell = int(allowed.argmin())
         value = values.flat[cell]
         found = "missing" if np.isnan(value) else f"{value:g}"
-        expected = "a finite number" + (" >= 0" if name == "weight" else "")
+        expected = {"weight": "a finite number >= 0", "position": "a whole number"}.get(name, "a finite number")
         remedy = ", or give missing_label=skip when binning" if name == "label" and np.isnan(value) else ""
         row = cell // (values.size // len(values))
         raise InputError(f"{place(row)}: the {name} is {found}; expected {expected}{remedy}")

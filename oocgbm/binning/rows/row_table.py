@@ -21,7 +21,7 @@ from oocgbm.runtime.user_text import quote
 from oocgbm_storage import Store
 from oocgbm_storage.locations import Location
 
-_NUMBER_COLUMNS = ("label", "weight", "init_score")
+NUMBER_COLUMNS = ("label", "weight", "init_score", "position")
 _ARRAY_CHUNK_ROWS = 1 << 18
 
 
@@ -38,7 +38,7 @@ class ColumnSink(Protocol):
 class RowTable:
     """The row columns of a whole table, checked and ready to be written.
 
-    `arrays` ("label", "weight", "init_score", and "group" for query sizes) take precedence over the source's own
+    `arrays` (those of `NUMBER_COLUMNS`, and "group" for query sizes) take precedence over the source's own
     columns, and those over side files. Arrays and side files have an entry for each row of the input, skipped or not.
 
     Attributes:
@@ -79,7 +79,7 @@ class RowTable:
         self.side_files = {role: files for role, files in found.items() if files.found}
 
     def write(self, sink: ColumnSink, repeated_query_ids: str = "new") -> None:
-        readers = {name: _ChunkReader(chunks) for name in _NUMBER_COLUMNS if (chunks := self._chunks(name)) is not None}
+        readers = {name: _ChunkReader(chunks) for name in NUMBER_COLUMNS if (chunks := self._chunks(name)) is not None}
         counter, sizes = _QueryCounter(self._origin, repeated_query_ids == "new"), self._given_query_sizes()
         ends = None if sizes is None else np.cumsum(sizes)
         row = input_row = 0
@@ -115,7 +115,7 @@ class RowTable:
 
     def _count(self, head: RecordHead, source: Source) -> None:
         if head.rows:
-            logged = set(head.arrays) & {*_NUMBER_COLUMNS, "group"}
+            logged = set(head.arrays) & {*NUMBER_COLUMNS, "group"}
             for name in sorted(logged ^ self._logged) if self.rows else ():
                 parts, what = "files" if source.is_files else "batches", "query id" if name == "group" else name
                 raise InputError(f"{head.place}: some {parts} have a {what} and others do not")
@@ -152,7 +152,7 @@ class RowTable:
         return self.side_files["group"].query_sizes() if "group" in self.side_files else None
 
     def _logged_numbers(self, record: LogRecord) -> dict[str, np.ndarray]:
-        numbers = {name: record.array(name) for name in _NUMBER_COLUMNS if name in self._logged}
+        numbers = {name: record.array(name) for name in NUMBER_COLUMNS if name in self._logged}
         if self.label_classes is not None:
             numbers["label"] = class_numbers(record.head.label_places, record.array("label_codes"), self.label_classes)
         return numbers

@@ -1,10 +1,12 @@
-"""LightGBM's side files: DATA.weight, DATA.query and DATA.init, beside each file of a table."""
+"""LightGBM's side files: DATA.weight, DATA.query, DATA.init and DATA.position, beside each file of a table."""
 
 import codecs
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+import xxhash
 
 from oocgbm.binning.rows.row_columns import checked_row_column
 from oocgbm.errors import InputError
@@ -15,6 +17,7 @@ from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 
 _CHUNK_BYTES = 1 << 20
+_FIRST_NAMED_POSITION = 1 << 52
 
 
 class SideFiles:
@@ -36,15 +39,15 @@ class SideFiles:
         return f"{self.found[0][0]}" + (f" and {len(self.found) - 1:,} more" if len(self.found) > 1 else "")
 
     def row_values(self) -> Iterator[np.ndarray]:
-        """Yields the files' weights, or their initial scores in `[rows, classes]` arrays, a chunk at a time."""
-        width = 1 if self._role == "weight" else None
+        """Yields the files' weights or positions, or their initial scores as `[rows, classes]`, a chunk at a time."""
+        width = None if self._role == "init_score" else 1
         for path, rows in self.found:
             count = 0
-            for values, lines in _read_numbers(path, width):
+            for values, lines in _read_positions(path) if self._role == "position" else _read_numbers(path, width):
                 width, count = values.shape[1], count + len(values)
                 checked_row_column(self._role, values, lambda row: f"{path}, line {lines[row]}")  # noqa: B023
                 if count <= rows:
-                    yield values[:, 0] if self._role == "weight" else values
+                    yield values if self._role == "init_score" else values[:, 0]
             if count != rows:
                 raise InputError(f"{path} has {count:,} lines, but {path.with_suffix('')} has {rows:,} rows")
 
@@ -63,26 +66,51 @@ class SideFiles:
         return np.concatenate(chunks)
 
 
-def _read_numbers(path: Location, width: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields a side file in chunks: a float64 array with `width` numbers for each non-blank line, and line numbers."""
+def _read_texts(path: Location) -> Iterator[bytes]:
+    """Yields a side file in chunks of whole lines."""
     with reading_file(path), path.open("rb") as file:
         if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
             file.seek(0)
-        next_line = 1
         while chunk := file.read(_CHUNK_BYTES):
             rest = file.readline(_CHUNK_BYTES)
             if len(rest) == _CHUNK_BYTES:
                 raise InputError(f"{path} has a line of over {_CHUNK_BYTES:,} bytes; expected a line for each row")
-            text = chunk + rest
-            counts = np.fromiter(map(len, map(bytes.split, text.splitlines())), np.int64)
-            lines, next_line = np.flatnonzero(counts) + next_line, next_line + len(counts)
-            counts = counts[counts > 0]
-            if len(counts) == 0:
-                continue
-            width = width or int(counts[0])
-            for row in np.flatnonzero(counts != width)[:1]:
-                raise InputError(f"{path}, line {lines[row]}: expected {width} number(s), but found {counts[row]}")
-            yield _parse(path, text.split(), np.repeat(lines, width)).reshape(-1, width), lines
+            yield chunk + rest
+
+
+def _read_numbers(path: Location, width: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields a side file in chunks: a float64 array with `width` numbers for each non-blank line, and line numbers."""
+    next_line = 1
+    for text in _read_texts(path):
+        counts = np.fromiter(map(len, map(bytes.split, text.splitlines())), np.int64)
+        lines, next_line = np.flatnonzero(counts) + next_line, next_line + len(counts)
+        counts = counts[counts > 0]
+        if len(counts) == 0:
+            continue
+        width = width or int(counts[0])
+        for row in np.flatnonzero(counts != width)[:1]:
+            raise InputError(f"{path}, line {lines[row]}: expected {width} number(s), but found {counts[row]}")
+        yield _parse(path, text.split(), np.repeat(lines, width)).reshape(-1, width), lines
+
+
+def _read_positions(path: Location) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields a file of positions as `_read_numbers` would. As in LightGBM, any text can name a position."""
+    next_line = 1
+    for text in _read_texts(path):
+        words = text.splitlines()
+        numbers = {word: _position_of(word.strip()) for word in set(words)}
+        values = np.fromiter(map(numbers.__getitem__, words), np.float64)
+        if len(filled := np.flatnonzero(~np.isnan(values))):
+            yield values[filled, None], filled + next_line
+        next_line += len(words)
+
+
+def _position_of(word: bytes) -> float:
+    """Returns a whole number as it is, and NaN for a blank. A name gets a hash, which all shards and appends share."""
+    with contextlib.suppress(ValueError):
+        if (number := float(word)).is_integer() and abs(number) < _FIRST_NAMED_POSITION:
+            return number
+    return _FIRST_NAMED_POSITION + xxhash.xxh3_64_intdigest(word) % _FIRST_NAMED_POSITION if word else np.nan
 
 
 def _parse(path: Location, fields: list[bytes], lines: np.ndarray) -> np.ndarray:

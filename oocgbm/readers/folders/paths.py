@@ -15,7 +15,6 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.files.shard_names import (
     ALL_SUFFIXES,
-    POSITIONS_SUFFIX,
     companion_names,
     is_auxiliary,
     is_partition,
@@ -158,13 +157,6 @@ def find_side_files(paths: Sequence[Location]) -> list[Location]:
         for name in (*(path.name + suffix for suffix in ALL_SUFFIXES), *companion_names(path.name))
         if (side := path.with_name(name)).is_file()
     ]
-
-
-def refuse_position_files(paths: Sequence[Location]) -> None:
-    """Raise if a path has a `.position` file beside it, which LightGBM would use to correct for position bias."""
-    for path in filter(may_have_side_files, paths):
-        if (side := path.with_name(path.name + POSITIONS_SUFFIX)).is_file():
-            raise InputError(f"{side}: position bias is not supported; move the file away to train without it")
 
 
 def may_have_side_files(path: Location) -> bool:
