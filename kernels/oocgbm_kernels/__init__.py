@@ -4,7 +4,7 @@ Start with `protocol.py`, and the tables that it names in `records.py`. `cpu/` a
 bit-identical results. To add a back end:
 
 1. In a folder beside them, implement `protocol.Device`, which owns memory and copies, and its `Kernels`,
-   `MetricKernels` and `SurvivalKernels`.
+   `MetricKernels` and `SurvivalKernels`, and the `ForestKernels` of `forest_protocol.py`.
 2. Add its name to the values of `device_type` in `oocgbm/params/table.py`, and its library and a test marker
    to `pyproject.toml`. Run `scripts/write_parameter_reference.py`.
 3. Teach `oocgbm/runtime/devices.py` to open it, to try it under `auto`, and to list its cards for clusters.

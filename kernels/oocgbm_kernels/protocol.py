@@ -20,6 +20,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from oocgbm_kernels.forest_protocol import ForestKernels
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.metric_records import GatheredScores, Marking, QueryRules, RowLossRules, ScoreBatch, ScoreBuckets
 from oocgbm_kernels.records import (
@@ -322,6 +323,7 @@ class Device(Protocol):
     kernels: Kernels
     metric_kernels: MetricKernels
     survival_kernels: SurvivalKernels
+    forest_kernels: ForestKernels
     peak_bytes: int
     """The most GPU memory that the device's buffers have taken since `reset_peak`."""
 

@@ -13,11 +13,12 @@ from oocgbm.columns.frame_codes import Lists
 from oocgbm.columns.model_categories import distinct_names, spellings, value_lists
 from oocgbm.columns.model_columns import find_model_features, misfit_error, present_features
 from oocgbm.model.ensemble import Model, category_codes, has_names
-from oocgbm.model.forest import CATEGORY_RULE, Forest
+from oocgbm.model.forest import Forest
 from oocgbm.model.on_bins import Misfit, place_thresholds, with_sets_of_bins
 from oocgbm.model.tree import CATEGORICAL, Tree, join_sets, members_of
 from oocgbm.readers.values.strings import numbers_of
 from oocgbm.runtime.user_text import quote
+from oocgbm_kernels.forest_records import CATEGORY_RULE
 from oocgbm_storage import FeatureTable
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.model.ensemble import Model, category_codes
-from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
+from oocgbm.model.forest import Forest
 from oocgbm.model.tree import join_sets, members_of
+from oocgbm_kernels.forest_records import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE
 from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable
 
 Misfit = Callable[[int, str], InputError]

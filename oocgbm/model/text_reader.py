@@ -1,4 +1,4 @@
-"""Reads LightGBM's model text. It checks every index, since the compiled loops of `forest.py` check none."""
+"""Reads LightGBM's model text. It checks every index, since the prediction kernels check none."""
 
 import contextlib
 import io

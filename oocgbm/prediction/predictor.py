@@ -1,10 +1,11 @@
 """Predicts arrays, files and stores, in batches that fit `host_memory`."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +22,14 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.params import Params
 from oocgbm.prediction import on_clusters
+from oocgbm.prediction.gpu_choice import GpuChoice
 from oocgbm.prediction.kinds import Contributions, EarlyScores, Leaves, PredictionKind, Scores
 from oocgbm.prediction.sparse_tables import SparseLayout, SparseTable
 from oocgbm.prediction.store_scores import StoreScorer, with_skipped_rows
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer
 from oocgbm.readers.objects.tables import is_instance, is_sparse
+from oocgbm.readers.source import is_on_gpu
+from oocgbm.runtime.devices import check_device
 from oocgbm.runtime.progress import log, task
 from oocgbm.runtime.resources import host_budget, thread_count
 from oocgbm.runtime.user_text import quote
@@ -37,6 +41,13 @@ _LEAST_ROWS_PER_THREAD = 256
 # Converting a sparse matrix to CSR holds each entry's value and index twice: in the copy and in temporary arrays.
 _BYTES_PER_COPIED_ENTRY = 32
 _FLOATS = (np.float32, np.float64)
+
+
+class _Raw(NamedTuple):
+    """The raw predictions that a call will make, and how many rows they have, if that is known."""
+
+    batches: Generator[ValueBatch]
+    rows: int | None
 
 
 class Predictor:
@@ -62,16 +73,17 @@ class Predictor:
     ) -> Generator[ValueBatch]:
         """Yield the predictions for `data` as batches, in row order. Closing the generator ends a cluster's work."""
         kind, threads = self.kind_for(params), thread_count(params)
-        with contextlib.closing(self._raw_batches(kind, data, params, with_ids, client)) as batches:
-            for raw, ids, _ in batches:
+        with contextlib.ExitStack() as stack:
+            for raw, ids, _ in self._start(stack, kind, data, params, with_ids, client).batches:
                 for start, values in kind.finish_in_parts(raw, params.host_memory, threads):
                     yield ValueBatch(values, ids and ids.slice(start, len(values)))
 
     def whole(self, data: Any, params: Params, client: Any) -> Any:
         """Return the predictions for all the rows of `data` at once, as `Booster.predict` returns them."""
         kind = self.kind_for(params)
-        with contextlib.closing(self._raw_batches(kind, data, params, False, client)) as batches:
-            return kind.gather((batch.values for batch in batches), data, thread_count(params))
+        with contextlib.ExitStack() as stack:
+            batches, rows = self._start(stack, kind, data, params, False, client)
+            return kind.gather((batch.values for batch in batches), data, rows, thread_count(params))
 
     def open_table(self, kind: PredictionKind, data: Any, params: Params, with_ids: bool = False) -> OpenTable:
         return OpenTable(self.model, self._narrow_forest, kind, data, params, with_ids)
@@ -96,16 +108,28 @@ class Predictor:
     def _narrow_forest(self) -> tuple[Forest, list[np.ndarray]]:
         return self._forest.narrowed([0])
 
-    def _raw_batches(
-        self, kind: PredictionKind, data: Any, params: Params, with_ids: bool, client: Any
-    ) -> Generator[ValueBatch]:
+    def _start(
+        self, stack: contextlib.ExitStack, kind: PredictionKind, data: Any, params: Params, with_ids: bool, client: Any
+    ) -> _Raw:
+        """Open `data`, and return its raw predictions to come. `stack` then holds any cluster or GPU that they need."""
         is_on_cluster = client is not None or params.scheduler or params.num_workers
-        with Workers(params, client) if is_on_cluster else contextlib.nullcontext() as workers:
-            yield from self._score(kind, data, params, with_ids, workers)
+        workers = stack.enter_context(Workers(params, client)) if is_on_cluster else None
+        if params.device_type == "cuda" and not workers:
+            check_device(params)
+        choice = GpuChoice(params, kind, self._forest, stack.enter_context(contextlib.ExitStack()))
+        raw = self._score(kind, data, params, with_ids, workers, choice)
+        stack.callback(raw.batches.close)
+        return raw
 
     def _score(
-        self, kind: PredictionKind, data: Any, params: Params, with_ids: bool, workers: Workers | None
-    ) -> Generator[ValueBatch]:
+        self,
+        kind: PredictionKind,
+        data: Any,
+        params: Params,
+        with_ids: bool,
+        workers: Workers | None,
+        choice: GpuChoice,
+    ) -> _Raw:
         is_dataset = isinstance(data, Dataset)
         if is_dataset:
             with workers.shared() if workers else contextlib.nullcontext():
@@ -114,7 +138,7 @@ class Predictor:
             store = data if isinstance(data, Store) else open_store(data, params)
             rows, selection = InputRows.of(store), RowRange(0, store.rows)
         else:
-            return self._score_values(kind, data, params, with_ids, workers)
+            return self._score_values(kind, data, params, with_ids, workers, choice)
         id_name = find_id_name(store, params) if with_ids else None
         # A Dataset's predictions line up with its labels. Without a record of skipped rows, ids identify the rows.
         by_default = "stored" if is_dataset or (id_name and not rows.is_known) else "input"
@@ -131,48 +155,76 @@ class Predictor:
         if workers:
             batches = on_clusters.score_store(scorer, selection, workers)
         else:
-            scorer.plan(host_budget(params), thread_count(params))
-            batches = _with_progress(scorer.scores(selection), selection.count)
+            if not (gpu := choice.consider(selection.count, scorer.plan_for_gpu)):
+                scorer.plan(host_budget(params), thread_count(params))
+            batches = _with_progress(scorer.scores(selection, gpu), selection.count)
         if not counted.has_gaps:
-            return batches
+            return _Raw(batches, selection.count)
         log.info("Some rows have no prediction, since %s", counted.describe())
-        return with_skipped_rows(batches, counted.staying, kind, params.host_memory)
+        return _Raw(with_skipped_rows(batches, counted.staying, kind, params.host_memory), counted.count)
 
     def _score_values(
-        self, kind: PredictionKind, data: Any, params: Params, with_ids: bool, workers: Workers | None
-    ) -> Generator[ValueBatch]:
+        self,
+        kind: PredictionKind,
+        data: Any,
+        params: Params,
+        with_ids: bool,
+        workers: Workers | None,
+        choice: GpuChoice,
+    ) -> _Raw:
         if self.model.categories and _is_matrix_of_numbers(data):
             _warn_of_codes(self.model)
         if workers:
             with workers.opening(data) as located:
                 table = self.open_table(kind, located, workers.for_reading(params), with_ids)
             if table.source.pieces is not None:
-                return on_clusters.score_table(table, params, workers)
+                return _Raw(on_clusters.score_table(table, params, workers), None)
             log.info("Only this process can read %s, so it is predicted here", table.source.schema.origin)
-        elif walkable := self._walkable(data, params):
-            forest, matrix = walkable
-            scorer = ValueScorer(forest, kind, params.host_memory, thread_count(params))
-            return _with_progress(scorer.scores([ValueBatch(matrix)]))
+        elif (matrix := self._walkable(data, params)) is not None and (
+            batches := self._score_directly(kind, matrix, params, choice)
+        ):
+            return _Raw(_with_progress(batches), matrix.shape[0])
         else:
             table = self.open_table(kind, data, params, with_ids)
         limits = Budget.plan(table.source, params).reading
         if _is_worth_splitting(data, limits.threads):
-            return _with_progress(table.scores_in_threads(limits))
+            return _Raw(_with_progress(table.scores_in_threads(limits, choice)), table.source.rows)
         reader, scorer = table.reader_and_scorer(limits)
-        return _with_progress(scorer.scores(reader.read(table.source.parts())))
+        rows = table.source.rows if hasattr(data, "shape") else None
+        return _Raw(_with_progress(scorer.scores(reader.read(table.source.parts()), choice)), rows)
 
-    def _walkable(self, data: Any, params: Params) -> tuple[Forest, Any] | None:
-        """Return a forest and `data` as a table that it takes directly, or None if `data` must go through a reader."""
+    def _score_directly(
+        self, kind: PredictionKind, matrix: Any, params: Params, choice: GpuChoice
+    ) -> Iterator[ValueBatch] | None:
+        """Return the raw predictions of a `_walkable` table, or None if it is on a GPU that cannot make them."""
+        forest = self._narrow_forest[0] if isinstance(matrix, SparseTable) else self._forest
+        scorer = ValueScorer(forest, kind, params.host_memory, thread_count(params))
+
+        def for_gpu() -> ValueScorer:
+            if not isinstance(matrix, np.ndarray):
+                return scorer
+            narrow, (used,) = self._narrow_forest
+            return dataclasses.replace(scorer, forest=narrow, columns=used)
+
+        gpu_id = matrix.device.id if is_on_gpu(matrix) else None
+        if choice.consider(matrix.shape[0], lambda walker: for_gpu().gpu_batch_rows(matrix, walker), gpu_id):
+            return for_gpu().scores([ValueBatch(matrix)], choice)
+        return scorer.scores([ValueBatch(matrix)]) if gpu_id is None else None
+
+    def _walkable(self, data: Any, params: Params) -> Any:
+        """Return `data` as a table that a forest takes directly, or None if it must go through a reader."""
         if params.missing_values or self.model.has_missing_values:
             return None
         # A subclass of array may mask values, or map a file.
-        if not (type(data) is np.ndarray or is_sparse(data)) or data.shape[1:] != (len(self.model.feature_names),):
+        is_array = type(data) is np.ndarray or is_on_gpu(data)
+        if not (is_array or is_sparse(data)) or data.shape[1:] != (len(self.model.feature_names),):
             return None
-        if not is_sparse(data):
-            return (self._forest, data) if data.dtype in _FLOATS and data.flags.forc and data.flags.aligned else None
+        if is_array:
+            is_plain = min(data.strides) >= 0 if is_on_gpu(data) else data.flags.forc and data.flags.aligned
+            return data if data.dtype in _FLOATS and is_plain else None
         if (matrix := _as_csr(data, params)) is None:
             return None
-        return self._narrow_forest[0], SparseTable(self._sparse_layout, matrix.indptr, matrix.indices, matrix.data)
+        return SparseTable(self._sparse_layout, matrix.indptr, matrix.indices, matrix.data)
 
 
 def _as_csr(matrix: Any, params: Params) -> Any:

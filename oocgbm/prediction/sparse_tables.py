@@ -1,18 +1,19 @@
-"""Takes sparse rows of values or bins down a forest. Making the rows dense would cost more than the trees do.
+"""Takes sparse rows of values or bins down a forest on the CPU. Making them dense would cost more than the trees do.
 
 A row follows the path of a row without entries until one of its entries sends it another way. So its entries are looked
 up among the splits on those paths, and each tree is walked only from where the row first leaves its path.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.model.forest import CATEGORY_RULE, Forest, side_by_category, side_by_value
-from oocgbm_kernels.cpu.threads import compiled, inlined
+from oocgbm_kernels.cpu.forest_kernels import walk_in_threads
+from oocgbm_kernels.cpu.sides import side_by_category, side_by_value
+from oocgbm_kernels.cpu.threads import compiled, inlined, run_ranges
+from oocgbm_kernels.forest_records import CATEGORY_RULE, ForestTables, RowEntries
 
 _NO_COLUMNS = np.empty(0, np.int64)
 
@@ -26,14 +27,14 @@ class SparseLayout:
 
     def __init__(
         self,
-        forest: Forest,
+        forest: ForestTables,
         slots: np.ndarray,
         fill: np.ndarray,
         dense_columns: np.ndarray = _NO_COLUMNS,
-        trees: slice = slice(None),
+        trees: range | None = None,
     ) -> None:
         self.slots, self.fill, self.dense_columns = slots, fill, dense_columns
-        self._forest, self._trees = forest, trees
+        self._forest, self._trees = forest, range(len(forest.roots)) if trees is None else trees
 
     @functools.cached_property
     def paths(self) -> tuple[np.ndarray, ...]:
@@ -45,7 +46,7 @@ class SparseLayout:
         forest, is_dense = self._forest, np.zeros(len(self.fill), bool)
         is_dense[self.dense_columns] = True
         path, ends = np.empty(len(forest.splits) + len(forest.roots), np.int32), np.full(len(forest.roots), -1)
-        first_tree, stop_tree, _ = self._trees.indices(len(ends))
+        first_tree, stop_tree = self._trees.start, self._trees.stop
         length = _trace(forest, self.fill.astype(np.float64), is_dense, first_tree, stop_tree, path, ends)
         places = np.flatnonzero(path[:length] >= 0)
         columns = forest.splits["column"][path[places]]
@@ -62,41 +63,60 @@ class SparseTable(NamedTuple):
     columns: np.ndarray
     values: np.ndarray  # float32, float64 or uint16
     dense: np.ndarray | None = None  # [the layout's dense columns, rows], in the type of `values`
+    first_row: int = 0  # the number by which errors name its first row
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.starts) - 1, len(self.layout.fill)
 
-    def walker(self, forest: Forest, first_row: int) -> Callable[..., None]:
-        """Return the function that `Forest.walk` calls to predict row ranges, counted from `first_row`."""
-        paths, arrays = self.layout.paths, self._arrays()
+    def rows(self, start: int, stop: int) -> Self:
+        """Return some rows of a table that has no `dense` yet."""
+        return self._replace(starts=self.starts[start : stop + 1], first_row=self.first_row + start)
+
+    def walk(
+        self, forest: ForestTables, trees: range, raw: np.ndarray, has_stopped: np.ndarray | None, threads: int
+    ) -> None:
+        """Do what `ForestKernels.walk` does for a matrix."""
+        layout, dense = self.layout, np.empty((0, 0), self.values.dtype) if self.dense is None else self.dense
+        paths, arrays = (
+            layout.paths,
+            (self.starts, self.columns, self.values, layout.slots, layout.dense_columns, dense),
+        )
 
         def walk_rows(*arguments: Any) -> None:
-            cells = self.layout.fill.astype(self.values.dtype)
-            _refuse_damage(_walk_rows(forest, paths, arrays, cells, first_row, *arguments))
+            if (row := _walk_rows(forest, paths, arrays, layout.fill.astype(self.values.dtype), *arguments)) >= 0:
+                raise self._damage(row)
 
-        return walk_rows
+        walk_in_threads(threads, walk_rows, trees, raw, has_stopped)
 
-    def as_matrix(self, first_row: int, rows: int) -> np.ndarray:
-        """Return some rows as a matrix of the forest's columns."""
-        matrix = np.empty((rows, len(self.layout.fill)), self.values.dtype)
-        matrix[:] = self.layout.fill
-        _refuse_damage(_fill_matrix(self._arrays(), first_row, matrix))
-        return matrix
+    def checked_entries(self) -> int:
+        """Return the number of entries. Raise if a row's bounds are out of range."""
+        starts, most = self.starts, min(len(self.columns), len(self.values))
+        if (is_damaged := (starts[:-1] < 0) | (starts[:-1] > starts[1:]) | (starts[1:] > most)).any():
+            raise self._damage(int(is_damaged.argmax()))
+        return int(starts[-1] - starts[0])
 
-    def _arrays(self) -> tuple[np.ndarray, ...]:
-        dense = np.empty((0, 0), self.values.dtype) if self.dense is None else self.dense
-        return self.starts, self.columns, self.values, self.layout.slots, self.layout.dense_columns, dense
+    def copy_entries(self, target: RowEntries, threads: int) -> None:
+        """Write the `checked_entries` to `target`, with the forest's columns."""
+        first, slots = int(self.starts[0]), self.layout.slots
+        target.starts[:] = self.starts - first
 
+        def copy(start: int, stop: int) -> None:
+            columns = self.columns[first + start : first + stop]
+            if (is_damaged := (columns < 0) | (columns >= len(slots))).any():
+                raise self._damage(int(target.starts.searchsorted(start + is_damaged.argmax(), "right")) - 1)
+            slots.take(columns, out=target.columns[start:stop], mode="clip")
+            target.values[start:stop] = self.values[first + start : first + stop]
 
-def _refuse_damage(row: int) -> None:
-    if row >= 0:
-        raise InputError(f"the sparse matrix is damaged: row {row} has an index out of range")
+        run_ranges(threads, len(target.columns), 1, copy)
+
+    def _damage(self, row: int) -> InputError:
+        return InputError(f"the sparse matrix is damaged: row {self.first_row + row} has an index out of range")
 
 
 @compiled
 def _trace(
-    forest: Forest,
+    forest: ForestTables,
     fill: np.ndarray,
     is_dense: np.ndarray,
     first_tree: int,
@@ -105,7 +125,7 @@ def _trace(
     ends: np.ndarray,
 ) -> int:
     """Write the first two arrays of `SparseLayout.paths`, and return the length of all the paths."""
-    splits, roots, _, _, _, set_starts, set_words = forest
+    splits, roots, _, _, set_starts, set_words = forest
     place = 0
     for tree in range(first_tree, stop_tree):
         path[place] = roots[tree]
@@ -142,40 +162,33 @@ def _load_row(arrays: tuple[np.ndarray, ...], row: int, cells: np.ndarray) -> bo
 
 
 @compiled
-def _fill_matrix(arrays: tuple[np.ndarray, ...], first_row: int, matrix: np.ndarray) -> int:
-    """Load rows from `first_row` on into `matrix`. Return the first row with a bad index, or -1."""
-    for row in range(len(matrix)):
-        if not _load_row(arrays, first_row + row, matrix[row]):
-            return first_row + row
-    return -1
-
-
-@compiled
 def _walk_rows(
-    forest: Forest,
+    forest: ForestTables,
     paths: tuple[np.ndarray, ...],
     arrays: tuple[np.ndarray, ...],
     cells: np.ndarray,
-    first_row: int,
     first_tree: int,
     stop_tree: int,
     scores: np.ndarray,
     leaves: np.ndarray,
+    has_stopped: np.ndarray,
     start: int,
     stop: int,
 ) -> int:
-    """Predict the rows [start, stop), counted from `first_row`. Return the first row with a bad index, or -1.
+    """Predict the rows [start, stop). Return the first row with a bad index, or -1.
 
     `cells` starts as a row without entries, and holds each row in turn.
     """
-    splits, _, score_rows, first_splits, leaf_values, set_starts, set_words = forest
+    splits, _, first_splits, leaf_values, set_starts, set_words = forest
     path, ends, by_column, column_starts = paths
     starts, columns, _, slots, _, _ = arrays
     fill, departures = cells.copy(), ends.copy()
     for row in range(start, stop):
-        if not _load_row(arrays, first_row + row, cells):
-            return first_row + row
-        first, last = starts[first_row + row], starts[first_row + row + 1]
+        if len(has_stopped) and has_stopped[row]:
+            continue
+        if not _load_row(arrays, row, cells):
+            return row
+        first, last = starts[row], starts[row + 1]
         for tree in range(first_tree, stop_tree):
             departures[tree] = ends[tree]
         for entry in range(first, last):
@@ -200,7 +213,7 @@ def _walk_rows(
             if len(leaves):
                 leaves[row, tree] = ~node - first_splits[tree] - tree
             else:
-                scores[score_rows[tree], row] += leaf_values[np.uint32(~node)]
+                scores[tree % len(scores), row] += leaf_values[np.uint32(~node)]
         for entry in range(first, last):
             column = slots[columns[entry]]
             if column >= 0:

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +15,11 @@ from oocgbm.columns.model_input import ValueBatch
 from oocgbm.columns.store_forest import forest_on_bins
 from oocgbm.errors import ParameterError
 from oocgbm.model.ensemble import Model
-from oocgbm.model.forest import Forest
 from oocgbm.params import Params
 from oocgbm.params.recorded import recorded_lists
-from oocgbm.prediction.block_bins import BlockBins, bytes_to_hold
+from oocgbm.prediction.block_bins import BYTES_PER_BIN, BlockBins, bytes_to_hold
 from oocgbm.prediction.kinds import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, PredictionKind, values_in_batch
+from oocgbm.prediction.walker import Fetch, GpuWalker, LacksRoom, Walker, as_they_arrive
 from oocgbm.runtime.resources import format_bytes, memory_of_features
 from oocgbm.selection import RowSelection
 from oocgbm_kernels.cpu.threads import run_parts
@@ -29,6 +29,9 @@ _READER_BYTES = 8 << 20
 _MOST_IDS_IN_BATCH = 1 << 16
 # Of the memory for bins, at least this share is for the rows that are unpacked. More bytes than these gain nothing.
 _UNPACKED_SHARE, _MOST_UNPACKED_BYTES = 1 / 8, 32 << 20
+# A GPU takes several blocks at once, up to any of these limits, so that its launches are few and fill it.
+_MOST_SPAN_BLOCKS, _MOST_SPAN_ROWS, _MOST_SPAN_BYTES, _MOST_SPAN_VALUES = 1024, 1 << 20, 128 << 20, 1 << 25
+_MOST_UNPACKED_BYTES_ON_A_GPU = 1 << 30
 
 
 class StoreScorer:
@@ -49,10 +52,11 @@ class StoreScorer:
         self._feature_bytes = memory_of_features([features], models=1)
         rows = np.diff(store.block_starts)
         self.block_rows = int(rows.max(initial=1))
-        self._usual_bytes = bytes_to_hold(store, int(rows.argmax()), self._used)
+        self._usual_bytes = bytes_to_hold(store, range(longest := int(rows.argmax()), longest + 1), self._used)
         # Scores are made for whole blocks. Leaves and contributions may take fewer rows at a time.
         self._least_values = max(self.block_rows * model.trees_per_round, kind.lines)
         self._most_values = max(self._least_values, min(self.block_rows * kind.lines, MOST_VALUES_IN_BATCH))
+        self._span_blocks = 1
 
     @property
     def useful_bytes(self) -> int:
@@ -61,8 +65,39 @@ class StoreScorer:
 
     def plan(self, budget: int, threads: int) -> None:
         """Choose how many rows to take at a time, to fit `budget` bytes. Call this once, before `scores`."""
-        one_tree = max((math.ceil(self._usual_bytes[columns].sum()) for columns in self._columns_by_tree()), default=0)
-        least, fixed = self._least_values * BYTES_PER_VALUE + one_tree, self._feature_bytes
+        least = self._least_values * BYTES_PER_VALUE + self._bytes_of_one_tree
+        self._check_host_memory(budget, least)
+        self._threads = threads
+        self._divide(budget - self._feature_bytes, least, self._most_values)
+
+    def plan_for_gpu(self, walker: GpuWalker) -> int:
+        """Like `plan`, and return how many rows the GPU has at a time. The host holds two loads of bins in turn."""
+        least = self._least_values * BYTES_PER_VALUE + math.ceil(self._bytes_of_one_tree / (1 - _UNPACKED_SHARE))
+        self._check_host_memory(walker.host_bytes, 2 * least)
+        if walker.room < least:
+            raise LacksRoom(least)
+        budget = min((walker.host_bytes - self._feature_bytes) // 2, walker.room)
+        block_values = max(self._least_values, self.block_rows * self.kind.lines)
+        limits = (
+            _MOST_SPAN_BLOCKS,
+            _MOST_SPAN_ROWS // self.block_rows,
+            _MOST_SPAN_BYTES // math.ceil(self._usual_bytes.sum()),
+            _MOST_SPAN_VALUES // block_values,
+            budget // (block_values * BYTES_PER_VALUE + _room_for(self._usual_bytes)),
+        )
+        self._span_blocks = max(min(limits), 1)
+        self._divide(budget, least, max(self._least_values, min(block_values, _MOST_SPAN_VALUES)))
+        if self._span_blocks > 1:
+            self._values, self._batch_rows = self._span_blocks * block_values, self._span_blocks * self.block_rows
+        unpacked_bytes = self._unpacked_bytes_on_a_gpu(budget - self._values * BYTES_PER_VALUE)
+        return max(min(self._batch_rows, unpacked_bytes // (BYTES_PER_BIN * len(self._used))), 1)
+
+    @functools.cached_property
+    def _bytes_of_one_tree(self) -> int:
+        return max((math.ceil(self._usual_bytes[columns].sum()) for columns in self._columns_by_tree()), default=0)
+
+    def _check_host_memory(self, budget: int, least: int) -> None:
+        fixed = self._feature_bytes
         if budget < fixed + least and fixed > least:
             raise ParameterError(too_small("host_memory", budget, self._features, fixed + least))
         if budget < fixed + least:
@@ -70,17 +105,20 @@ class StoreScorer:
                 f"host_memory={format_bytes(budget)} is too small to predict blocks of {self.block_rows:,} rows; "
                 f"give it at least {format_bytes((fixed + least) * 1.01)}, or bin with a smaller chunk_rows"
             )
-        self._budget, self._threads = budget - fixed, threads
+
+    def _divide(self, budget: int, least: int, most_values: int) -> None:
+        self._budget = budget
         # Holding all the columns comes before large batches, since each batch would otherwise read them again.
         beside_all = self._budget - self._least_values * BYTES_PER_VALUE - _room_for(self._usual_bytes)
         spare = beside_all if beside_all >= 0 else self._budget - least
-        self._values = min(self._least_values + spare // (2 * BYTES_PER_VALUE), self._most_values)
+        self._values = min(self._least_values + spare // (2 * BYTES_PER_VALUE), most_values)
         self._batch_rows = min(self._values // max(self.kind.lines, 1), self.block_rows)
 
-    def scores(self, rows: RowSelection) -> Iterator[ValueBatch]:
+    def scores(self, rows: RowSelection, gpu: GpuWalker | None = None) -> Iterator[ValueBatch]:
         """Yield the raw predictions of `rows` in order, with their ids if the scorer was given an `id_name`."""
         store, id_name = self.store, self._id_name
-        for first_row, raw in self._predict_blocks(np.flatnonzero(rows.live_blocks(store.block_starts)).tolist()):
+        blocks = np.flatnonzero(rows.live_blocks(store.block_starts)).tolist()
+        for raw, first_row in as_they_arrive(self._predict_spans(list(self._spans(blocks, gpu)), gpu)):
             step = raw.shape[1] if id_name is None else _MOST_IDS_IN_BATCH
             for offset in range(0, raw.shape[1], step):
                 part = raw[:, offset : offset + step]
@@ -94,54 +132,64 @@ class StoreScorer:
     def _columns_by_tree(self) -> Iterator[np.ndarray]:
         return (np.unique(self._forest.columns_of(tree, tree + 1)) for tree in range(len(self._forest.roots)))
 
-    def _predict_blocks(self, blocks: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-        threads, value_bytes = self._threads, self._values * BYTES_PER_VALUE
+    def _spans(self, blocks: list[int], gpu: GpuWalker | None) -> Iterator[range]:
+        """Cut `blocks` into the runs of consecutive blocks of one kind that are predicted together."""
+        kinds, most = self.store.block_kinds, self._span_blocks if gpu else 1
+        for _, alike in itertools.groupby(enumerate(blocks), lambda pair: (pair[1] - pair[0], kinds[pair[1]])):
+            run = [block for _, block in alike]
+            yield from (range(first, min(first + most, run[-1] + 1)) for first in run[::most])
+
+    def _predict_spans(self, spans: list[range], gpu: GpuWalker | None) -> Iterator[tuple[Fetch, int]]:
+        walker, value_bytes = gpu or Walker(self._threads), self._values * BYTES_PER_VALUE
+        threads = 1 if gpu else self._threads
         room_each = self._budget // threads - value_bytes - _READER_BYTES
 
-        def predict_whole(some: list[tuple[int, np.ndarray]], index: int) -> tuple[int, np.ndarray]:
-            (batch,) = self._predict_block(*some[index], room_each, 1)
+        def predict_whole(some: list[tuple[range, np.ndarray]], index: int) -> tuple[Fetch, int]:
+            (batch,) = self._predict_span(*some[index], room_each, Walker(1))
             return batch
 
-        for first in range(0, len(blocks), threads):
-            some = [(block, bytes_to_hold(self.store, block, self._used)) for block in blocks[first : first + threads]]
+        for first in range(0, len(spans), threads):
+            some = [(span, bytes_to_hold(self.store, span, self._used)) for span in spans[first : first + threads]]
             # With room for a block each, the threads share the reading too. Otherwise they walk one block together.
             has_room = self._batch_rows == self.block_rows and all(_room_for(held) <= room_each for _, held in some)
-            if has_room and len(some) == threads:
+            if has_room and len(some) == threads and not gpu:
                 yield from run_parts(threads, threads, functools.partial(predict_whole, some))
             else:
-                for block, held in some:
-                    yield from self._predict_block(block, held, self._budget - value_bytes, threads)
+                for span, held in some:
+                    yield from self._predict_span(span, held, self._budget - value_bytes, walker)
 
-    def _predict_block(self, block: int, held: np.ndarray, room: int, threads: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield (first row, raw predictions) for each batch of `block`, with `room` bytes for bins.
+    def _predict_span(self, span: range, held: np.ndarray, room: int, walker: Walker) -> Iterator[tuple[Fetch, int]]:
+        """Yield (raw predictions, first row) for each batch of the blocks `span`, with `room` bytes for bins.
 
         `held` has the bytes of each used column. If they do not fit at once, each batch reads them again, run by run.
         """
-        forest, runs = self._forest, [(slice(None), np.arange(len(held)))]
+        forest, runs = self._forest, [(range(len(self._forest.roots)), np.arange(len(held)))]
         if _room_for(held) > room:
             tree_starts = _plan_tree_runs(self._columns_by_tree(), held, room * (1 - _UNPACKED_SHARE))
             forest, columns_by_run = forest.narrowed(tree_starts)
-            runs = list(zip(map(slice, tree_starts, [*tree_starts[1:], None]), columns_by_run, strict=True))
-        start, stop = self.store.block_starts[block : block + 2].tolist()
-        bins = None
+            bounds = map(range, tree_starts, [*tree_starts[1:], len(forest.roots)])
+            runs = list(zip(bounds, columns_by_run, strict=True))
+        start, stop = self.store.block_starts[[span.start, span.stop]].tolist()
+        bins, may_stay_sparse = None, walker.device.is_host and self.kind.shap is None
         for first_row in range(start, stop, self._batch_rows):
-            raw = self.kind.blank(min(self._batch_rows, stop - first_row))
+            raw = self.kind.blank(min(self._batch_rows, stop - first_row), walker.zeros)
             for trees, columns in runs:
-                bins = bins or BlockBins(self.store, block, self._used[columns], forest, trees)
-                unpacked_bytes = min(room - int(held[columns].sum()), threads * _MOST_UNPACKED_BYTES)
-                for table, row, some in bins.tables(first_row - start, raw.shape[1], unpacked_bytes):
-                    self._add(forest, table, row, raw[:, some], threads, trees)
+                bins = bins or BlockBins(walker, self.store, span, self._used[columns], forest, trees, may_stay_sparse)
+                if walker.device.is_host:
+                    unpacked_bytes = min(room - int(held[columns].sum()), walker.threads * _MOST_UNPACKED_BYTES)
+                else:
+                    unpacked_bytes = self._unpacked_bytes_on_a_gpu(room)
+                for table, some in bins.tables(first_row - start, raw.shape[1], unpacked_bytes):
+                    self.kind.add(walker, forest, table, trees, raw[:, some])
                     del table
                 if len(runs) > 1:
                     bins = None
-            yield first_row, raw
+            yield walker.fetch(raw), first_row
 
-    def _add(self, forest: Forest, table: Any, row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
-        # The kernels are compiled for contiguous arrays, and a few rows of several lines are not.
-        whole = raw if raw.flags.forc else raw.copy()
-        self.kind.add(forest, table, row, whole, threads, trees)
-        if whole is not raw:
-            raw[:] = whole
+    @staticmethod
+    def _unpacked_bytes_on_a_gpu(room: int) -> int:
+        """A GPU's buffers last, so the one for unpacked rows cannot take what small columns leave."""
+        return min(int(room * _UNPACKED_SHARE), _MOST_UNPACKED_BYTES_ON_A_GPU)
 
 
 def with_skipped_rows(

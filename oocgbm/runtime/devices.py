@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
@@ -16,7 +17,9 @@ from oocgbm_kernels.cuda.kernels import CudaKernels
 GPU_ROW_LIST_BYTES = CudaKernels.row_list_bytes
 """The bytes per row of a GPU's lists of each node's rows. The planner needs it even on a machine with no GPU."""
 
-_open_cpu = functools.cache(CpuDevice)
+open_cpu = functools.cache(CpuDevice)
+"""Returns the CPU as a device with this many threads."""
+_opened_gpus = weakref.WeakSet[Device]()
 
 
 class _NoSuchGpu(DeviceError, ParameterError):
@@ -30,10 +33,15 @@ def _open_gpu(gpu_id: int, shared_memory_limit: str | None) -> CudaDevice:
     return CudaDevice(gpu_id)
 
 
+def has_opened_a_gpu() -> bool:
+    """Return whether this process has paid for starting CUDA."""
+    return bool(_opened_gpus)
+
+
 def check_device(params: Params | Resources) -> Device | str:
     """Return the device to train on, or a text saying why `auto` found no GPU. Raise if a requested GPU is absent."""
     if params.device_type == "cpu":
-        return _open_cpu(thread_count(params))
+        return open_cpu(thread_count(params))
     try:
         list_gpus()
     except DeviceError as reason:
@@ -42,7 +50,9 @@ def check_device(params: Params | Resources) -> Device | str:
         if params.gpu_device_id[0] > 0:
             raise _NoSuchGpu(f"gpu_device_id={params.gpu_device_id[0]} does not exist: {reason}") from None
         return str(reason)
-    return _open_gpu(params.gpu_device_id[0], os.environ.get(SHARED_MEMORY_VARIABLE))
+    device = _open_gpu(params.gpu_device_id[0], os.environ.get(SHARED_MEMORY_VARIABLE))
+    _opened_gpus.add(device)
+    return device
 
 
 def choose_device(params: Params | Resources) -> Device:
@@ -50,7 +60,7 @@ def choose_device(params: Params | Resources) -> Device:
     device = check_device(params)
     if isinstance(device, str):
         log.info("Using the CPU, because %s", device)
-        return _open_cpu(thread_count(params))
+        return open_cpu(thread_count(params))
     return device
 
 

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.model import Model, Tree
-from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_RULE, Forest
+from oocgbm.model.forest import Forest
 from oocgbm.model.on_bins import own_forest_on_bins
 from oocgbm.model.tree import members_of
 from oocgbm.scan.routing import JUNCTION, Junctions, RouteStep
 from oocgbm.streaming.bins import BinPage
 from oocgbm.trees.nodes import NO_SETS, Round
 from oocgbm_kernels import Device
+from oocgbm_kernels.forest_records import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_RULE
 from oocgbm_kernels.records import Buffer, TreeTables
 from oocgbm_storage import MISSING_NAN, FeatureTable
 

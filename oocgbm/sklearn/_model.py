@@ -14,7 +14,7 @@ from oocgbm.datasets.access import is_binned_on_the_way, open_dataset
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import TEXT_OPTIONS, Params
-from oocgbm.readers.source import has_own_names
+from oocgbm.readers.source import has_own_names, is_on_gpu
 from oocgbm.sklearn._classes import ClassWeight
 from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._inputs import ARRAY_RULES, count_columns, is_out_of_core, is_plain_array
@@ -164,6 +164,8 @@ class OOCGBMModel(BaseEstimator):
             validate_features=validate_features,
             **prediction_settings(self.get_params(deep=False), kwargs),
         )
+        if is_on_gpu(predictions):  # scikit-learn's metrics, and classes that are text, need the host.
+            return predictions.get()
         return in_chosen_order(X, predictions) if isinstance(X, StoreRows) else predictions
 
     def to_lightgbm(self) -> Any:

@@ -90,6 +90,9 @@ def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, A
         for spelling in (name, *parameter.aliases)
     }
     inherited = canonical_names({name: value for name, value in values.items() if name in spellings - {"n_jobs"}})
+    # As in `Booster.predict`, a model that a GPU trained may be used without one.
+    if str(inherited.get("device_type")).lower() in ("cuda", "gpu"):
+        del inherited["device_type"]
     machine = canonical_names({name: value for name, value in call_settings.items() if name in spellings})
     others = {name: value for name, value in call_settings.items() if name not in spellings}
     return _with_thread_count({"num_threads": values["n_jobs"] or 0} | inherited | machine) | others

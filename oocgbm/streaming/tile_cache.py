@@ -53,6 +53,11 @@ class TileCache:
                 cache.pages.clear()
                 cache.chunks.replace([])
 
+    @staticmethod
+    def bytes_on(device: Device) -> int:
+        """Returns how much of the device's memory all the caches hold."""
+        return sum(cache.held_bytes(Tier.DEVICE) for cache in list(_living) if cache.device is device)
+
     def held_bytes(self, tier: Tier) -> int:
         pages = self.pages.buffers.values() if tier == Tier.DEVICE else ()
         return sum(page.nbytes for page in pages) + sum(own.buffer.nbytes for own in self.chunks if own.tier == tier)

@@ -119,19 +119,28 @@ def _predict_both(table: Workload, device: str, folder: Path) -> dict[str, dict[
     binned = xgboost.QuantileDMatrix(*rows, max_bin=table.max_bin)
     peer, _ = timed_xgboost(binned, "depth 6", table.max_bin, _MODEL_ROUNDS, device)
     X, explained = _on_host(rows[0][: table.rows // 2]), _on_host(rows[0][: table.rows // 100])
+    predict = partial(ours.predict, device_type=device, verbosity=0)
+    on_cpu = predict(explained, device_type="cpu"), predict(explained[:2000], pred_contrib=True, device_type="cpu")
+    are_equal = (
+        np.array_equal(predict(explained), on_cpu[0]),
+        np.array_equal(predict(store)[: len(explained)], on_cpu[0]),
+        np.array_equal(predict(explained[:2000], pred_contrib=True), on_cpu[1]),
+    )
     calls = {
-        "predict, from host memory": (partial(ours.predict, X), partial(peer.inplace_predict, X)),
-        "predict, from bins": (partial(ours.predict, store), lambda: peer[:].predict(binned)),
+        "predict, from host memory": (partial(predict, X), partial(peer.inplace_predict, X)),
+        "predict, from bins": (partial(predict, store), lambda: peer[:].predict(binned)),
         "explain": (
-            partial(ours.predict, explained, pred_contrib=True),
+            partial(predict, explained, pred_contrib=True),
             lambda: peer.predict(xgboost.DMatrix(explained), pred_contribs=True),
         ),
     }
     return {
         title: {
-            name: min(map(seconds_of, [call] * 2)) for name, call in zip(("seconds", "peer_seconds"), pair, strict=True)
+            "seconds": min(map(seconds_of, [own] * 2)),
+            "peer_seconds": min(map(seconds_of, [peers] * 2)),
+            "same_bits": is_equal,
         }
-        for title, pair in calls.items()
+        for (title, (own, peers)), is_equal in zip(calls.items(), are_equal, strict=True)
     }
 
 
@@ -141,3 +150,4 @@ def _predicting(bench: Bench) -> None:
         results = isolated(_predict_both, table, bench.device, Path(folder))
     for (title, figures), least in zip(results.items(), (2, 1, 1), strict=True):
         _show(bench, title, figures, least)
+        bench.check(bool(figures["same_bits"]), f"{title}: the results are the CPU's")

@@ -55,8 +55,8 @@ def _measure(case: _Case, rows: int, threads: int) -> dict[str, float]:
     peer, data = _train_peer(case, threads), _table(case, rows, 1)
     booster = oocgbm.Booster(model_str=peer.model_to_string())
     options: dict[str, Any] = {"num_threads": threads} | ({case.option: True} if case.option else {})
-    booster.predict(data[:10], **options)  # compiles
-    ours, seconds, cpu_seconds = _best(lambda: booster.predict(data, **options))
+    booster.predict(data[:10], device_type="cpu", **options)  # compiles
+    ours, seconds, cpu_seconds = _best(lambda: booster.predict(data, device_type="cpu", **options))
     theirs, peer_seconds, peer_cpu_seconds = _best(lambda: peer.predict(data, **options))
     return {
         "threads": threads,

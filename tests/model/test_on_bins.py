@@ -7,6 +7,7 @@ from oocgbm import InputError
 from oocgbm.model import Model, Tree
 from oocgbm.model.on_bins import own_forest_on_bins
 from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT, join_sets, members_of
+from oocgbm.prediction.walker import Walker
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
 
 X, SHOP, COLOUR, Z = range(4)
@@ -44,7 +45,7 @@ def on_bins(*trees):
 def sides(forest, tree, bins):
     """The side that the tree sends each of the first `bins` bins to: 0 for left and 1 for right."""
     table, leaves = np.arange(bins, dtype=np.uint16).repeat(4).reshape(-1, 4), np.empty((bins, len(forest.roots)), "i4")
-    forest.walk(table, 0, leaves.T, 1, slice(None))
+    Walker(1).walk(forest, table, range(len(forest.roots)), leaves.T)
     return leaves[:, tree].tolist()
 
 

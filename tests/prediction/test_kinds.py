@@ -14,6 +14,7 @@ import scipy.sparse
 from lightgbm_models import KINDS, awkward_table, chain_text, model_text, train_lightgbm
 from oocgbm import Booster, Dataset, InputError, ParameterError, build_store
 from oocgbm.params import Params
+from oocgbm.prediction.walker import Walker
 
 TABLE, SIGNAL = awkward_table()
 OPTIONS = ["pred_leaf", "pred_contrib"]
@@ -56,8 +57,8 @@ def test_an_early_stop_outlasts_a_run_of_trees():
     predictor = pair()[0]._predictor_for(Params())
     early = predictor.kind_for(Params.parse(EARLY_STOP | {"pred_early_stop_freq": 2}))
     raw = early.blank(len(TABLE))
-    for trees in (slice(0, 4), slice(4, 7), slice(7, 11), slice(11, None)):
-        early.add(predictor._forest, TABLE, 0, raw, 1, trees)
+    for trees in (range(4), range(4, 7), range(7, 11), range(11, 12)):
+        early.add(Walker(1), predictor._forest, TABLE, trees, raw)
     assert_close(early.finish(raw, 1), pair()[1].predict(TABLE, **EARLY_STOP | {"pred_early_stop_freq": 2}))
 
 

@@ -61,7 +61,7 @@ def assert_expected(predictions, rows=slice(None)):
 
 
 def forbid_walking_here(monkeypatch):
-    monkeypatch.setattr("oocgbm.model.forest.Forest.walk", None)
+    monkeypatch.setattr("oocgbm.prediction.walker.Walker.walk", None)
 
 
 @pytest.mark.parametrize(("data", "output"), [("text", "txt"), ("mixed", "parquet"), ("store", "parquet")])

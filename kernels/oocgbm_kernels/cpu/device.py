@@ -8,9 +8,11 @@ from contextlib import AbstractContextManager
 import numpy as np
 from numpy.typing import DTypeLike
 
+from oocgbm_kernels.cpu.forest_kernels import CpuForestKernels
 from oocgbm_kernels.cpu.kernels import CpuKernels
 from oocgbm_kernels.cpu.metric_kernels import CpuMetricKernels
 from oocgbm_kernels.cpu.survival_kernels import CpuSurvivalKernels
+from oocgbm_kernels.forest_protocol import ForestKernels
 from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker, MetricKernels, SurvivalKernels
 from oocgbm_kernels.records import Page
 
@@ -31,6 +33,7 @@ class CpuDevice:
         self.kernels: Kernels = CpuKernels(threads)
         self.metric_kernels: MetricKernels = CpuMetricKernels(threads)
         self.survival_kernels: SurvivalKernels = CpuSurvivalKernels(threads)
+        self.forest_kernels: ForestKernels = CpuForestKernels(threads)
 
     def activate(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()

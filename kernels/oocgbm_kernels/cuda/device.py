@@ -18,10 +18,12 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike
 
+from oocgbm_kernels.cuda.forest_kernels import CudaForestKernels
 from oocgbm_kernels.cuda.kernels import CudaKernels, histogram_shared_bytes
 from oocgbm_kernels.cuda.metric_kernels import CudaMetricKernels
 from oocgbm_kernels.cuda.pinning import Pins
 from oocgbm_kernels.cuda.survival_kernels import CudaSurvivalKernels
+from oocgbm_kernels.forest_protocol import ForestKernels
 from oocgbm_kernels.protocol import (
     CopyQueue,
     DeviceError,
@@ -175,6 +177,7 @@ class CudaDevice:
         self.kernels: Kernels = CudaKernels(self, properties["multiProcessorCount"], self.histogram_columns)
         self.metric_kernels: MetricKernels = CudaMetricKernels(self, properties["multiProcessorCount"])
         self.survival_kernels: SurvivalKernels = CudaSurvivalKernels(self, properties["multiProcessorCount"])
+        self.forest_kernels: ForestKernels = CudaForestKernels(self, properties["multiProcessorCount"], shared_bytes)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:

@@ -31,9 +31,16 @@ class Launcher:
         return max(1, min(ceil_divide(items, per_block), filling)), lines
 
     def _launch(
-        self, file_name: str, name: str, grid: tuple[int, ...], *items: Any, threads: int = THREADS, shared: int = 0
+        self,
+        file_name: str,
+        name: str,
+        grid: tuple[int, ...],
+        *items: Any,
+        threads: int = THREADS,
+        shared: int = 0,
+        defines: tuple[str, ...] = (),
     ) -> None:
         """Queues kernel `name` with the arguments `items` (None as null, int as int32) and `shared` memory bytes."""
         arguments = [_NULL if item is None else np.int32(item) if type(item) is int else item for item in items]
-        kernel = self._kernel(file_name, name, self._defines.get(file_name, ()))
+        kernel = self._kernel(file_name, name, defines or self._defines.get(file_name, ()))
         kernel(grid, (threads,), tuple(arguments), shared_mem=shared)

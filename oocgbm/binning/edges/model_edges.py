@@ -16,10 +16,11 @@ from oocgbm.columns.model_columns import (
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.ensemble import Model
-from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
+from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import split_by_category
 from oocgbm.model.tree import members_of
 from oocgbm.runtime.user_text import quote
+from oocgbm_kernels.forest_records import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE
 from oocgbm_storage import MISSING_NAN, FeatureTable
 from oocgbm_storage.features import MOST_BINS
 from oocgbm_storage.locations import Location
