@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from oocgbm.boosting.cox_rows import Cox
+from oocgbm.boosting.dropped_trees import DroppedTrees
 from oocgbm.boosting.evaluation import SortBuffer
 from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.ranking_rows import Ranking
@@ -64,6 +65,7 @@ class Engine:
     workplace: Workplace
     metric_constants: dict[Probe, dict[str, Any]] = field(default_factory=dict)
     coupled: CoupledLoss | None = None
+    dropped: DroppedTrees | None = None
 
 
 @contextlib.contextmanager

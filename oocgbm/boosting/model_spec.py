@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from oocgbm.boosting.dropout import Dropout
 from oocgbm.boosting.strategies import Strategy
 from oocgbm.metrics.evaluate import SORTING_METRICS
 from oocgbm.metrics.settings import MetricSettings
@@ -49,12 +50,17 @@ class RunSpec:
     constraints: Constraints
     choice: ModeChoice
     rounds: int
+    dropout: Dropout
     input_trees: Sequence[Tree] = ()
     """The trees of `input_model`, which every model continues."""
 
     @property
     def input_rounds(self) -> int:
         return len(self.input_trees) // len(self.models[0].trees)
+
+    @property
+    def drops_trees(self) -> bool:
+        return self.models[0].strategy.drops_trees
 
     @property
     def targets(self) -> list[Targets]:
@@ -83,5 +89,6 @@ class RunSpec:
         for model in self.models:
             draws = model.settings.sampling.is_random or self.choice.has_working_set
             is_empty, is_random = not self.input_trees, draws and len(self.usable_features) > 0
-            strategies.append(model.strategy(list(model.baseline.averages), model.initial_scores, is_empty, is_random))
+            constants = list(model.baseline.averages), model.initial_scores
+            strategies.append(model.strategy(*constants, is_empty, is_random, self.dropout))
         return strategies

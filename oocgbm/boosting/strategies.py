@@ -1,4 +1,4 @@
-"""How a model's trees combine: boosted (`gbdt`) or averaged (`rf`). Each model in training has one `Strategy`."""
+"""How a model's trees combine: boosted (`gbdt`, `dart`) or averaged (`rf`). Each model has one `Strategy`."""
 
 import dataclasses
 import itertools
@@ -8,7 +8,17 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from oocgbm.boosting.dropout import DropDraws, Dropout
 from oocgbm.model import Tree
+
+
+class DroppedRound(NamedTuple):
+    """An earlier round that was left out while a new one was grown, with its trees before and after that."""
+
+    age: int
+    """How many rounds before the new one it is."""
+    before: list[Tree]
+    after: list[Tree]
 
 
 class RoundEffect(NamedTuple):
@@ -18,6 +28,7 @@ class RoundEffect(NamedTuple):
     """For each class, the tree that is added to the rows' scores."""
     kept: list[Tree]
     """The trees that are added to the model."""
+    dropped: Sequence[DroppedRound] = ()
 
 
 @dataclasses.dataclass
@@ -25,6 +36,7 @@ class Strategy(ABC):
     """What differs between values of `boosting`: the scores that gradients use, the shrinkage, and the trees kept."""
 
     averages_trees: ClassVar[bool]
+    drops_trees: ClassVar[bool] = False
 
     best_constants: list[float]
     """For each class, the constant score with the least loss."""
@@ -32,6 +44,7 @@ class Strategy(ABC):
     is_empty: bool
     is_random: bool
     """Whether rounds sample rows or features. If so, a round that finds no split does not end training."""
+    dropout: Dropout
     is_finished: bool = False
 
     @property
@@ -55,6 +68,10 @@ class Strategy(ABC):
     @abstractmethod
     def take(self, trees: Sequence[Tree]) -> RoundEffect:
         """Take a round's new trees, one for each class, and return what to add to the scores and to the model."""
+
+    def dropped_trees(self) -> list[list[Tree]]:
+        """Return the earlier rounds that are left out of the scores while the next round is grown."""
+        return []
 
     def _with_constants(self, trees: Sequence[Tree]) -> list[Tree]:
         """Return `trees`, with each one-leaf tree's value set to its class's `best_constants` - `initial_scores`."""
@@ -98,6 +115,35 @@ class GradientBoosting(Strategy):
         return RoundEffect(additions, list(map(_with_bias, additions, self.initial_scores)))
 
 
+@dataclasses.dataclass
+class Dart(GradientBoosting):
+    """The strategy of `boosting=dart`: each tree corrects the sum of some earlier ones, and the others then shrink."""
+
+    drops_trees = True
+
+    def __post_init__(self) -> None:
+        self._draws, self._rounds = DropDraws(self.dropout), list[list[Tree]]()
+
+    def shrinkage(self, learning_rate: float) -> float:
+        return self._draws.shrinkage(learning_rate)
+
+    def dropped_trees(self) -> list[list[Tree]]:
+        return [] if self.is_finished else [self._rounds[index] for index in self._draws.dropped]
+
+    def take(self, trees: Sequence[Tree]) -> RoundEffect:
+        """After a round with no split, nothing makes up for the dropped trees, so they come back as they were."""
+        rounds, dropped, shrinkage = self._rounds, [], trees[0].shrinkage
+        remainder = self._draws.remainder(shrinkage) if any(tree.num_leaves > 1 for tree in trees) else 1.0
+        for index, before in zip(self._draws.dropped, self.dropped_trees(), strict=False):
+            rounds[index] = [tree.scaled(remainder) for tree in before]
+            dropped.append(DroppedRound(len(rounds) - index, before, rounds[index]))
+        effect = super().take(trees)
+        if effect.kept:
+            rounds.append(effect.kept)
+            self._draws.add_round(shrinkage, remainder)
+        return effect._replace(dropped=dropped)
+
+
 class RandomForest(Strategy):
     """The strategy of `boosting=rf`: every tree is fitted at the initial scores, and the model is their mean."""
 
@@ -122,7 +168,7 @@ class RandomForest(Strategy):
         return RoundEffect(whole, whole)
 
 
-STRATEGIES: dict[str, type[Strategy]] = {"gbdt": GradientBoosting, "rf": RandomForest}
+STRATEGIES: dict[str, type[Strategy]] = {"gbdt": GradientBoosting, "dart": Dart, "rf": RandomForest}
 
 
 def take_round(strategies: Sequence[Strategy], trees: Sequence[Tree]) -> list[RoundEffect]:

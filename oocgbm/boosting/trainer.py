@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.boosting.dropped_trees import DroppedTrees
 from oocgbm.boosting.engine import Engine, coupled_loss, open_engine
 from oocgbm.boosting.evaluation import ProbedRows
 from oocgbm.boosting.model_spec import ModelSpec, RunSpec
@@ -17,14 +18,14 @@ from oocgbm.boosting.strategies import take_round
 from oocgbm.boosting.thinning import thin_rows
 from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
 from oocgbm.model import Tree
-from oocgbm.modes.plain import ModeState
+from oocgbm.modes.plain import EarlierRounds, ModeState
 from oocgbm.planning.design import WorkingSizes, design_in_team, find_budgets
 from oocgbm.planning.forecast import Expectation, expect
 from oocgbm.runtime.resources import Resources
 from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees
 from oocgbm.scan.routing import Junctions
-from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.row_tables import ScoredRows, TrainingRows
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.plan import Budgets, Tier
 from oocgbm.streaming.tile_cache import TileCache
@@ -58,7 +59,10 @@ class Trainer:
 
     def take_share(self, share: Share, has_earlier_trees: bool) -> None:
         """Plan from here on for only this worker's `share`. `has_earlier_trees` says if `start` has trees to add."""
-        self._share, self._workload = share, self._spec.workload().of_share(share, has_earlier_trees)
+        self._share, self._workload = (
+            share,
+            self._spec.workload().of_share(share, has_earlier_trees or self._spec.drops_trees),
+        )
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
         TileCache.empty_idle()
@@ -81,14 +85,25 @@ class Trainer:
         opening = open_engine(spec, self._resources, self._share, self._design, caches, self._traffic)
         engine = self._stack.enter_context(opening)
         self._strategies, self._round = spec.new_strategies(), len(rounds)
-        earlier = replay_rounds(spec, self._strategies, rounds, mode_state)
+        earlier = replay_rounds(spec, self._strategies, () if spec.drops_trees else rounds, mode_state)
         for rows, number in zip((engine.training, *engine.others), [*range(len(sets)), 0], strict=False):
             rows.fill("scores", list(self._starting_scores(number)))
         for rows in engine.others:
             rows.add_trees(earlier.trees_before(earlier.rounds))
+        scored: ScoredRows = engine.training
+        share = None
         if scoring_tables:
-            share_scores(self._share.team, engine.others.pop(), self._own_rows(0), engine.training)
-            earlier = earlier._replace(trees=lambda rounds: [], input_trees=[])
+            scored = engine.others.pop()
+            share = partial(share_scores, self._share.team, scored, self._own_rows(0), engine.training)
+        if spec.drops_trees:
+            if not share:
+                scored.add_trees(earlier.input_trees)
+            engine.dropped = DroppedTrees(scored, engine.others, share)
+            engine.dropped.replay(take_round(self._strategies, trees) for trees in rounds)
+        elif share:
+            share()
+        if share or spec.drops_trees:
+            earlier = EarlierRounds(len(rounds), lambda rounds: [], [], mode_state)
         engine.mode.start(earlier)
         engine.coupled = coupled_loss(spec, engine, mode_state)
         self._running = engine
@@ -103,6 +118,10 @@ class Trainer:
 
     def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
         mode, training, models = self._engine.mode, self._engine.training, self._spec.models
+        if dropped := self._engine.dropped:
+            dropped.drop(self._strategies)
+            if dropped.has_new_scores:
+                training.advance()
         if gradients:
             pairs = zip(gradients, models, strict=True)
             training.set_gradients(_spread(own, model.rows, training) for own, model in pairs)
@@ -123,13 +142,16 @@ class Trainer:
 
         node_values = np.zeros((len(trees), max(some.nodes.widest for some in grown)))
         node_leaves = (line for some in grown for line in some.node_leaves)
-        additions = (tree for effect in take_round(self._strategies, trees) for tree in effect.additions)
+        effects = take_round(self._strategies, trees)
+        additions = (tree for effect in effects for tree in effect.additions)
         for line, leaves, added in zip(node_values, node_leaves, additions, strict=True):
             line[: len(leaves)] = added.leaf_value[leaves]
         done = Round(grown, node_values)
         for rows in self._engine.others:
             rows.add_trees([FinishedTrees.of_round(done)])
         mode.end_round(done)
+        if dropped:
+            dropped.end_round(effects)
         self._round += 1
         return Boosted(trees, mode.state() | (coupled.state() if coupled else {}))
 
@@ -150,6 +172,8 @@ class Trainer:
             self._running.mode.verify()
             for rows in self._running.others:
                 rows.verify()
+            if self._running.dropped:
+                self._running.dropped.verify()
 
     def seconds_to_verify(self) -> float:
         return sum(held.held_bytes(Tier.DEVICE) for held in self._caches) / _CHECK_RATES[self._device.is_host]
@@ -194,9 +218,11 @@ class Trainer:
                 yield partial(_initial_scores, targets, score, line)
 
     def _probed(self, probe: Probe) -> ProbedRows:
-        engine, (validation, model, held_out) = self._engine, probe
+        engine, (validation, model, held_out, is_for_gradients) = self._engine, probe
+        if engine.dropped and is_for_gradients:
+            engine.dropped.drop(self._strategies)
         if not validation:
-            engine.mode.update_training_scores()
+            (engine.dropped or engine.mode).update_training_scores()
         rows, lines = (engine.training, *engine.others)[validation], self._spec.models[model].trees
         divisor = self._strategies[model].divisor(self._model_round)
         selected_line = model + len(self._spec.models) * held_out

@@ -22,6 +22,8 @@ class Probe(NamedTuple):
     validation: int = 0
     model: int = 0
     held_out: bool = False
+    is_for_gradients: bool = False
+    """Whether the scores are for the next round's gradients, and so must lack the trees that dart drops in it."""
 
 
 class Boosted(NamedTuple):

@@ -40,6 +40,11 @@ class Tree:
     def num_leaves(self) -> int:
         return len(self.leaf_value)
 
+    def scaled(self, factor: float) -> "Tree":
+        """Return this tree with its values, and so its shrinkage, multiplied by `factor`."""
+        values = {"leaf_value": self.leaf_value * factor, "internal_value": self.internal_value * factor}
+        return dataclasses.replace(self, **values, shrinkage=self.shrinkage * factor)
+
     def depth_first(self) -> Iterator[tuple[int, int | None, int]]:
         """Yield (node, parent, depth) in preorder, left side first. A node is a split's number, or `~leaf`."""
         left, right = self.left_child.tolist(), self.right_child.tolist()

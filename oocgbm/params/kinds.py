@@ -40,7 +40,7 @@ class Kind:
     description: str
     read: Callable[[Any], Any]
     unimplemented: tuple[str, ...] = ()
-    """The values that LightGBM accepts but oocgbm refuses, such as "dart" for `boosting`."""
+    """The values that LightGBM accepts but oocgbm refuses, such as "convert_model" for `task`."""
     words: tuple[str, ...] = ()
     """Every accepted word, aliases included, if the value is a choice among fixed words. Otherwise it is empty."""
 
@@ -321,7 +321,7 @@ WORDS = Kind("words, separated by commas", _read_words)
 TASK = one_of(
     "train training", "predict prediction test", "save_binary", unimplemented="refit refit_tree convert_model"
 )
-BOOSTING = one_of("gbdt gbrt", "rf random_forest", "goss", unimplemented="dart")
+BOOSTING = one_of("gbdt gbrt", "dart", "rf random_forest", "goss")
 
 _XENDCG = "rank_xendcg xendcg xe_ndcg xe_ndcg_mart xendcg_mart"
 _ONE_VERSUS_ALL = "multiclassova multiclass_ova ova ovr"

@@ -227,11 +227,12 @@ def _is_of_wrong_type(name: str, value: Any) -> bool:
 
 
 def _derived_seeds(seed: int) -> dict[str, int]:
-    """Return `bagging_seed` and the other seeds that LightGBM draws from `seed`, skipping dart's."""
+    """Return `bagging_seed` and the other seeds that LightGBM draws from `seed`."""
     draws = [draw % 32767 for draw in itertools.islice(short_draws(seed), 6)]
     return {
         "data_random_seed": draws[0],
         "bagging_seed": draws[1],
+        "drop_seed": draws[2],
         "feature_fraction_seed": draws[3],
         "objective_seed": draws[4],
         "extra_seed": draws[5],
@@ -297,6 +298,8 @@ def _against_sampled_rows(params: Params) -> Iterator[str]:
         yield f"objective={params.objective}, which needs every row's score in each round"
     if params.objective == "cross_entropy_lambda":
         yield "objective=cross_entropy_lambda, in which a row's weight is its exposure"
+    if params.boosting == "dart":
+        yield "boosting=dart, which needs every row's score in each round"
     if params.bagging_by_query:
         yield "bagging_by_query, which needs whole queries"
 

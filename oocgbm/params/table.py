@@ -56,7 +56,7 @@ class Table:
     """The seed for the draws of objective=rank_xendcg."""
 
     boosting: str = Role.BOOSTING("gbdt", kinds.BOOSTING, "boosting_type boost")
-    """gbdt fits each tree to the errors so far. rf is a random forest, which averages trees that fit the labels."""
+    """gbdt fits each tree to the errors so far, and dart to those of only some trees. rf is a random forest."""
     num_iterations: int = Role.BOOSTING(
         100,
         integer(1),
@@ -132,12 +132,24 @@ class Table:
     """The share of a tree's features that each node may use."""
     extra_trees: bool = Role.SAMPLING(False, BOOLEAN, "extra_tree")
     """In each node, try only one random threshold for each feature."""
+    drop_rate: float = Role.SAMPLING(0.1, kinds.SHARE, "rate_drop")
+    """The share of the earlier rounds that boosting=dart drops while it grows a new one."""
+    max_drop: int = Role.SAMPLING(50, integer())
+    """The most rounds that dart drops at once. A negative number sets no limit, and 0 acts as 1."""
+    skip_drop: float = Role.SAMPLING(0.5, kinds.SHARE)
+    """The chance that a round of dart drops nothing."""
+    uniform_drop: bool = Role.SAMPLING(False, BOOLEAN)
+    """Give every round the same chance to be dropped by dart, instead of one that follows its weight."""
+    xgboost_dart_mode: bool = Role.SAMPLING(False, BOOLEAN)
+    """Let dart weigh the new and the dropped trees as XGBoost does."""
     seed: int | None = Role.SAMPLING(None, SEED, "random_seed random_state")
     """The seed from which bagging_seed and the other seeds are derived, unless they are given."""
     bagging_seed: int = Role.SAMPLING(3, SEED, "bagging_fraction_seed")
     """The seed for the rows that bagging and goss draw."""
     feature_fraction_seed: int = Role.SAMPLING(2, SEED)
     """The seed for the features that each tree and each node may use."""
+    drop_seed: int = Role.SAMPLING(4, SEED)
+    """The seed for the rounds that dart drops."""
     extra_seed: int = Role.SAMPLING(6, SEED)
     """The seed for the thresholds that extra_trees draws."""
 
@@ -394,6 +406,7 @@ COLUMN_PARAMETERS = (
     "event_column",
 )
 # This names a file, so it is not recorded like other parameters: a store has a hash of the file, and a model nothing.
+DART_PARAMETERS = ("drop_rate", "max_drop", "skip_drop", "uniform_drop", "xgboost_dart_mode", "drop_seed")
 FORCED_BINS = "forcedbins_filename"
 LISTS_OF_COLUMNS = tuple(name for name in PARAMETERS if PARAMETERS[name].kind in (kinds.COLUMNS, kinds.COLUMNS_OR_AUTO))
 

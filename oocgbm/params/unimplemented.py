@@ -21,25 +21,19 @@ INTERNAL = (
     "two_round two_round_loading use_two_round_loading",
 )
 
-# These tune features that are themselves refused, such as dart. With those off, LightGBM ignores them too.
+# These tune features that are themselves refused, such as linear trees. With those off, LightGBM ignores them too.
 DORMANT = (
     "convert_model convert_model_file",
-    "drop_rate rate_drop",
-    "drop_seed",
     "linear_lambda",
     "local_listen_port port local_port",
     "machine_list_filename mlist machine_list machine_list_file",
-    "max_drop",
     "num_grad_quant_bins",
     "pre_partition is_pre_partition",
     "quant_train_renew_leaf",
     "refit_decay_rate",
-    "skip_drop",
     "stochastic_rounding",
     "time_out",
     "top_k topk",
-    "uniform_drop",
-    "xgboost_dart_mode",
 )
 
 # These would change the result. Each is accepted only with the values given here, at which it does nothing.
@@ -65,7 +59,7 @@ NEUTRAL_VALUES = {entry.split()[0]: values for entry, values in REFUSED.items()}
 BOOLEANS = (
     *("deterministic", "enable_bundle", "force_col_wise", "force_row_wise", "gpu_use_dp", "is_enable_sparse"),
     *("precise_float_parser", "two_round", "pre_partition", "quant_train_renew_leaf", "stochastic_rounding"),
-    *("uniform_drop", "xgboost_dart_mode", *(name for name, values in NEUTRAL_VALUES.items() if "false" in values)),
+    *(name for name, values in NEUTRAL_VALUES.items() if "false" in values),
 )
 
 _FOR_GPUS = "for several GPUs, give gpu_device_id=0,1"

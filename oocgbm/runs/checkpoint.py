@@ -24,6 +24,7 @@ from oocgbm.model import Tree
 from oocgbm.modes.plain import ModeState
 from oocgbm.params import Params
 from oocgbm.params.recorded import recorded_binning
+from oocgbm.params.table import DART_PARAMETERS
 from oocgbm.planning.design import WorkingSizes
 from oocgbm.runs.run_stores import RunStores
 from oocgbm.runtime.progress import beat, log
@@ -250,6 +251,8 @@ def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identit
 
 def _idle_parameters(params: Params, spec: RunSpec) -> Iterator[str]:
     """Yield parameters of features that the run does not use. The checkpoints of 0.1.0 lack them, even if given."""
+    if not spec.drops_trees:
+        yield from DART_PARAMETERS
     if params.objective != "rank_xendcg":
         yield "objective_seed"
     if not spec.targets[0].positions:

@@ -74,6 +74,9 @@ class _Loop:
         if params.early_stopping_round > 0:
             options = (params.first_metric_only, params.verbosity > 0, params.early_stopping_min_delta)
             callbacks.append(early_stopping(params.early_stopping_round, *options))
+        if session.spec.drops_trees and any(map(is_early_stopping, callbacks)):
+            progress.log.warning("early stopping is off under boosting=dart, whose later rounds change earlier trees")
+            callbacks = [callback for callback in callbacks if not is_early_stopping(callback)]
         for callback in callbacks:
             for rows in session.spec.data.sets[1:]:
                 check_early_stopping(watched_metrics(callback, params.metric), rows.targets, rows.rows)

@@ -52,7 +52,7 @@ def joined_identity(folds: Sequence[SeparateFold], evaluated: Sequence[str]) -> 
 
 def own_probe(probe: Probe) -> Probe:
     """Return the probe that the trainer of fold `probe.model` knows these rows by."""
-    return Probe(int(probe.held_out))
+    return Probe(int(probe.held_out), is_for_gradients=probe.is_for_gradients)
 
 
 class FoldsSession(Session):

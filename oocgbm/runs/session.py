@@ -17,6 +17,7 @@ from oocgbm.files.origins import Origins
 from oocgbm.model import Model
 from oocgbm.model.outputs import output_transform
 from oocgbm.params import PARAMETERS, Params, Role
+from oocgbm.params.table import DART_PARAMETERS
 from oocgbm.planning.forecast import log_expectations
 from oocgbm.runs.checkpoint import Checkpoints, Record, Results, Saved
 from oocgbm.runs.model_state import ModelState
@@ -29,6 +30,7 @@ from oocgbm.runtime.stopwatch import Stopwatch
 from oocgbm.trees.settings import TreeSettings
 
 _FIXED = (
+    *DART_PARAMETERS,
     *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.OBJECTIVE, Role.BINNING)),
     *("boosting", "monotone_constraints", "interaction_constraints", "feature_pre_filter", "bagging_by_query"),
     *("working_set_features", "working_set_rows", "metric", "eval_at", "multi_error_top_k", "auc_mu_weights"),
@@ -278,7 +280,7 @@ class Session:
         gradients = []
         with self.clock.timing("gradients"):
             for probe in (Probe(0, model) for model in range(len(self.models))):
-                scores, data = self.trainer.scores(probe), self._evaluation.dataset_of(probe)
+                scores, data = self.trainer.scores(probe._replace(is_for_gradients=True)), self.dataset_of(probe)
                 with self.calling_user("Running the objective"):
                     gradients.append(call_objective(objective, scores, data, thread_count(self.params)))
         return gradients
@@ -289,4 +291,8 @@ class Session:
 
     def _extend_models(self, effects: Sequence[RoundEffect]) -> None:
         for state, effect in zip(self.models, effects, strict=True):
-            state.model.trees.extend(effect.kept)
+            trees = state.model.trees
+            for age, _, after in effect.dropped:
+                first = len(trees) - age * len(after)
+                trees[first : first + len(after)] = after
+            trees.extend(effect.kept)

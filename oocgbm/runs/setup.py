@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.boosting.dropout import Dropout
 from oocgbm.boosting.model_spec import ModelSpec, RunSpec
 from oocgbm.boosting.strategies import STRATEGIES, Strategy
 from oocgbm.columns.model_columns import check_same_meaning
@@ -94,7 +95,9 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
         )
     usable = np.setdiff1d(splittable_features(params, store), data.ignored_features, assume_unique=True)
     mode = ModeChoice.from_params(params)
-    return RunSpec(data, models, usable, constraints, mode, params.num_iterations, input_trees)
+    return RunSpec(
+        data, models, usable, constraints, mode, params.num_iterations, params.narrowed(Dropout), input_trees
+    )
 
 
 def _describe_rows(number: int, index: int, folds: int) -> str:

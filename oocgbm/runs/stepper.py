@@ -203,8 +203,10 @@ class Stepper:
             if model.rounds <= sound:
                 self._drop_session()
             elif is_lasting:
+                session.drop_unverified()
+                _replay(session)
+                model.trees[:] = session.models[0].model.trees
                 self._drop_session()
-                del model.trees[sound * model.trees_per_round :]
                 error.add_note(f"The Booster is back at its {sound} rounds that are known to be sound, and can go on")
             else:  # Ctrl-C can leave a kernel's sums half made. The next call grows the unchecked rounds again.
                 session.drop_unverified()
@@ -220,9 +222,7 @@ class Stepper:
 
     def _catch_up(self, session: Session) -> None:
         """Rebuild the session's models from its recorded rounds, and regrow the rounds that a fault discarded."""
-        session.rewind()
-        for index in range(session.position.rounds):
-            session.replay_round(index)
+        _replay(session)
         while step := self._steps.get(session.position.rounds + 1):
             session.start()
             step.run(session)
@@ -263,6 +263,12 @@ class Stepper:
 
 def _without(params: Params, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name, value in params.settings.items() if name not in names}
+
+
+def _replay(session: Session) -> None:
+    session.rewind()
+    for index in range(session.position.rounds):
+        session.replay_round(index)
 
 
 def _stop(session: Session) -> None:

@@ -55,7 +55,7 @@ def test_settings_that_do_nothing_are_reported(caplog):
         ("predict model a -o out num_iteration=3", "give num_iteration_predict"),
         ("train a -o model num_leafs=3", "unknown parameter 'num_leafs'; did you mean"),
         ("train a -o model learning_rate=nan", "learning_rate=nan: expected a number > 0"),
-        ("train a -o model boosting=dart", "boosting=dart: dart is not implemented"),
+        ("train a -o model linear_tree=true", "linear_tree=true is not implemented"),
         ("train a -o model objective=\x1b[2J", "objective=\\x1b[2J"),
         ("info a -o out", "takes no -o"),
         ("bin a -o out rows=0:5", "rows=0:5 does not apply to `oocgbm bin`"),

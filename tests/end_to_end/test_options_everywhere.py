@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oocgbm
-from option_samples import OPTIONS, table_for
+from option_samples import DART, OPTIONS, table_for
 from training_samples import QUIET, least_budgets, trees_of
 
 ROWS, ROUNDS = 3000, 4
@@ -17,11 +17,13 @@ def squared_loss(scores, data):
     return (scores - data.get_label()) * data.get_weight(), data.get_weight()
 
 
-EVERY_OPTION = OPTIONS | {"function": {"objective": squared_loss, "metric": "l2"}}
+FUNCTION = {"objective": squared_loss, "metric": "l2"}
+EVERY_OPTION = OPTIONS | {"function": FUNCTION, "dart of a function": DART | FUNCTION}
 # The others differ from these only in a formula of the gradient kernel.
 WITH_OWN_STEPS = [
     *("mape", "bagged quantile", "unbalanced classes", "goss of classes", "balanced bagging", "forest of medians"),
     *("monotone, smoothed", "by node, interactions", "extra trees", "function", "mape of roots"),
+    *("dart of classes", "dart of a function"),
 ]
 
 
@@ -68,7 +70,13 @@ def test_the_least_budgets_with_look_ahead(job, name, device_type):
     assert_same(oocgbm.train(params | least_budgets(params, data()), data(), ROUNDS), expected)
 
 
-SPILLED = {"mape": "cpu", "goss of classes": "simulated", "forest of medians": "simulated", "function": "cpu"}
+SPILLED = {
+    "mape": "cpu",
+    "goss of classes": "simulated",
+    "forest of medians": "simulated",
+    "function": "cpu",
+    "dart": "simulated",
+}
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,6 @@ HARMLESS = [entry.split()[0] for entry in (*INTERNAL, *DORMANT)]
 CHANGED = {
     "convert_model": "model.cpp",
     "deterministic": True,
-    "drop_rate": 0.9,
-    "drop_seed": 77,
     "enable_bundle": False,
     "force_col_wise": True,
     "force_row_wise": True,
@@ -31,19 +29,15 @@ CHANGED = {
     "linear_lambda": 5,
     "local_listen_port": 12500,
     "machine_list_filename": "machines.txt",
-    "max_drop": 1,
     "num_grad_quant_bins": 2,
     "pre_partition": True,
     "precise_float_parser": True,
     "quant_train_renew_leaf": True,
     "refit_decay_rate": 0.1,
-    "skip_drop": 0,
     "stochastic_rounding": False,
     "time_out": 1,
     "top_k": 1,
     "two_round": True,
-    "uniform_drop": True,
-    "xgboost_dart_mode": True,
 }
 BAGGING = {"bagging_fraction": 0.5, "bagging_freq": 1}
 MODES = [
@@ -60,6 +54,7 @@ MODES = [
 BINARY = {"objective": "binary"}
 GOSS = {"data_sample_strategy": "goss"}
 RANKING = {"objective": "lambdarank"}
+DART = {"boosting": "dart", "drop_rate": 0.6, "skip_drop": 0, "num_iterations": 8}
 MANY_CATEGORIES = {"min_data_per_group": 10}
 # For each supported parameter that shapes the model: a value, and the settings under which it acts.
 ACTING = {
@@ -76,6 +71,12 @@ ACTING = {
     "lambdarank_truncation_level": (2, RANKING),
     "lambdarank_norm": (False, RANKING),
     "label_gain": ([0, 5, 6], RANKING),
+    "drop_rate": (0.01, DART),
+    "max_drop": (1, DART | {"drop_rate": 1}),
+    "skip_drop": (1, DART),
+    "uniform_drop": (True, DART | {"max_drop": 1}),
+    "xgboost_dart_mode": (True, DART),
+    "drop_seed": (9000, DART),
     "reg_sqrt": (True, {}),
     "objective_seed": (9, {"objective": "rank_xendcg"}),
     "lambdarank_position_bias_regularization": (5, RANKING),
@@ -171,7 +172,7 @@ def test_what_is_accepted_without_effect_has_none_in_lightgbm(mode):
         np.testing.assert_allclose(predictions(lightgbm, mode | neutral | CHANGED | {left_out: False}), plain, 1e-9)
 
 
-@pytest.mark.parametrize("mode", [{"boosting": "dart"}, {"linear_tree": True}, {"use_quantized_grad": True}], ids=str)
+@pytest.mark.parametrize("mode", [{"linear_tree": True}, {"use_quantized_grad": True}], ids=str)
 def test_the_same_values_do_act_in_the_modes_that_are_refused(mode):
     changed = predictions(lightgbm, mode | CHANGED | {"force_col_wise": False})
     assert not np.allclose(changed, predictions(lightgbm, mode))

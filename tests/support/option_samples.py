@@ -7,6 +7,8 @@ MULTICLASS = {"objective": "multiclassova", "num_class": 3}
 DIRECTIONS = [-1, 1, -1, 1] + [0] * (FEATURES - 4)
 SETS = [[0, 1], [1, 2, 3], list(range(4, 20))]
 
+DART = {"boosting": "dart", "drop_rate": 0.6, "skip_drop": 0.0}
+
 # LightGBM grows the same trees with these.
 EXACT_OPTIONS = {
     "l1": {"objective": "l1"},
@@ -30,6 +32,9 @@ EXACT_OPTIONS = {
     "monotone": {"monotone_constraints": DIRECTIONS},
     "monotone, smoothed": {"monotone_constraints": DIRECTIONS, "monotone_penalty": 1.5, "path_smooth": 9},
     "interactions": {"interaction_constraints": SETS},
+    "dart": DART,
+    "dart of classes": DART | MULTICLASS | {"xgboost_dart_mode": True},
+    "dart of medians": DART | {"objective": "l1"},
     "forest": {"boosting": "rf", "feature_fraction": 0.6, "objective": "binary"},
     "forest of medians": {"boosting": "rf", "feature_fraction": 0.6, "objective": "l1"},
 }
