@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm_kernels.cpu.memory import add_to_cell, load_uint8, load_uint16, load_uint32, prefetch
+from oocgbm_kernels.cpu.memory import add_to_cell, address_of, array_at, load_uint8, load_uint16, load_uint32, prefetch
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import CELL_BYTES, LANES
 
@@ -20,6 +20,24 @@ _CELLS_AT_ONCE = 1024
 _LEAST_JOINT_ROWS = 512
 
 u64 = np.uint64
+
+
+@compiled
+def locate_buckets(buckets: np.ndarray, histograms: np.ndarray, first_cell: int) -> np.ndarray:
+    """Returns the address that cell 0 would have in each bucket's histogram. `histograms` starts at `first_cell`."""
+    addresses = np.empty(len(buckets), np.int64)
+    for index, bucket in enumerate(buckets):
+        addresses[index] = address_of(histograms) + bucket.slot * histograms.strides[0] - first_cell * CELL_BYTES
+    return addresses
+
+
+@compiled
+def clear_buckets(buckets: np.ndarray, histograms: np.ndarray, cells: int, start: int, stop: int) -> None:
+    """Zeroes the first `cells` cells in the histograms of buckets [start, stop)."""
+    for bucket in buckets[start:stop]:
+        words = array_at(address_of(histograms) + bucket.slot * histograms.strides[0], 2 * cells, np.int64)
+        for index in range(len(words)):
+            words[index] = 0
 
 
 @compiled
@@ -88,7 +106,7 @@ def build_part(
     `aside`, and the result is that (strip, bucket). Otherwise it is (-1, -1).
     """
     listed = bucket_starts[len(bucket_addresses)]
-    joint = np.zeros((256, LANES, 2), np.int64)
+    joint = np.empty((0, LANES, 2), np.int64)
     aside_strip, aside_bucket = -1, -1
     for strip in range(start // listed, (stop - 1) // listed + 1):
         group, bits = groups[strip_groups[strip]], column_bits[strip_groups[strip]]
@@ -106,8 +124,8 @@ def build_part(
             if one_per_byte:
                 _add_bytes(strips[strip], group.width, rows[first:last], gradients[first:last], cells)
             elif group.byte_values != 0 and last - first >= _LEAST_JOINT_ROWS:
-                joint_cells = np.int64(joint.ctypes.data)
-                _add_bytes(strips[strip], group.width, rows[first:last], gradients[first:last], joint_cells)
+                joint = joint if len(joint) else np.zeros((256, LANES, 2), np.int64)
+                _add_bytes(strips[strip], group.width, rows[first:last], gradients[first:last], address_of(joint))
                 _separate_features(joint, group.width, bits, cells)
             else:
                 _add_features(strips[strip], group.width, bits, rows[first:last], gradients[first:last], cells)

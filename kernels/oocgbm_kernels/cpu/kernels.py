@@ -27,7 +27,6 @@ from oocgbm_kernels.cpu.packing import ROWS_AT_ONCE, pack_columns
 from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_queries, run_ranges, run_uneven
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
-    CELL_BYTES,
     LANES,
     Bag,
     BestSplits,
@@ -86,12 +85,6 @@ def _word_buckets(node_buckets: np.ndarray) -> np.ndarray:
     word_buckets = np.repeat(node_buckets, 2, axis=1)
     word_buckets[:, 1::2] = -1
     return word_buckets
-
-
-def _bucket_addresses(buckets: np.ndarray, panel: Panel, histograms: np.ndarray) -> np.ndarray:
-    """Returns the address that cell 0 would have in each bucket's histogram, of which `histograms` holds a panel."""
-    slots = buckets["slot"].astype(np.int64)
-    return histograms.ctypes.data + slots * histograms.strides[0] - panel.cells.start * CELL_BYTES
 
 
 class CpuKernels:
@@ -207,10 +200,7 @@ class CpuKernels:
         run(partition.scatter_rows, nodes, gradients, node_buckets, buckets, listed, lists.rows, lists.gradients)
 
     def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
-        def clear(start: int, stop: int) -> None:
-            for slot in buckets["slot"][start:stop]:
-                histograms[slot, : len(panel.cells)].view(np.uint8).fill(0)
-
+        clear = partial(histogram.clear_buckets, buckets, histograms, len(panel.cells))
         run_ranges(self._threads, len(buckets), len(panel.cells) // 2, clear)
 
     def build_histograms(
@@ -219,11 +209,11 @@ class CpuKernels:
         work_items = len(page.groups) * int(lists.bucket_starts[len(buckets)])
         if work_items == 0:
             return
-        addresses = _bucket_addresses(buckets, panel, histograms)
-        group_cells = layout.groups["cells"][page.groups]
+        addresses = histogram.locate_buckets(buckets, histograms, panel.cells.start)
 
         def build(start: int, stop: int) -> tuple[np.ndarray, int, int]:
-            aside = np.zeros((group_cells[start * len(page.groups) // work_items] if start else 0, 2), np.int64)
+            cells = layout.groups["cells"][page.groups[start * len(page.groups) // work_items]] if start else 0
+            aside = np.zeros((cells, 2), np.int64)
             strip, bucket = histogram.build_part(
                 *(page.strips, page.groups, layout.groups, layout.column_bits),
                 *(lists.rows, lists.gradients, lists.bucket_starts, addresses, aside, start, stop),
@@ -239,7 +229,13 @@ class CpuKernels:
         self, chunks: Buffer, layout: LayoutTables, bucketed: BucketedRows, panel: Panel, histograms: Buffer
     ) -> None:
         nodes, gradients, node_buckets, buckets = bucketed
-        rows = (nodes, gradients, _word_buckets(node_buckets), buckets, _bucket_addresses(buckets, panel, histograms))
+        rows = (
+            nodes,
+            gradients,
+            _word_buckets(node_buckets),
+            buckets,
+            histogram.locate_buckets(buckets, histograms, panel.cells.start),
+        )
         add = partial(entries.add_entries, chunks, layout.sparse_cells, *rows, panel.cells.stop)
         # Threads take different features, so that no two add to one cell.
         parts = count_parts(self._threads, int(chunks["entries"].sum()) * len(nodes))

@@ -65,14 +65,18 @@ def run_parts(threads: int, parts: int, work: Callable[[int], Result]) -> list[R
 def run_ranges(threads: int, items: int, steps_per_item: int, work: Callable[[int, int], Result]) -> list[Result]:
     """Calls `work(start, stop)` in threads on even shares of `range(items)`, and returns the results in order."""
     parts = min(count_parts(threads, items * steps_per_item), max(items, 1))
+    if parts == 1:
+        return [work(0, items)]
     return run_parts(threads, parts, lambda part: work(items * part // parts, items * (part + 1) // parts))
 
 
 def run_uneven(threads: int, items: int, steps_per_item: int, work: Callable[[int, int], Result]) -> list[Result]:
     """Like `run_ranges`, for items of unequal cost: each thread takes the next small range as soon as it is free."""
     parts = min(count_parts(threads, items * steps_per_item), max(items, 1))
+    if parts == 1:
+        return [work(0, items)]
     worthwhile = count_parts(parts * _RANGES_PER_THREAD, items * steps_per_item // _RANGES_PER_THREAD)
-    ranges = max(min(worthwhile, items), parts) if parts > 1 else 1
+    ranges = max(min(worthwhile, items), parts)
     waiting, results = iter(range(ranges)), dict[int, Result]()
 
     def take_ranges(part: int) -> None:
