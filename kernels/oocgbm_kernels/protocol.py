@@ -14,6 +14,7 @@ notice damaged memory. An argument whose name ends in `_sums` is int64 [lines] a
 words that it writes, and subtracts those that it replaces or *spends*, which means that it is the last to read them.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -63,6 +64,9 @@ class Kernels(Protocol):
 
     row_list_bytes: int
     """The bytes that one row takes in `RowLists`, for the memory plan."""
+
+    def prepare(self, calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        """Returns a function that makes `calls`, at less cost each time. They may do nothing but call these kernels."""
 
     def compute_gradients(
         self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer
@@ -355,7 +359,7 @@ class Device(Protocol):
         """Waits for `buffer` and returns it on the host. A structured dtype may come back as plain bytes."""
 
     def view(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
-        """Returns the start of the uint8 `buffer` as records of a structured `dtype`, as `empty` gives them."""
+        """Returns the start of the uint8 `buffer` as an array of `dtype`, in the form that `empty` gives."""
 
     def locate(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
         """Returns an int64 *location* for each of these byte offsets in `buffer`. It is valid while `buffer` lives.
@@ -387,6 +391,11 @@ class Device(Protocol):
 
     def synchronize(self) -> None:
         """Waits for the kernels, uploads and downloads queued so far. It does not wait for a `CopyQueue`."""
+
+
+def call_each(calls: Sequence[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
 
 
 def put_extents(device: Device, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> Buffer:

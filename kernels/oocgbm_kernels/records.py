@@ -30,6 +30,9 @@ MAX_BUCKETS = 4096
 MOST_RANKED_ROWS = 4096
 """The most rows in a query that a GPU ranks. Their order must fit the shared memory of a warp."""
 
+SPARE_CANDIDATES = 1024
+"""About this many thread blocks share a split search on a GPU. Each writes its best candidate, to be merged."""
+
 NO_FEATURE = -1
 
 # These are the bits of FEATURE_LANE's `flags`. INCREASING and DECREASING are monotone constraints.
@@ -372,6 +375,8 @@ class BestSplits(NamedTuple):
 
     splits: Buffer
     """A SPLIT record for each node of `Searches.table`, in the same order."""
+    candidates: Buffer
+    """Scratch room for SPLIT records: one for each node, and `SPARE_CANDIDATES` more."""
     categories: Buffer | None
     """The bins sent left by each split on several categories, as int32 [nodes, bins]. None without categories."""
     feature_gains: Buffer | None = None
@@ -443,3 +448,4 @@ class RowLists(NamedTuple):
     gradients: Buffer
     bucket_starts: Buffer
     cursors: Buffer = None
+    counts: Buffer = None

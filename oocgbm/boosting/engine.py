@@ -25,6 +25,7 @@ from oocgbm.runtime.resources import Resources, scratch_folder, thread_count
 from oocgbm.runtime.team import Share
 from oocgbm.scan.losses import ModelLoss
 from oocgbm.scan.row_tables import ScoredRows, TrainingRows
+from oocgbm.scan.scan_tables import TableBuffer
 from oocgbm.scan.scanner import Scanner, Workspace
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.bins import Bins
@@ -132,7 +133,7 @@ def _new_workspace(device: Device, plan: Plan) -> Workspace:
     # On the CPU, a bin that has been damaged in memory must not reach beyond the buffer. Unused pages cost nothing.
     cells, guard = plan.histogram_bytes // CELL_BYTES, LANES << (16 if plan.job.has_16_bit_bins else 8)
     histograms = device.empty((cells + guard * device.is_host, 2), np.int64)[:cells]
-    return Workspace(histograms, device.kernels.new_row_lists(listed, buckets))
+    return Workspace(histograms, device.kernels.new_row_lists(listed, buckets), TableBuffer(device))
 
 
 def _load_targets(rows: ScoredRows, targets: Sequence[Targets], selections: Sequence[RowSelection]) -> None:

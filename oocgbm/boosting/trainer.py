@@ -242,7 +242,7 @@ class Trainer:
     def _export(self, grown: GrownTrees) -> list[Tree]:
         scanner, batch = self._engine.mode.scanner, grown.nodes.batch
         rows, unapplied, scales = scanner.rows, Junctions.of(grown.nodes, grown.unapplied), batch.scale_table("leaf")
-        totals = rows.sum_leaves(scanner.bins, unapplied, batch.trees, grown.node_leaves, scales, is_last=True)
+        totals = rows.sum_leaves(scanner.router, unapplied, batch.trees, grown.node_leaves, scales, is_last=True)
         trees = []
         for line, index in enumerate(batch.trees):
             model = rows.model_of_tree[index]

@@ -87,7 +87,7 @@ class WorkingFeatures:
         links, searches = nodes.links[: nodes.count], nodes.searches[: nodes.count]
         junctions = Junctions.of(nodes, np.flatnonzero(links["left"]))
         own_numbers = np.tile(np.arange(nodes.widest, dtype=np.int32), (len(batch.trees), 1))
-        sums = rows.sum_leaves(bins, junctions, batch.trees, own_numbers, batch.scale_table("histogram"))
+        sums = rows.sum_leaves(rows.router(bins), junctions, batch.trees, own_numbers, batch.scale_table("histogram"))
         totals = sums[links["line"], links["number"]]
         for level in reversed(nodes.levels()[1:]):
             np.add.at(totals, links["parent"][level], totals[level])

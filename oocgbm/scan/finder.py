@@ -10,6 +10,8 @@ from oocgbm.trees.nodes import Found, Nodes
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import BUCKET, MAX_BUCKETS, Buffer
 
+_MOST_USUAL_WIDTH = 127
+
 
 class ScanningFinder:
     """The `SplitFinder` that scans the bins, for one batch of trees. A *slot* is the room for one histogram.
@@ -22,6 +24,7 @@ class ScanningFinder:
     def __init__(self, scanner: Scanner, batch: TreeBatch, gains: Buffer | None = None) -> None:
         self._scanner, self._batch, self._gains = scanner, batch, gains
         self._subtracts = scanner.holds_whole_histograms and scanner.slots >= batch.total_leaves
+        self._usual_width = min(2 * batch.total_leaves // len(batch.trees) - 1, _MOST_USUAL_WIDTH)
         self._first_masks = [len(batch.trees), len(batch.trees) + batch.total_leaves]
         scanner.begin(batch, len(batch.trees) + 2 * batch.total_leaves)
 
@@ -42,10 +45,12 @@ class ScanningFinder:
         self._first_masks.reverse()
         tables = (nodes.links, nodes.searches, nodes.splits)
         _place_level(*tables, level.start, level.stop, self._first_masks[0], slots, subtracts)
+        # Few different widths let the scanner reuse the calls that it has prepared.
+        width = 1 << max(nodes.widest, self._usual_width).bit_length()
         for first in range(level.start, level.stop, step):
             some = slice(first, min(first + step, level.stop))
             searches, links = nodes.searches[some], nodes.links[some]
-            node_buckets = np.empty((len(nodes.sizes), nodes.widest), np.int32)
+            node_buckets = np.empty((len(nodes.sizes), width), np.int32)
             buckets = np.empty(len(links) // 2 if subtracts else len(links), BUCKET)
             _list_buckets(links, searches, self._batch.table, node_buckets, buckets)
             parts.append(scanner.scan(ScanOrder(nodes, node_buckets, buckets, searches, links), junctions, self._gains))

@@ -1,10 +1,14 @@
 """Moves rows from nodes to their children. It builds the kernels' tables of splits, and picks the pages to read."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
 
+from oocgbm.scan.uploads import put_together
 from oocgbm.streaming.bins import BinPage, Bins, PageRequest
 from oocgbm.streaming.places import Places
 from oocgbm.trees.nodes import Nodes
@@ -63,12 +67,15 @@ class RouteStep(NamedTuple):
     def request(self, span: int) -> PageRequest:
         return PageRequest(span, self.groups, self.places)
 
-    def placed(self, device: Device) -> Routes:
+    def routes(self) -> Routes:
+        """Return the splits as the kernel takes them, on the host."""
         (junctions, sets), features, table = self.junctions, self.features, np.zeros(self.shape, ROUTE)
-        place = self.places.in_page(self.groups, junctions["feature"])
-        _fill_routes(junctions, *place, features.bits, features.nan_bins, features.missing, table)
-        # Without sets any array will do, which saves an upload.
-        return Routes(device.put(table), device.put(sets) if len(sets) > 1 else device.empty(1, np.int32))
+        places = self.places.in_page(self.groups, junctions["feature"])
+        _fill_routes(junctions, places, features.bits, features.nan_bins, features.missing, table)
+        return Routes(table, sets)
+
+    def placed(self, device: Device) -> Routes:
+        return Routes(*put_together(device, *self.routes()))
 
 
 @compiled
@@ -86,19 +93,17 @@ def _list_junctions(links: np.ndarray, splits: np.ndarray, parents: np.ndarray, 
 @compiled
 def _fill_routes(
     junctions: np.ndarray,
-    strips: np.ndarray,
-    widths: np.ndarray,
-    bit_offsets: np.ndarray,
+    places: np.ndarray,
     bits: np.ndarray,
     nan_bins: np.ndarray,
     missing: np.ndarray,
     table: np.ndarray,
 ) -> None:
-    """Write `junctions` into `table`. `bits`, `nan_bins` and `missing` go by feature, and the rest by junction."""
+    """Write `junctions` into `table`. `places` is from `Places.in_page`, and the other arrays go by feature."""
     for index, junction in enumerate(junctions):
         route, feature = table[junction.line, junction.number], junction.feature
         route.left_child, route.threshold, route.left_set = junction.left_child, junction.threshold, junction.left_set
-        route.strip, route.width, route.bit_offset = strips[index], widths[index], bit_offsets[index]
+        route.strip, route.width, route.bit_offset = places[index, 0], places[index, 1], places[index, 2]
         is_flipped = (nan_bins[feature] <= junction.threshold) != (junction.missing_left != 0)
         route.flipped_bin = nan_bins[feature] if is_flipped and missing[feature] != MISSING_NONE else -1
         route.bits = bits[feature]
@@ -107,8 +112,12 @@ def _fill_routes(
 class Router:
     """Moves the rows of one table from nodes to their children."""
 
-    def __init__(self, device: Device, features: FeatureTable, bins: Bins) -> None:
-        self._device, self._features, self._bins = device, features, bins
+    def __init__(self, device: Device, features: FeatureTable, bins: Bins, spans: int) -> None:
+        self._device, self._features, self.bins = device, features, bins
+        groups = np.arange(len(bins.places.group_widths), dtype=np.int32)
+        is_simple = spans == 1 and not len(bins.places.sparse)
+        self.resident_page = bins.resident_page(PageRequest(0, groups)) if is_simple else None
+        """The page of all the rows and features, if they are on the device. It then serves every split."""
         self._placed: tuple[RouteStep, Routes] | None = None
 
     def steps(self, junctions: Junctions | None, shape: tuple[int, int]) -> list[RouteStep]:
@@ -118,8 +127,10 @@ class Router:
         """
         if not junctions:
             return []
+        if self.resident_page:
+            return [RouteStep(junctions, shape, self._features, self.bins.places, self.resident_page.groups)]
         features = junctions.features
-        narrowed = self._bins.narrowed(_distinct(features))
+        narrowed = self.bins.narrowed(_distinct(features))
         places, groups = narrowed.places, narrowed.places.groups_of(features).astype(np.int32)
         if len(needed := _distinct(groups)) <= narrowed.page_groups:
             return [RouteStep(junctions, shape, self._features, places, needed)]
@@ -134,6 +145,12 @@ class Router:
             RouteStep(junctions.take(own), shape, self._features, places, _distinct(groups[own]))
             for own in np.split(order, starts)
         ]
+
+    def pages(self, steps: Sequence[RouteStep], spans: Sequence[int]) -> AbstractContextManager[Iterator[BinPage]]:
+        """Return the pages that `apply` takes for `steps`, for each of `spans` in turn."""
+        if self.resident_page:
+            return contextlib.nullcontext(itertools.repeat(self.resident_page))
+        return self.bins.pages([step.request(span) for span in spans for step in steps])
 
     def apply(self, steps: Sequence[RouteStep], pages: Iterator[BinPage], nodes: Buffer, sums: Buffer) -> None:
         """Apply each step with the next of `pages`, updating `nodes` (each row's node) and its word sums, `sums`."""

@@ -195,6 +195,14 @@ class TrainingRows(ScoredRows):
             self.state["nodes"].save(span, trees)
         return self._total(totals)
 
+    @property
+    def is_resident(self) -> bool:
+        """Whether all the rows' nodes and gradients stay on the device."""
+        return all(self.state[name].is_resident(span) for name in ("nodes", "gradients") for span in self.spans)
+
+    def router(self, bins: Bins) -> Router:
+        return Router(self.device, self.features, bins, len(self.plan.spans))
+
     def apply_with_team(
         self, bins: Bins, junctions: Junctions | None, trees: range, node_count: int
     ) -> Junctions | None:
@@ -207,7 +215,7 @@ class TrainingRows(ScoredRows):
 
     def sum_leaves(
         self,
-        bins: Bins,
+        router: Router,
         junctions: Junctions,
         trees: range,
         node_leaves: np.ndarray,
@@ -219,11 +227,11 @@ class TrainingRows(ScoredRows):
         Returns int64 [trees, leaves, 3]: the sums of gradients and of hessians, times `scales`, and the row count.
         `is_last` says that nothing reads these gradients again.
         """
-        device, router, node_count = self.device, Router(self.device, self.features, bins), node_leaves.shape[1]
+        device, bins, node_count = self.device, router.bins, node_leaves.shape[1]
         totals = np.zeros((len(trees), int(node_leaves.max()) + 1, 3), np.int64)
         steps = router.steps(self.apply_with_team(bins, junctions, trees, node_count), (len(trees), node_count))
         by_leaf = LeafTotals(*put_together(device, node_leaves, scales, totals))
-        with bins.pages([step.request(span) for span in self.spans for step in steps]) as pages:
+        with router.pages(steps, self.spans) as pages:
             for span in self.spans:
                 nodes = self.state["nodes"].load(span, trees)
                 router.apply(steps, pages, nodes, self.state["nodes"].sums(span, trees))

@@ -3,35 +3,29 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.runtime.faults import Mismatch
+from oocgbm.runtime import progress
 from oocgbm.scan.order import ScanOrder
-from oocgbm.scan.routing import Junctions, Router, RouteStep
+from oocgbm.scan.routing import Junctions, RouteStep
 from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.scan_tables import ScanTables, TableBuffer, TableSizes
 from oocgbm.scan.team_histograms import add_over_team, searched_by
-from oocgbm.scan.uploads import put_together
 from oocgbm.streaming.bins import NO_GROUPS, BinPage, Bins, PageRequest
 from oocgbm.streaming.plan import Panels
 from oocgbm.streaming.traffic import Traffic
 from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.nodes import Found
 from oocgbm_kernels.histogram_layout import HistogramLayout, LayoutTables
-from oocgbm_kernels.records import (
-    SPLIT,
-    WRONG_SUMS,
-    BestSplits,
-    BucketedRows,
-    Buffer,
-    Panel,
-    RowLists,
-    Searches,
-    no_splits,
-)
+from oocgbm_kernels.records import BestSplits, BucketedRows, Buffer, Panel, RowLists, Searches
 from oocgbm_kernels.rules import SplitRules
+
+# A scan of more pages than this is long enough to need a progress bar, and to hide the work of preparing it.
+_MOST_RESIDENT_PAGES = 4
+_MOST_PREPARED = 256
 
 
 class Workspace(NamedTuple):
@@ -40,15 +34,15 @@ class Workspace(NamedTuple):
     histograms: Buffer
     """Room for histograms, as int64 [cells, 2]."""
     lists: RowLists
+    tables: TableBuffer
 
 
 class _Search(NamedTuple):
-    """The tables on the device for one scan's searches, and the launches that cover them."""
+    """The launches that cover a scan's searches, and their `Searches.allowed` and `BestSplits.feature_gains`."""
 
-    table: Buffer
     launches: list[tuple[slice, SplitRules]]
     allowed: Buffer | None
-    found: BestSplits
+    gains: Buffer | None
 
 
 class Scanner:
@@ -74,17 +68,23 @@ class Scanner:
         self.rows, self._cut_panels, self._workspace = rows, cut_panels, workspace
         self._device, self._kernels, self._traffic = rows.device, rows.device.kernels, traffic
         self._masks = self._device.empty((0, 0), np.uint32)
+        self._prepared_in: Buffer = None
+        self._prepared_gains: Buffer = None
         self.use(bins, layout)
 
     def use(self, bins: Bins, layout: HistogramLayout) -> None:
         """Scan `bins` from now on, whose features lie in a histogram as `layout` says."""
-        self.bins, self.layout, self._router = bins, layout, Router(self._device, self.rows.features, bins)
+        self.bins, self.layout, self.router = bins, layout, self.rows.router(bins)
         self._runs, cells, self.slots = self._cut_panels(layout.cell_starts, bins.page_groups)
         self.holds_whole_histograms = len(self._runs) == 1
         self._histograms = self._workspace.histograms[: self.slots * cells].reshape(self.slots, cells, 2)
         self._most_categories = layout.most_categories
         self._features: list[np.ndarray] = []
         self._allowed: dict[frozenset[int], np.ndarray] = {}
+        self._groups = NO_GROUPS
+        self._pages: list[tuple[Panel, list[PageRequest]]] = []
+        self._resident_pages: list[BinPage] = []
+        self._prepared: dict[tuple[object, ...], tuple[ScanTables, Callable[[], None]]] = {}
         vars(self).pop("_tables", None)
 
     @functools.cached_property
@@ -93,14 +93,19 @@ class Scanner:
 
     def begin(self, batch: TreeBatch, mask_count: int) -> None:
         """Prepare to scan for `batch`: list the pages with its features, and allocate `mask_count` feature masks."""
-        self._batch = batch
+        self._batch, most_left = batch, max(spec.settings.rules.most_left_categories for spec in batch.own_specs)
+        self._most_left = min(most_left, self._most_categories)
         features = [spec.features for spec in batch.own_specs]
         is_known = len(features) == len(self._features) and all(map(operator.is_, features, self._features))
         if len(self._masks) < mask_count or self._masks.shape[1] != self.layout.bands:
             self._masks, is_known = self._device.empty((mask_count, self.layout.bands), np.uint32), False
+            self._prepared = {}
         if not is_known:
             masks = np.stack([self.layout.mask_of(chosen) for chosen in features])
-            self._pages = self._cut_pages(self.layout.groups_of(np.bitwise_or.reduce(masks)).astype(np.int32))
+            groups = self.layout.groups_of(np.bitwise_or.reduce(masks)).astype(np.int32)
+            if not np.array_equal(groups, self._groups):
+                self._groups, self._pages, self._prepared = groups, self._cut_pages(groups), {}
+                self._resident_pages = self._find_resident_pages()
             if (team := self.rows.share.with_other_rows).size > 1:
                 masks = np.stack([self.layout.mask_of(searched_by(team, chosen)) for chosen in features])
             self._device.upload(self._masks[: len(masks)], masks)
@@ -118,56 +123,116 @@ class Scanner:
             pages += [(panel, requests)] if requests else []
         return pages
 
+    def _find_resident_pages(self) -> list[BinPage]:
+        """Return the pages of a scan, if it is short and needs nothing but kernels. Otherwise return none."""
+        rows, requests = self.rows, [request for _, own in self._pages for request in own]
+        is_simple = len(rows.plan.spans) == 1 == rows.share.with_other_rows.size and len(rows.spans) == 1
+        if not (is_simple and len(requests) <= _MOST_RESIDENT_PAGES and rows.is_resident):
+            return []
+        pages = list(filter(None, map(self.bins.resident_page, requests)))
+        return pages if len(pages) == len(requests) else []
+
     def scan(self, order: ScanOrder, junctions: Junctions | None = None, gains: Buffer | None = None) -> Found:
         """Return the best split for each of the order's searches, after sending the rows down any `junctions`.
 
         If `gains` is given, each feature's entry in it is raised to the best gain that the feature reaches.
         """
-        device, kernels, spans, histograms = self._device, self._kernels, self.rows.spans, self._histograms
-        node_count, team = order.node_buckets.shape[1], self.rows.share.with_other_rows
-        junctions = self.rows.apply_with_team(self.bins, junctions, self._batch.trees, node_count)
-        steps, rides_along = self._plan_routing(junctions, node_count)
+        nodes, launches = order.node_buckets.shape, order.launches()
+        junctions = self.rows.apply_with_team(self.bins, junctions, self._batch.trees, nodes[1])
+        counts = len(order.buckets) + (0 if order.sums is None else len(order.sums))
+        sizes = TableSizes(nodes, len(order.buckets), counts, len(order.searches), self._most_left)
+        if self._resident_pages and len(launches) == 1 and order.sums is None and not order.nodes.rules.choices:
+            tables = self._scan_resident(order, sizes, _Search(launches, None, gains), junctions)
+        else:
+            searches, allowed = self._with_allowed_masks(order)
+            tables = ScanTables(self._device, self._workspace.tables, sizes)
+            tables.send(order, searches)
+            self._scan_pages(order, tables, _Search(launches, allowed, gains), junctions)
+        if self._traffic:
+            self._traffic.passes += 1
+        return tables.fetch()
+
+    def _scan_pages(self, order: ScanOrder, tables: ScanTables, search: _Search, junctions: Junctions | None) -> None:
+        steps, rides_along = self._plan_routing(junctions, order.node_buckets.shape[1])
         requests = [
             PageRequest(span, *request[1:])
             for index, (_, own) in enumerate(self._pages)
-            for span in spans
+            for span in self.rows.spans
             for request in ([step.request(0) for step in steps] if index == 0 and not rides_along else []) + own
         ]
-        no_rows = np.zeros(len(order.buckets) + (0 if order.sums is None else len(order.sums)), np.int64)
-        node_buckets, buckets, bucket_rows = put_together(device, order.node_buckets, order.buckets, no_rows)
-        sums = None if order.sums is None else device.put(order.sums)
-        lists, search = self._workspace.lists, None
         with self.bins.pages(requests) as pages:
-            for index, (panel, own) in enumerate(self._pages):
-                kernels.clear_histograms(buckets, panel, histograms)
-                # If there is only one span, its row lists serve every panel. Sparse features need no lists.
-                lists_anew = index == 0 or (len(spans) > 1 and not own[0].sparse)
-                if lists_anew and index > 0:
-                    device.clear(bucket_rows)
-                for span in spans:
-                    span_pages = itertools.repeat(next(pages)) if rides_along else pages
-                    if index == 0 or len(spans) > 1:
-                        state = self._route(span, steps if index == 0 else [], span_pages)
-                        bucketed = BucketedRows(*state, node_buckets, buckets)
-                    if lists_anew:
-                        kernels.list_rows(bucketed, lists, bucket_rows)
-                    for _ in own:
-                        next(span_pages).build_histograms(self._tables, bucketed, lists, panel, histograms)
-                counts = bucket_rows
-                if team.size > 1:
-                    slots = order.buckets["slot"].tolist()
-                    counts = add_over_team(team, device, self.layout, panel, histograms, slots, bucket_rows)
-                if sums is not None:
-                    kernels.add_histograms(sums, panel, histograms, counts)
-                # The search is prepared only now, while a GPU is busy with the histograms.
-                searches, launches, allowed, (best, categories, _) = search = search or self._prepare_search(order)
-                for run, rules in launches:
-                    found = BestSplits(best[run], None if categories is None else categories[run], gains)
-                    question = Searches(searches[run], counts, rules, self._masks, allowed)
-                    kernels.find_splits(self._tables, panel, histograms, question, found)
-        if self._traffic:
-            self._traffic.passes += 1
-        return self._fetch((search or self._prepare_search(order)).found)
+            for call in self._calls(order, tables, search, pages, steps, rides_along):
+                call()
+
+    def _scan_resident(
+        self, order: ScanOrder, sizes: TableSizes, search: _Search, junctions: Junctions | None
+    ) -> ScanTables:
+        """Scan the resident pages. Scans of equal sizes make the same calls, so those are prepared only once."""
+        steps, router, routes, trees = self.router.steps(junctions, sizes.nodes), self.router, None, self._batch.trees
+        if steps and router.resident_page:
+            routes = steps[0].routes()
+            sizes = sizes._replace(set_words=1 << len(routes.sets).bit_length())
+        elif steps:
+            with router.pages(steps, [0]) as pages:
+                self._route(0, steps, pages)
+        key, buffer = (sizes, trees, search.launches[0][1]), self._workspace.tables
+        if self._prepared_in is not buffer.current or self._prepared_gains is not search.gains:
+            self._prepared, self._prepared_in, self._prepared_gains = {}, buffer.current, search.gains
+        if key not in self._prepared:
+            tables = ScanTables(self._device, buffer, sizes)
+            if len(self._prepared) == _MOST_PREPARED:
+                self._prepared.clear()
+            calls, nodes = [], self.rows.state["nodes"]
+            if routes and router.resident_page:
+                state = nodes.load(0, trees), nodes.sums(0, trees)
+                calls.append(functools.partial(router.resident_page.route_rows, tables.routes, *state))
+            calls += self._calls(order, tables, search, iter(self._resident_pages))
+            self._prepared[key] = tables, self._kernels.prepare(calls)
+        tables, run = self._prepared[key]
+        tables.send(order, order.searches, routes)
+        run()
+        progress.beat()
+        return tables
+
+    def _calls(
+        self,
+        order: ScanOrder,
+        tables: ScanTables,
+        search: _Search,
+        pages: Iterator[BinPage],
+        steps: Sequence[RouteStep] = (),
+        rides_along: bool = False,
+    ) -> Iterator[Callable[[], None]]:
+        """Yield the kernel calls of a scan. Unless all is resident, each must be made before the next is taken."""
+        device, kernels, spans, histograms = self._device, self._kernels, self.rows.spans, self._histograms
+        lists, team, call = self._workspace.lists, self.rows.share.with_other_rows, functools.partial
+        sums = None if order.sums is None else device.put(order.sums)
+        for index, (panel, own) in enumerate(self._pages):
+            yield call(kernels.clear_histograms, tables.buckets, panel, histograms)
+            # If there is only one span, its row lists serve every panel. Sparse features need no lists.
+            lists_anew = index == 0 or (len(spans) > 1 and not own[0].sparse)
+            if lists_anew and index > 0:
+                device.clear(tables.bucket_rows)
+            for span in spans:
+                span_pages = itertools.repeat(next(pages)) if rides_along else pages
+                if index == 0 or len(spans) > 1:
+                    state = self._route(span, steps if index == 0 else [], span_pages)
+                    bucketed = BucketedRows(*state, tables.node_buckets, tables.buckets)
+                if lists_anew:
+                    yield call(kernels.list_rows, bucketed, lists, tables.bucket_rows)
+                for _ in own:
+                    yield call(next(span_pages).build_histograms, self._tables, bucketed, lists, panel, histograms)
+            counts = tables.bucket_rows
+            if team.size > 1:
+                slots = order.buckets["slot"].tolist()
+                counts = add_over_team(team, device, self.layout, panel, histograms, slots, counts)
+            if sums is not None:
+                yield call(kernels.add_histograms, sums, panel, histograms, counts)
+            for run, rules in search.launches:
+                best, candidates, categories, _ = tables.best
+                found = BestSplits(best[run], candidates, None if categories is None else categories[run], search.gains)
+                question = Searches(tables.searches[run], counts, rules, self._masks, search.allowed)
+                yield call(kernels.find_splits, self._tables, panel, histograms, question, found)
 
     def best_of_team(self, found: Found) -> Found:
         """Return each node's best split over all workers, given the best among the features that this one searched."""
@@ -183,44 +248,30 @@ class Scanner:
         own = self._device.get(gains)[:, self.layout.feature_lanes]
         return functools.reduce(np.maximum, self.rows.share.with_other_rows.gather(own))
 
-    def _prepare_search(self, order: ScanOrder) -> _Search:
-        searches, allowed = order.searches, None
-        if choices := order.nodes.rules.choices:
-            searches = searches.copy()
-            used, searches["allowed_mask"] = np.unique(searches["allowed_mask"], return_inverse=True)
-            allowed = self._allowed_masks([choices[choice] for choice in used.tolist()])
-        table, best = put_together(self._device, searches, no_splits(len(searches)))
-        launches = order.launches()
-        most_left = min(max(rules.most_left_categories for _, rules in launches), self._most_categories)
-        categories = self._device.empty((len(searches), most_left), np.int32) if most_left else None
-        return _Search(table, launches, allowed, BestSplits(best, categories))
-
-    def _allowed_masks(self, choices: list[frozenset[int]]) -> Buffer:
-        """Upload and return a mask for each of `choices`, of the features in those sets of interaction constraints."""
-        known, features_in = self._allowed, self._batch.constraints.features_in
+    def _with_allowed_masks(self, order: ScanOrder) -> tuple[np.ndarray, Buffer | None]:
+        """Return the order's searches, and on the device the masks of interaction constraints that they then index."""
+        if not (choices := order.nodes.rules.choices):
+            return order.searches, None
+        searches, known, features_in = order.searches.copy(), self._allowed, self._batch.constraints.features_in
+        used, searches["allowed_mask"] = np.unique(searches["allowed_mask"], return_inverse=True)
         self._allowed = {
-            sets: known[sets] if sets in known else self.layout.mask_of(features_in(sets)) for sets in choices
+            sets: known[sets] if sets in known else self.layout.mask_of(features_in(sets))
+            for sets in map(choices.__getitem__, used.tolist())
         }
-        return self._device.put(np.stack(list(self._allowed.values())))
-
-    def _fetch(self, found: BestSplits) -> Found:
-        splits = self._device.get(found.splits).view(SPLIT).reshape(-1)
-        if splits["kind"][worst := splits["kind"].argmax()] == WRONG_SUMS:
-            raise Mismatch("a histogram does not add up to the totals of its node", int(splits["feature"][worst]))
-        return Found(splits, None if found.categories is None else self._device.get(found.categories))
+        return searches, self._device.put(np.stack(list(self._allowed.values())))
 
     def _plan_routing(self, junctions: Junctions | None, node_count: int) -> tuple[list[RouteStep], bool]:
         """Return the steps that apply `junctions`, and whether the histograms' one page serves them too."""
         pages, shape = [request for _, own in self._pages for request in own], (len(self._batch.trees), node_count)
         if junctions and len(pages) == 1 and not pages[0].sparse:
             return [RouteStep(junctions, shape, self.rows.features, self.bins.places, pages[0].groups)], True
-        return self._router.steps(junctions, shape), False
+        return self.router.steps(junctions, shape), False
 
-    def _route(self, span: int, steps: list[RouteStep], pages: Iterator[BinPage]) -> tuple[Buffer, Buffer]:
+    def _route(self, span: int, steps: Sequence[RouteStep], pages: Iterator[BinPage]) -> tuple[Buffer, Buffer]:
         """Move a span's rows down the splits of `steps`, and return the span's "nodes" and "gradients" arrays."""
         state, trees = self.rows.state, self._batch.trees
         nodes = state["nodes"].load(span, trees)
         if steps:
-            self._router.apply(steps, pages, nodes, state["nodes"].sums(span, trees))
+            self.router.apply(steps, pages, nodes, state["nodes"].sums(span, trees))
             state["nodes"].save(span, trees)
         return nodes, state["gradients"].load(span, trees)

@@ -32,10 +32,10 @@ class TeamRouter:
         on_left[lines, parents], on_left[lines, lefts + 1], is_right[lines, lefts + 1] = lefts, lefts, 1
 
         goes_right = np.zeros((len(trees), -(-spans[-1].stop // 64)), np.int64)
-        router = Router(device, self._features, bins)
+        router = Router(device, self._features, bins, len(spans))
         own = junctions.take(np.flatnonzero(bins.places.holds(junctions.features)))
         if steps := router.steps(own, (len(trees), node_count)):
-            with bins.pages([step.request(span) for span in range(len(spans)) for step in steps]) as pages:
+            with router.pages(steps, range(len(spans))) as pages:
                 for span, rows in enumerate(spans):
                     nodes = self._nodes.load(span, trees)
                     router.apply(steps, pages, nodes, self._nodes.sums(span, trees))

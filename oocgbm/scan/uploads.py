@@ -17,8 +17,5 @@ def put_together(device: Device, *tables: np.ndarray) -> list[Buffer]:
     for table in tables:
         starts.append(len(joined))
         joined += table.tobytes() + bytes(-table.nbytes % _ALIGNMENT)
-    whole, buffers = device.put(np.frombuffer(joined, np.uint8)), []
-    for table, start in zip(tables, starts, strict=True):
-        part, shape, dtype = whole[start : start + table.nbytes], table.shape, table.dtype
-        buffers.append(device.view(part, shape, dtype) if dtype.names else part.view(dtype).reshape(shape))
-    return buffers
+    whole = device.put(np.frombuffer(joined, np.uint8))
+    return [device.view(whole[start:], table.shape, table.dtype) for table, start in zip(tables, starts, strict=True)]

@@ -131,3 +131,6 @@ class Bins(Pages, Protocol):
 
         A request with their `places` may also be given to this object's `pages`, among others.
         """
+
+    def resident_page(self, request: PageRequest) -> BinPage | None:
+        """Returns the requested page if it lies ready on the device, where it then stays. Otherwise returns None."""

@@ -109,6 +109,10 @@ class CopiedBins:
         places = Places.in_groups(self._features, features, WORD_BYTES)
         return Repacked(self, places, self._pack_buffer.page_groups(max(self._rows), places))
 
+    def resident_page(self, request: PageRequest) -> BinPage | None:
+        is_ready = self._lines and not request.sparse and self._array.is_resident(request.span)
+        return self._load(request.span, request.groups) if is_ready else None
+
     def has_room_for(self, places: Places) -> bool:
         return len(places.group_widths) <= self._lines and places.group_widths.max(initial=0) <= self._line_width
 

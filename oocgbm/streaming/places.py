@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import COLUMN, GROUP_WORDS, LANES
 from oocgbm_storage import FeatureTable
 
@@ -27,6 +28,28 @@ def place_features(bits: np.ndarray, width: int = GROUP_BYTES) -> tuple[np.ndarr
     full_groups, rest = divmod(used_bytes + -used_bytes % WORD_BYTES, width)
     first_bits += first_bits // (8 * width) * (GROUP_BITS - 8 * width)
     return first_bits, np.array([width] * full_groups + ([rest] if rest else []), np.int32)
+
+
+@compiled
+def _find_in_page(
+    placed: np.ndarray, first_bits: np.ndarray, widths: np.ndarray, groups: np.ndarray, features: np.ndarray
+) -> np.ndarray:
+    found = np.empty((len(features), 3), np.int64)
+    for index in range(len(features)):
+        first_bit = first_bits[_place_of(features[index], placed)]
+        found[index, 0], found[index, 1] = _place_of(first_bit // GROUP_BITS, groups), widths[first_bit // GROUP_BITS]
+        found[index, 2] = first_bit % GROUP_BITS
+    return found
+
+
+@compiled
+def _place_of(value: int, ascending: np.ndarray) -> int:
+    """Does `np.searchsorted` for a value that is there. That function takes seconds to compile."""
+    low, high = 0, len(ascending) - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ascending[middle] < value else (low, middle)
+    return low
 
 
 class PageContents(NamedTuple):
@@ -111,13 +134,12 @@ class Places:
     def sparse_within(self, features: range) -> np.ndarray:
         return self.sparse[slice(*self.sparse.searchsorted((features.start, features.stop)))]
 
-    def in_page(self, groups: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns by feature: its group's index in `groups`, that group's width in bytes, and its first bit there.
+    def in_page(self, groups: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Returns a line for each feature: its group's index in `groups`, that group's bytes, and its first bit there.
 
         Each of `features` must be in one of `groups`.
         """
-        group, bit_offset = np.divmod(self.first_bits[self.features.searchsorted(features)], GROUP_BITS)
-        return groups.searchsorted(group), self.group_widths[group], bit_offset
+        return _find_in_page(self.features, self.first_bits, self.group_widths, groups, features)
 
     def contents(self, groups: np.ndarray) -> PageContents:
         """Returns what a page of these ascending `groups` holds."""

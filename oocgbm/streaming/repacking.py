@@ -46,3 +46,6 @@ class Repacked:
 
     def narrowed(self, features: np.ndarray) -> Pages:
         return self._source.narrowed(features)
+
+    def resident_page(self, request: PageRequest) -> None:
+        return None

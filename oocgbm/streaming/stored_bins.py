@@ -79,6 +79,15 @@ class StoredBins:
         # Narrow groups let a small buffer take many rows, and a kernel that wants one feature reads little else.
         return self.repacked(Places.in_groups(self._store.features, features, WORD_BYTES))
 
+    def resident_page(self, request: PageRequest) -> BinPage | None:
+        span, groups, rows = *request[:2], self._plan.span_rows[request.span]
+        if not (self._is_all_packed and self._plan.is_resident):
+            return None
+        if not request.sparse:
+            return BinPage(self._device, self._cache.pages.starts[span, groups], groups, rows)
+        loads, entries = self._entry_steps(span, self.places, request.sparse)
+        return None if loads else BinPage(self._device, np.empty(0, np.int64), groups, rows, entries)
+
     def repacked(self, places: Places) -> Repacked:
         return Repacked(self, places, self._buffer.page_groups(self._most_rows, places))
 

@@ -1,12 +1,14 @@
 """Times each kernel call of a run on the GPU, with CUDA events."""
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from oocgbm.params import Params
 from oocgbm.runtime.devices import choose_device
+from oocgbm_kernels.protocol import call_each
 
 
 class KernelTimer:
@@ -19,6 +21,9 @@ class KernelTimer:
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._kernels, name)
         return self._timed(name, member) if callable(member) and not name.startswith("new_") else member
+
+    def prepare(self, calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        return functools.partial(call_each, calls)
 
     def _timed(self, name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         import cupy

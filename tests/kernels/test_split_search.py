@@ -11,6 +11,7 @@ from oocgbm_kernels.records import (
     NO_FEATURE,
     NODE_SEARCH,
     ONE_CATEGORY,
+    SPARE_CANDIDATES,
     SPLIT,
     WRONG_SUMS,
     BestSplits,
@@ -43,7 +44,7 @@ def search(device, table, histograms, searches, bucket_rows, rules, features, ca
         part = device.put(histograms[:, panel.cells.start : panel.cells.stop].copy())
         steering = device.put(np.array(searches, NODE_SEARCH)), device.put(np.array(bucket_rows))
         question = Searches(*steering, rules, masks, device.put(table.layout.mask_of(ALLOWED_FEATURES)[None]))
-        found = BestSplits(best, categories, gains)
+        found = BestSplits(best, device.empty(len(searches) + SPARE_CANDIDATES, SPLIT), categories, gains)
         device.kernels.find_splits(table.layout.placed(device.put), panel, part, question, found)
         after.append(device.get(part))
     gains = device.get(gains)[:, table.layout.feature_lanes]

@@ -24,10 +24,10 @@ def junctions(*splits, sets=(0,)):
 
 def route(columns, parents, device_type, **settings):
     with scanner_and_batch(columns, range(len(columns[0])), device_type=device_type, **settings) as (scanner, batch):
-        rows, router = scanner.rows, Router(scanner.rows.device, scanner.rows.features, scanner.bins)
+        rows, router = scanner.rows, scanner.router
         rows.start_trees(batch)
         steps = router.steps(parents(rows.features), (1, 7))
-        with scanner.bins.pages([step.request(0) for step in steps]) as pages:
+        with router.pages(steps, [0]) as pages:
             router.apply(steps, pages, rows.state["nodes"].load(0), rows.state["nodes"].sums(0))
         rows.verify()
         return nodes_of_rows(scanner)
@@ -62,7 +62,7 @@ def router_with_a_feature_in_each_group(page_groups):
     features = SimpleNamespace(bits=np.full(4, 4), nan_bins=np.zeros(4, int), missing=np.full(4, MISSING_NONE))
     places = Places(np.arange(4), np.array([0, 256 + 8, 512 + 16, 768 + 24]), np.array([32, 32, 32, 4]))
     pages = SimpleNamespace(places=places, page_groups=page_groups)
-    return Router(None, features, SimpleNamespace(narrowed=lambda _: pages))
+    return Router(None, features, SimpleNamespace(places=places, narrowed=lambda _: pages), spans=2)
 
 
 def routes_of(step):

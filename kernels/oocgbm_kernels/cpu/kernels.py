@@ -1,7 +1,7 @@
 """The CPU's `Kernels`, which run this folder's numba functions in threads. `protocol.Kernels` describes each."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -26,6 +26,7 @@ from oocgbm_kernels.cpu.memory import FLAGS
 from oocgbm_kernels.cpu.packing import ROWS_AT_ONCE, pack_columns
 from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_queries, run_ranges, run_uneven
 from oocgbm_kernels.histogram_layout import LayoutTables
+from oocgbm_kernels.protocol import call_each
 from oocgbm_kernels.records import (
     LANES,
     Bag,
@@ -98,6 +99,9 @@ class CpuKernels:
     def _over_rows(self, state: np.ndarray, work: Callable[[int, int], Result]) -> list[Result]:
         trees, rows = state.shape[:2]
         return run_ranges(self._threads, rows, trees, work)
+
+    def prepare(self, calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        return partial(call_each, calls)
 
     def compute_gradients(
         self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer

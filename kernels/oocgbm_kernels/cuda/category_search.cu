@@ -1,34 +1,37 @@
 // LightGBM's search for the best set of categories. Every floating-point step repeats cpu/category_search.py.
 //
-// A warp searches one feature of one node (blockIdx.y). Its lanes share out the bins, and then all take the same
-// steps. Only the first few categories in order of mean gradient are ever tried, so they are selected, not sorted.
+// A *team* of threads searches one feature of one node (blockIdx.y): a warp, or a whole block for a feature of many
+// bins. The threads share out the bins, and then all take the same steps. Only the first few categories in order of
+// mean gradient are ever tried, so they are selected, not sorted.
 
 #include "gains.cuh"
+
+const int MOST_BINS = 1 << 16;
 
 // A bin's place in the order in which categories join the left side. Bin 0 means that there is no such bin.
 struct Rank {
   double key;
-  int bin;
+  int bin, counted;  // The bin is the first of this many that have enough rows.
 };
 
-// Walks a feature's bins by rising (sign 1) or falling (sign -1) mean gradient. Lane i keeps the next of the bins
-// 1 + i, 33 + i, ...; when that one is taken, the whole warp looks for its successor.
+// Walks a feature's bins by rising (sign 1) or falling (sign -1) mean gradient. Thread i keeps the next of the bins
+// 1 + i, 1 + i + TEAM, ...; when that one is taken, the whole team looks for its successor.
+template <int TEAM>
 class CategoryOrder {
  public:
   __device__ CategoryOrder(const Cell* cells, const FeatureLane& lane, int sign, const NodeSums& node,
                            const NodeSearch& search, const Rules& rules)
       : cells_(cells), num_bins_(lane.num_bins), step_(step_of(lane)), sign_(sign), node_(node), search_(search),
         rules_(rules) {
-    int lane_count = 0;
-    lane_next_ = first_after({0.0, 0}, 1 + threadIdx.x % WARP, WARP, lane_count);
-    count = warp_sum(lane_count);
+    own_next_ = first_after({0.0, 0}, 1 + threadIdx.x % TEAM, TEAM);
+    count = team_first(own_next_).counted;
   }
 
   __device__ int next() {
-    Rank chosen = warp_first(lane_next_);
-    int owner = (chosen.bin - 1) % WARP, lane = threadIdx.x % WARP, unused = 0;
-    Rank successor = warp_first(first_after(chosen, 1 + owner + lane * WARP, WARP * WARP, unused));
-    if (lane == owner) lane_next_ = successor;
+    Rank chosen = team_first(own_next_);
+    int owner = (chosen.bin - 1) % TEAM, member = threadIdx.x % TEAM;
+    Rank successor = team_first(first_after(chosen, 1 + owner + member * TEAM, TEAM * TEAM));
+    if (member == owner) own_next_ = successor;
     return chosen.bin;
   }
 
@@ -40,24 +43,42 @@ class CategoryOrder {
     return one.key != other.key ? one.key < other.key : sign_ * one.bin < sign_ * other.bin;
   }
 
-  __device__ Rank first_after(const Rank& previous, int first_bin, int step, int& counted) const {
-    Rank first = {0.0, 0};
-    for (int bin = first_bin; bin < num_bins_; bin += step) {
-      Cell cell = cells_[bin * step_];
-      if ((double)estimate_rows(cell.hessian, node_.rows_per_hessian) < rules_.cat_smooth) continue;
-      counted++;
-      double weight = (double)cell.hessian * search_.hessian_unit + rules_.cat_smooth;
-      Rank rank = {weight > 0.0 ? sign_ * ((double)cell.gradient * search_.gradient_unit / weight) : 0.0, bin};
-      if ((previous.bin == 0 || precedes(previous, rank)) && precedes(rank, first)) first = rank;
+  __device__ Rank first_of(const Rank& one, const Rank& other) const {
+    bool is_other = precedes(other, one);
+    return {is_other ? other.key : one.key, is_other ? other.bin : one.bin, one.counted + other.counted};
+  }
+
+  __device__ Rank first_after(const Rank& previous, int first_bin, int step) const {
+    Rank first = {};
+    for (; first_bin < num_bins_; first_bin += BINS_AT_ONCE * step) {
+      Cell cells[BINS_AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < BINS_AT_ONCE; i++) cells[i] = cells_[min(first_bin + i * step, num_bins_ - 1) * step_];
+#pragma unroll
+      for (int i = 0; i < BINS_AT_ONCE; i++) {
+        int bin = first_bin + i * step;
+        if (bin >= num_bins_ || (double)estimate_rows(cells[i].hessian, node_.rows_per_hessian) < rules_.cat_smooth)
+          continue;
+        double weight = (double)cells[i].hessian * search_.hessian_unit + rules_.cat_smooth;
+        Rank rank = {weight > 0.0 ? sign_ * ((double)cells[i].gradient * search_.gradient_unit / weight) : 0.0, bin, 1};
+        if (previous.bin == 0 || precedes(previous, rank)) first = first_of(first, rank);
+      }
     }
     return first;
   }
 
-  __device__ Rank warp_first(Rank rank) const {
+  __device__ Rank team_first(Rank rank) const {
     for (int distance = WARP / 2; distance > 0; distance /= 2) {
-      Rank other = {__shfl_xor_sync(WHOLE_WARP, rank.key, distance), __shfl_xor_sync(WHOLE_WARP, rank.bin, distance)};
-      if (precedes(other, rank)) rank = other;
+      auto across = [&](auto value) { return __shfl_xor_sync(WHOLE_WARP, value, distance); };
+      rank = first_of(rank, {across(rank.key), across(rank.bin), across(rank.counted)});
     }
+    if (TEAM == WARP) return rank;
+    __shared__ Rank by_warp[TEAM / WARP];
+    __syncthreads();
+    if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = rank;
+    __syncthreads();
+    rank = by_warp[0];
+    for (int warp = 1; warp < TEAM / WARP; warp++) rank = first_of(rank, by_warp[warp]);
     return rank;
   }
 
@@ -66,7 +87,7 @@ class CategoryOrder {
   const NodeSums& node_;
   const NodeSearch& search_;
   const Rules& rules_;
-  Rank lane_next_;
+  Rank own_next_;
 };
 
 // Puts the split that has `left` and `rows` on its left side into `best`, if it gains more.
@@ -91,6 +112,7 @@ __device__ __forceinline__ bool is_large_enough(i64 hessian, i64 rows, const Nod
   return rows >= rules.min_rows && (double)hessian * search.hessian_unit + EPSILON >= rules.min_hessian;
 }
 
+template <int TEAM>
 __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, const NodeSums& node,
                                 const NodeSearch& search, const Rules& rules) {
   double unsplit_gain = rules.path_smooth > 0.0 ? gain_at(node.gradient, node.hessian, node.output, rules)
@@ -110,7 +132,7 @@ __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, cons
     Rules penalised = rules;
     penalised.lambda_l2 += rules.cat_l2;
     for (int kind = LOWEST_CATEGORIES; kind <= HIGHEST_CATEGORIES; kind++) {
-      CategoryOrder order(cells, lane, kind == LOWEST_CATEGORIES ? 1 : -1, node, search, rules);
+      CategoryOrder<TEAM> order(cells, lane, kind == LOWEST_CATEGORIES ? 1 : -1, node, search, rules);
       Cell left = {0, 0};
       i64 rows = 0, tried_rows = 0;
       int largest = min(rules.most_left_categories, (i64)(order.count + 1) / 2);
@@ -134,18 +156,18 @@ __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, cons
   return best;
 }
 
-#define FOR_WARPS(place, first, end)                                                        \
-  for (i64 place = (first) + (blockIdx.x * blockDim.x + threadIdx.x) / WARP; place < (end); \
-       place += gridDim.x * blockDim.x / WARP)
+#define FOR_TEAMS(place, team, first, end)                                                  \
+  for (i64 place = (first) + (blockIdx.x * blockDim.x + threadIdx.x) / (team); place < (end); \
+       place += gridDim.x * blockDim.x / (team))
 
-// Searches the categorical features. search_bands has already subtracted the siblings, and written masks that hold
-// only the numerical features.
+// Searches the categorical features. Those of over `most_warp_bins` bins take a block each. search_bands has already
+// subtracted the siblings, and written masks that hold only the numerical features.
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     search_categories(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                       int end_band, const Cell* __restrict__ histograms, i64 slot_cells, i64 panel_first_cell,
                       const NodeSearch* __restrict__ searches, const i64* __restrict__ bucket_rows, Rules rules,
                       u32* masks, const u32* __restrict__ allowed, i64 mask_words, Split* candidates,
-                      int* feature_gains) {
+                      int* feature_gains, int most_warp_bins) {
   __shared__ Split splits[SEARCH_THREADS];
   Split& thread_best = splits[threadIdx.x];
   thread_best = {};
@@ -153,18 +175,24 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
   NodeSearch search = searches[blockIdx.y];
   NodeSums node = node_sums(search, bucket_rows, rules);
   histograms += search.slot * slot_cells - panel_first_cell;
-  FOR_WARPS(place, (i64)first_band * WARP, (i64)end_band * WARP) {
+  auto visit = [&](i64 place, bool as_block) {
     FeatureLane lane = lanes[place];
     i64 band = place / WARP;
     u32 bit = 1u << place % WARP;
-    if (!(lane.flags & IS_CATEGORICAL) || !(masks[search.parent_mask * mask_words + band] & bit)) continue;
-    Split split = search_feature(histograms + band_cells[band] + lane.first_cell, lane, node, search, rules);
-    if (split.feature == NO_FEATURE || threadIdx.x % WARP != 0) continue;
+    if (!(lane.flags & IS_CATEGORICAL) || (lane.num_bins > most_warp_bins) != as_block) return;
+    if (!(masks[search.parent_mask * mask_words + band] & bit)) return;
+    const Cell* cells = histograms + band_cells[band] + lane.first_cell;
+    Split split = as_block ? search_feature<SEARCH_THREADS>(cells, lane, node, search, rules)
+                           : search_feature<WARP>(cells, lane, node, search, rules);
+    if (split.feature == NO_FEATURE || threadIdx.x % (as_block ? SEARCH_THREADS : WARP) != 0) return;
     atomicOr(&masks[search.mask * mask_words + band], bit);
-    if (!may_win(search, lane.feature, allowed, mask_words, band, place % WARP)) continue;
+    if (!may_win(search, lane.feature, allowed, mask_words, band, place % WARP)) return;
     if (feature_gains) raise_gain(&feature_gains[search.gain_line * mask_words * WARP + place], split.gain);
     if (beats(split, thread_best)) thread_best = split;
-  }
+  };
+  i64 first = (i64)first_band * WARP, end = (i64)end_band * WARP;
+  if (most_warp_bins < MOST_BINS) FOR_TEAMS(place, SEARCH_THREADS, first, end) visit(place, true);
+  FOR_TEAMS(place, WARP, first, end) visit(place, false);
   reduce(splits);
   if (threadIdx.x == 0) candidates[(i64)blockIdx.y * gridDim.x + blockIdx.x] = splits[0];
 }
@@ -180,14 +208,18 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
   NodeSearch search = searches[blockIdx.y];
   NodeSums node = node_sums(search, bucket_rows, rules);
   histograms += search.slot * slot_cells - panel_first_cell;
-  FOR_WARPS(place, (i64)first_band * WARP, (i64)end_band * WARP) {
-    FeatureLane lane = lanes[place];
-    if (lane.feature != split.feature) continue;
-    CategoryOrder order(histograms + band_cells[place / WARP] + lane.first_cell, lane,
-                        split.kind == LOWEST_CATEGORIES ? 1 : -1, node, search, rules);
-    for (int index = 0; index < split.threshold; index++) {
-      int bin = order.next();
-      if (threadIdx.x % WARP == 0) categories[(i64)blockIdx.y * most_categories + index] = bin;
-    }
+  __shared__ i64 found;
+  if (threadIdx.x == 0) found = -1;
+  __syncthreads();
+  for (i64 place = (i64)first_band * WARP + blockIdx.x * blockDim.x + threadIdx.x; place < (i64)end_band * WARP;
+       place += gridDim.x * blockDim.x)
+    if (lanes[place].feature == split.feature) found = place;
+  __syncthreads();
+  if (found < 0) return;
+  CategoryOrder<SEARCH_THREADS> order(histograms + band_cells[found / WARP] + lanes[found].first_cell, lanes[found],
+                                      split.kind == LOWEST_CATEGORIES ? 1 : -1, node, search, rules);
+  for (int index = 0; index < split.threshold; index++) {
+    int bin = order.next();
+    if (threadIdx.x == 0) categories[(i64)blockIdx.y * most_categories + index] = bin;
   }
 }

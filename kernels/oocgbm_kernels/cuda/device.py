@@ -254,7 +254,8 @@ class CudaDevice:
         return array
 
     def view(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
-        return self._cupy.ndarray((*shape, dtype.itemsize), np.uint8, buffer.data)
+        shape, dtype = ((*shape, dtype.itemsize), np.dtype(np.uint8)) if dtype.names else (shape, dtype)
+        return self._cupy.ndarray(shape, dtype, buffer.data)
 
     def locate(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
         return buffer.data.ptr + offsets

@@ -3,7 +3,7 @@
 #include "records.cuh"
 
 const double EPSILON = 1e-15f;
-const int SEARCH_THREADS = 128;
+const int SEARCH_THREADS = 256, BINS_AT_ONCE = 4;
 #define INFINITE __longlong_as_double(0x7ff0000000000000ll)
 
 struct Rules {

@@ -1,18 +1,15 @@
 """Launches the `.cu` kernels. `protocol.Kernels` says what each one does."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
-from oocgbm_kernels.cuda.compiler import load_kernel
-from oocgbm_kernels.cuda.launcher import THREADS, WARP, Launcher, ceil_divide
+from oocgbm_kernels.cuda.launcher import PLAIN_SHARED_BYTES, THREADS, WARP, Launcher, ceil_divide
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.protocol import Device
 from oocgbm_kernels.records import (
     GROUP_WORDS,
     LANES,
-    SPLIT,
     Bag,
     BestSplits,
     BucketedRows,
@@ -43,7 +40,8 @@ i32, i64 = np.int32, np.int64
 # These mirror constants in the kernels.
 _PACKED_ROWS_PER_THREAD = 16
 _HISTOGRAM_THREADS = 512
-_SEARCH_THREADS = 128
+_SEARCH_THREADS = 256
+_MOST_BINS = 1 << 16
 _LISTED_ROWS_PER_BLOCK = 8 * THREADS
 
 # There should be so many histogram blocks that the last ones to finish leave little of the card idle. But each needs
@@ -55,11 +53,13 @@ _LEAST_PAIRS = 4
 _LEAST_SLOTS = 512
 _SHARED_CELL_BYTES = 8
 
+# The search gives a thread fewer bins than the first, if it can. A warp takes categorical features up to the second.
+_SEGMENT_BINS, _MOST_WARP_BINS = 32, 512
+
 # A table of keys has as many copies as fit in this many buckets, up to the second limit.
 _KEY_BUCKETS, _MOST_KEY_TABLE_COPIES = 1 << 14, 32
 
 _LEAF_TOTAL_BYTES = 20
-_PLAIN_SHARED_BYTES = 48 * 1024
 _BLOCK_SUM_BYTES = 8 * WARP
 
 
@@ -85,19 +85,6 @@ class CudaKernels(Launcher):
     def __init__(self, device: Device, multiprocessors: int, histogram_columns: int) -> None:
         super().__init__(device, multiprocessors, {"histogram.cu": (f"COLUMNS={histogram_columns}",)})
         self._columns = histogram_columns
-
-    @functools.cached_property
-    def _histogram_kernel(self) -> Any:
-        return self._with_shared_memory(load_kernel("histogram.cu", "build_histograms", self._defines["histogram.cu"]))
-
-    @functools.cached_property
-    def _wide_histogram_kernel(self) -> Any:
-        return self._with_shared_memory(load_kernel("wide_histogram.cu", "build_wide_histograms"))
-
-    def _with_shared_memory(self, kernel: Any) -> Any:
-        if histogram_shared_bytes(self._columns) > _PLAIN_SHARED_BYTES:
-            kernel.max_dynamic_shared_size_bytes = histogram_shared_bytes(self._columns)
-        return kernel
 
     def compute_gradients(
         self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer
@@ -185,20 +172,19 @@ class CudaKernels(Launcher):
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
         empty = self._device.empty
-        return RowLists(
-            empty(capacity, i32), empty((capacity, 2), np.float32), empty(buckets + 1, i32), empty(buckets, i32)
-        )
+        by_bucket = empty(buckets + 1, i32), empty(buckets, i32), self._device.zeros(buckets, i32)
+        return RowLists(empty(capacity, i32), empty((capacity, 2), np.float32), *by_bucket)
 
     def list_rows(self, bucketed: BucketedRows, lists: RowLists, bucket_rows: Buffer) -> None:
         nodes, gradients, node_buckets, buckets = bucketed
         (trees, rows), count = nodes.shape, len(buckets)
         launch = functools.partial(self._launch, "partition.cu")
-        lookup = (rows, node_buckets, node_buckets.shape[1], count, lists.cursors)
-        lists.cursors.data.memset_async(0, 4 * count)
-        launch("count_buckets", self._grid(rows, trees, _LISTED_ROWS_PER_BLOCK), nodes, *lookup, shared=4 * count)
-        launch("place_buckets", (1,), lists.cursors, count, lists.bucket_starts, bucket_rows, threads=WARP)
+        lookup, shared = (rows, node_buckets, node_buckets.shape[1], count), 4 * count
+        grid = self._grid(rows, trees, _LISTED_ROWS_PER_BLOCK)
+        launch("count_buckets", grid, nodes, *lookup, lists.counts, shared=shared)
+        launch("place_buckets", (1,), lists.counts, count, lists.cursors, lists.bucket_starts, bucket_rows)
         grid = (ceil_divide(rows, _LISTED_ROWS_PER_BLOCK), trees)
-        launch("scatter_rows", grid, nodes, gradients, *lookup, lists.rows, lists.gradients, shared=4 * count)
+        launch("scatter_rows", grid, nodes, gradients, *lookup, lists.cursors, *lists[:2], shared=shared)
 
     def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
         arguments = (buckets, histograms, i64(histograms.shape[1]), i64(len(panel.cells)))
@@ -214,19 +200,19 @@ class CudaKernels(Launcher):
             *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
         )
 
-        def launch(kernel: Any, parts: int, rows_per_block: tuple[int, int], *more: np.int32) -> None:
+        def launch(kernel: tuple[str, str], parts: int, rows_per_block: tuple[int, int], *more: np.int32) -> None:
             filling = ceil_divide(_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, parts)
             most_shares, least_shares = (ceil_divide(page.rows, rows) for rows in rows_per_block)
             grid = (parts, max(min(filling, most_shares), least_shares))
-            kernel(grid, (_HISTOGRAM_THREADS,), (*arguments, *more), shared_mem=shared)
+            self._launch(*kernel, grid, *arguments, *more, threads=_HISTOGRAM_THREADS, shared=shared)
 
-        launch(self._histogram_kernel, len(page.groups) * (LANES // self._columns), _ROWS_PER_BLOCK)
+        launch(("histogram.cu", "build_histograms"), len(page.groups) * (LANES // self._columns), _ROWS_PER_BLOCK)
         if panel.most_wide_bins:
             cells = shared // _SHARED_CELL_BYTES
             slots = min(max(1 << (panel.most_wide_bins - 1).bit_length(), _LEAST_SLOTS), cells // _LEAST_PAIRS)
             pairs = cells // slots
             parts = len(page.groups) * (LANES // 2 // pairs)
-            launch(self._wide_histogram_kernel, parts, _WIDE_ROWS_PER_BLOCK, i32(pairs), i32(slots))
+            launch(("wide_histogram.cu", "build_wide_histograms"), parts, _WIDE_ROWS_PER_BLOCK, i32(pairs), i32(slots))
 
     def add_entries(
         self, chunks: Buffer, layout: LayoutTables, bucketed: BucketedRows, panel: Panel, histograms: Buffer
@@ -252,23 +238,24 @@ class CudaKernels(Launcher):
         )
         masks = (searches.splittable, searches.allowed, i64(searches.splittable.shape[1]))
 
-        def search(file_name: str, name: str, grid: tuple[int, int]) -> None:
-            candidates = self._device.empty(grid[0] * grid[1], SPLIT)
-            launch(file_name, name, grid, *inputs, *masks, candidates, best.feature_gains)
-            launch("split_search.cu", "merge_candidates", (nodes,), candidates, grid[0], best.splits)
+        def search(file_name: str, name: str, blocks: int, setting: int) -> None:
+            grid = (min(blocks, len(best.candidates) // nodes), nodes)
+            launch(file_name, name, grid, *inputs, *masks, best.candidates, best.feature_gains, setting)
+            launch("split_search.cu", "merge_candidates", (nodes,), best.candidates, grid[0], best.splits)
 
-        features = len(panel.bands) * LANES
-        search("split_search.cu", "search_bands", self._grid(features, nodes, _SEARCH_THREADS))
+        bands, warps = len(panel.bands), _SEARCH_THREADS // WARP
+        segments = min(1 << (len(panel.cells) // (bands * LANES * _SEGMENT_BINS)).bit_length(), warps)
+        search("split_search.cu", "search_bands", ceil_divide(bands * segments, warps), segments)
         if best.categories is not None:
-            warp_each = self._grid(features * LANES, nodes, _SEARCH_THREADS)
-            search("category_search.cu", "search_categories", warp_each)
+            most_warp_bins = _MOST_WARP_BINS if panel.most_wide_bins > _MOST_WARP_BINS else _MOST_BINS
+            search("category_search.cu", "search_categories", bands * LANES, most_warp_bins)
             outputs = (best.splits, best.categories, best.categories.shape[1])
-            launch("category_search.cu", "list_categories", warp_each, *inputs, *outputs)
+            launch("category_search.cu", "list_categories", self._grid(bands * LANES, nodes), *inputs, *outputs)
 
     def sum_leaves(self, nodes: Buffer, gradients: Buffer, by_leaf: LeafTotals, gradient_sums: Buffer | None) -> None:
         node_leaves, scales, totals = by_leaf
         (trees, rows), leaves = nodes.shape, totals.shape[1]
-        in_shared = leaves * _LEAF_TOTAL_BYTES + _BLOCK_SUM_BYTES <= _PLAIN_SHARED_BYTES
+        in_shared = leaves * _LEAF_TOTAL_BYTES + _BLOCK_SUM_BYTES <= PLAIN_SHARED_BYTES
         grid, shared = self._grid(rows, trees, 8 * THREADS), leaves * _LEAF_TOTAL_BYTES if in_shared else 0
         inputs = (nodes, gradients, rows, node_leaves, node_leaves.shape[1], scales, leaves, i32(in_shared))
         self._launch("leaves.cu", "sum_leaves", grid, *inputs, totals, gradient_sums, shared=shared)

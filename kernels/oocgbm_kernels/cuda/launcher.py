@@ -1,17 +1,24 @@
 """Sizes the grids of CUDA kernels, and queues their launches."""
 
 import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from oocgbm_kernels.cuda.compiler import load_kernel
-from oocgbm_kernels.protocol import Device
+from oocgbm_kernels.protocol import Device, call_each
 
 WARP, THREADS = 32, 256
+PLAIN_SHARED_BYTES = 48 * 1024
+"""A kernel must ask for any shared memory beyond this."""
 
 _BLOCKS_PER_MULTIPROCESSOR = 16
 _NULL = np.int64(0)
+
+_prepared: ContextVar[list[Callable[[], None]]] = ContextVar("prepared")
+"""While it is set, launches are added to this list instead of being queued."""
 
 
 def ceil_divide(count: int, size: int) -> int:
@@ -24,6 +31,15 @@ class Launcher:
     def __init__(self, device: Device, multiprocessors: int, defines: dict[str, tuple[str, ...]] | None = None) -> None:
         self._device, self._multiprocessors, self._defines = device, multiprocessors, defines or {}
         self._kernel = functools.cache(load_kernel)
+        self._most_shared: dict[Any, int] = {}
+
+    def prepare(self, calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        token = _prepared.set(launches := list[Callable[[], None]]())
+        try:
+            call_each(calls)
+        finally:
+            _prepared.reset(token)
+        return functools.partial(call_each, launches)
 
     def _grid(self, items: int, lines: int = 1, per_block: int = THREADS) -> tuple[int, int]:
         """Returns a launch grid (thread blocks, `lines`): one block for `per_block` items, until the card is full."""
@@ -43,4 +59,9 @@ class Launcher:
         """Queues kernel `name` with the arguments `items` (None as null, int as int32) and `shared` memory bytes."""
         arguments = [_NULL if item is None else np.int32(item) if type(item) is int else item for item in items]
         kernel = self._kernel(file_name, name, defines or self._defines.get(file_name, ()))
-        kernel(grid, (threads,), tuple(arguments), shared_mem=shared)
+        if shared > PLAIN_SHARED_BYTES and shared > self._most_shared.get(kernel, 0):
+            kernel.max_dynamic_shared_size_bytes = self._most_shared[kernel] = shared
+        if (launches := _prepared.get(None)) is None:
+            kernel(grid, (threads,), tuple(arguments), shared_mem=shared)
+        else:
+            launches.append(functools.partial(kernel, grid, (threads,), tuple(arguments), shared_mem=shared))

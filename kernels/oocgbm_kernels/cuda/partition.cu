@@ -105,7 +105,7 @@ __device__ __forceinline__ void load_buckets(const int* nodes, int rows, int fir
 }
 
 extern "C" __global__ void count_buckets(const int* __restrict__ nodes, int rows, const int* __restrict__ node_buckets,
-                                         int node_count, int bucket_count, int* cursors) {
+                                         int node_count, int bucket_count, int* totals) {
   extern __shared__ int counts[];
   FOR_BLOCK(bucket, bucket_count) counts[bucket] = 0;
   __syncthreads();
@@ -119,26 +119,32 @@ extern "C" __global__ void count_buckets(const int* __restrict__ nodes, int rows
       if (buckets[i] >= 0) atomicAdd(&counts[buckets[i]], 1);
   }
   __syncthreads();
-  FOR_BLOCK(bucket, bucket_count) if (counts[bucket]) atomicAdd(&cursors[bucket], counts[bucket]);
+  FOR_BLOCK(bucket, bucket_count) if (counts[bucket]) atomicAdd(&totals[bucket], counts[bucket]);
 }
 
-// One warp turns the counts in `cursors` into each bucket's first place in the list.
-extern "C" __global__ void place_buckets(int* cursors, int bucket_count, int* bucket_starts, i64* bucket_rows) {
-  int placed = 0;
-  for (int first = 0; first < bucket_count; first += WARP) {
-    int bucket = first + threadIdx.x;
-    int count = bucket < bucket_count ? cursors[bucket] : 0, end = count;
-    for (int distance = 1; distance < WARP; distance *= 2) {
-      int earlier = __shfl_up_sync(WHOLE_WARP, end, distance);
-      if (threadIdx.x >= distance) end += earlier;
-    }
-    if (bucket < bucket_count) {
-      cursors[bucket] = bucket_starts[bucket] = placed + end - count;
-      bucket_rows[bucket] += count;
-    }
-    placed += __shfl_sync(WHOLE_WARP, end, WARP - 1);
+// One block turns `counts` into each bucket's first place in the list, and leaves zeros there for the next listing.
+extern "C" __global__ void place_buckets(int* counts, int bucket_count, int* cursors, int* bucket_starts,
+                                         i64* bucket_rows) {
+  __shared__ int by_warp[WARP];
+  int each = (bucket_count + blockDim.x - 1) / blockDim.x;
+  int first = threadIdx.x * each, last = min(first + each, bucket_count), own = 0;
+  for (int bucket = first; bucket < last; bucket++) own += counts[bucket];
+  int end = own;
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    int earlier = __shfl_up_sync(WHOLE_WARP, end, distance);
+    if (threadIdx.x % WARP >= distance) end += earlier;
   }
-  if (threadIdx.x == 0) bucket_starts[bucket_count] = placed;
+  if (threadIdx.x % WARP == WARP - 1) by_warp[threadIdx.x / WARP] = end;
+  __syncthreads();
+  int placed = end - own;
+  for (int warp = 0; warp < threadIdx.x / WARP; warp++) placed += by_warp[warp];
+  for (int bucket = first; bucket < last; bucket++) {
+    cursors[bucket] = bucket_starts[bucket] = placed;
+    bucket_rows[bucket] += counts[bucket];
+    placed += counts[bucket];
+    counts[bucket] = 0;
+  }
+  if (threadIdx.x == blockDim.x - 1) bucket_starts[bucket_count] = placed;
 }
 
 // A block ranks its rows within each bucket, and then claims one range of each bucket's list for them.

@@ -1,0 +1,97 @@
+"""The small tables that steer one scan's kernels. They lie side by side on the device, so that one copy fills them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.runtime.faults import Mismatch
+from oocgbm.scan.order import ScanOrder
+from oocgbm.trees.nodes import Found
+from oocgbm_kernels import Device
+from oocgbm_kernels.records import (
+    BUCKET,
+    NO_SPLIT,
+    NODE_SEARCH,
+    ROUTE,
+    SPARE_CANDIDATES,
+    SPLIT,
+    WRONG_SUMS,
+    BestSplits,
+    Buffer,
+    Routes,
+)
+
+_INT32, _INT64, _NO_SPLIT = np.dtype(np.int32), np.dtype(np.int64), NO_SPLIT.tobytes()
+
+
+class TableSizes(NamedTuple):
+    """The lengths of a scan's tables. Scans with equal sizes can use the same `ScanTables`."""
+
+    nodes: tuple[int, ...]
+    """The trees, and the node numbers in each."""
+    buckets: int
+    counts: int
+    """The entries of `bucket_rows`."""
+    searches: int
+    most_left: int
+    """The most categories that a split can send left."""
+    set_words: int = 0
+    """The room for `Routes.sets`, or 0 if the tables hold no routes."""
+
+
+class TableBuffer:
+    """The device memory of the tables. One scan runs at a time, so all the scanners of a run share it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self.current = device, device.empty(0, np.uint8)
+
+    def of(self, size: int) -> Buffer:
+        if size > len(self.current):
+            self.current = self._device.empty(size + size // 4, np.uint8)
+        return self.current
+
+
+class ScanTables:
+    """Views of a `TableBuffer`, for scans of the given sizes."""
+
+    def __init__(self, device: Device, buffer: TableBuffer, sizes: TableSizes) -> None:
+        # The widest types come first, which aligns each table.
+        layout = [
+            ((sizes.searches + SPARE_CANDIDATES + sizes.searches % 2,), SPLIT),
+            (sizes.nodes if sizes.set_words else (0, 0), ROUTE),
+            ((sizes.searches,), NODE_SEARCH),
+            ((sizes.searches,), SPLIT),
+            ((sizes.counts,), _INT64),
+            ((sizes.buckets,), BUCKET),
+            (sizes.nodes, _INT32),
+            ((sizes.set_words,), _INT32),
+            ((sizes.searches, sizes.most_left), _INT32),
+        ]
+        starts = [0]
+        for shape, dtype in layout:
+            starts.append(starts[-1] + math.prod(shape) * dtype.itemsize)
+        whole, self._device, self._sizes = buffer.of(starts[-1] + _INT64.itemsize), device, sizes
+        candidates, routes, self.searches, splits, self.bucket_rows, self.buckets, self.node_buckets, sets, left = (
+            device.view(whole[start:], *table) for start, table in zip(starts, layout, strict=False)
+        )
+        self.routes, self._sent = Routes(routes, sets), whole[starts[1] :]
+        self.best = BestSplits(splits, candidates, left if sizes.most_left else None)
+
+    def send(self, order: ScanOrder, searches: np.ndarray, routes: Routes | None = None) -> None:
+        """Fill the tables for a new scan. `routes` are on the host, and are given if the tables have room for them."""
+        blanks = _NO_SPLIT * len(searches), bytes(_INT64.itemsize * self._sizes.counts)
+        tables = [searches.tobytes(), *blanks, order.buckets.tobytes(), order.node_buckets.tobytes()]
+        joined = b"".join(tables if routes is None else [routes.table.tobytes(), *tables, routes.sets.tobytes()])
+        self._device.upload(self._sent, np.frombuffer(joined, np.uint8))
+
+    def fetch(self) -> Found:
+        """Wait for the scan's searches, and return their best splits."""
+        device, sizes, categories = self._device, self._sizes, None
+        device.download(splits := np.empty(sizes.searches, SPLIT), self.best.splits)
+        if sizes.most_left:
+            device.download(categories := np.empty((sizes.searches, sizes.most_left), np.int32), self.best.categories)
+        device.synchronize()
+        if (kinds := splits["kind"])[worst := kinds.argmax()] == WRONG_SUMS:
+            raise Mismatch("a histogram does not add up to the totals of its node", int(splits["feature"][worst]))
+        return Found(splits, categories)
