@@ -131,7 +131,7 @@ def _new_workspace(device: Device, plan: Plan) -> Workspace:
     listed = plan.trees_at_once * max(max(table.span_rows) for table in plan.tables if table.shape.grows_trees)
     buckets = min(plan.trees_at_once * max(plan.job.leaves, plan.job.survey_slots), MAX_BUCKETS)
     # On the CPU, a bin that has been damaged in memory must not reach beyond the buffer. Unused pages cost nothing.
-    cells, guard = plan.histogram_bytes // CELL_BYTES, LANES << (16 if plan.job.has_16_bit_bins else 8)
+    cells, guard = plan.histogram_bytes // CELL_BYTES, LANES << (16 if plan.job.most_bins > 256 else 8)
     histograms = device.empty((cells + guard * device.is_host, 2), np.int64)[:cells]
     return Workspace(histograms, device.kernels.new_row_lists(listed, buckets), TableBuffer(device))
 

@@ -209,7 +209,7 @@ def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLa
         feature_bytes=memory_of_features(list(feature_tables.values()), len(models))
         + host_bytes_of_ranks(workload.ranks, len(models))
         + _BYTES_PER_CHUNK * sum(shape.chunks for shape in shapes),
-        has_16_bit_bins=bool(np.any(workload.store.features.bits == 16)),
+        most_bins=int(workload.store.features.num_bins.max(initial=0)),
         trees=trees,
         leaves=leaves,
         survey_slots=0,

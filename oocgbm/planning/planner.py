@@ -36,9 +36,8 @@ MIB = 1 << 20
 DRAW_MARGIN = 1.1
 """Features differ in size, so those that `feature_fraction` draws may take this many times their share."""
 
-# A launch over this much stays well under 100 ms on a small card. The high bins of 16 bits take a far slower path.
-_LAUNCH_BYTES = 4096 * MIB
-_LAUNCH_BYTES_16_BIT = 256 * MIB
+# A launch over this much stays well under 100 ms on a small card. Each size is for features of up to so many bins.
+_LAUNCH_BYTES = {1 << 8: 4096 * MIB, 1 << 10: 2048 * MIB, 1 << 16: 512 * MIB}
 _MOST_LISTED_ROWS = 1 << 26
 # The packing kernel takes a span's blocks along an axis of its grid, which has a limit.
 _MOST_SPAN_BLOCKS = 1 << 15
@@ -92,7 +91,7 @@ class _Planner:
         self.survey_bytes = job.survey_slots * self.group_histogram_bytes
         largest = max(max(table.block_strip_bytes, table.largest_chunk) for table in job.tables)
         self.least_slot_bytes = largest + -largest % STRIP_ALIGNMENT
-        self.launch_bytes = _LAUNCH_BYTES_16_BIT if job.has_16_bit_bins else _LAUNCH_BYTES
+        self.launch_bytes = max(size for bins, size in _LAUNCH_BYTES.items() if job.most_bins <= bins)
         least_histograms = max(2 * self.group_histogram_bytes, self.survey_bytes)
         self.least = _Buffers(1, least_histograms, (1,) * len(job.tables), Ring(1, self.least_slot_bytes))
 

@@ -144,7 +144,8 @@ class Job:
     layout_bytes: int
     feature_bytes: int
     """The RAM that the features' names, statistics and edges take."""
-    has_16_bit_bins: bool
+    most_bins: int
+    """The most bins of any feature."""
     trees: int
     """How many trees a round grows, over all its models."""
     leaves: int
