@@ -69,8 +69,9 @@ class CategoryOrder {
 
   __device__ Rank team_first(Rank rank) const {
     for (int distance = WARP / 2; distance > 0; distance /= 2) {
-      auto across = [&](auto value) { return __shfl_xor_sync(WHOLE_WARP, value, distance); };
-      rank = first_of(rank, {across(rank.key), across(rank.bin), across(rank.counted)});
+      Rank other = {__shfl_xor_sync(WHOLE_WARP, rank.key, distance), __shfl_xor_sync(WHOLE_WARP, rank.bin, distance),
+                    __shfl_xor_sync(WHOLE_WARP, rank.counted, distance)};
+      rank = first_of(rank, other);
     }
     if (TEAM == WARP) return rank;
     __shared__ Rank by_warp[TEAM / WARP];

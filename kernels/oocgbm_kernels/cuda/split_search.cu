@@ -196,7 +196,7 @@ __device__ __forceinline__ int search_feature(const Team& team, const Segment& o
 }
 
 // `segments` is a power of two, and at most the warps of a block.
-extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 3)
+extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 2)
     search_bands(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                  int end_band, Cell* histograms, i64 slot_cells, i64 panel_first_cell,
                  const NodeSearch* __restrict__ searches, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
