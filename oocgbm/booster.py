@@ -23,7 +23,7 @@ from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
 from oocgbm.params.column_lists import paths_in
 from oocgbm.params.spellings import as_shown, completed_by
-from oocgbm.params.table import LISTS_OF_COLUMNS
+from oocgbm.params.table import KEEPING_PARAMETERS, LISTS_OF_COLUMNS
 from oocgbm.prediction.predictor import Predictor
 from oocgbm.readers.objects.batched import is_dask
 from oocgbm.readers.objects.tables import is_instance
@@ -39,8 +39,8 @@ if TYPE_CHECKING:
 
 # The cluster that trained a model may be long gone. As in LightGBM, only a call can ask for inexact predictions.
 _NOT_INHERITED = ("num_workers", "scheduler", "pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin")
-# These describe the files of the training data.
-_OF_TRAINING_FILES = ("join", "transposed")
+# These describe only the training data.
+_OF_TRAINING_FILES = ("join", "transposed", "rows", *KEEPING_PARAMETERS)
 
 
 class Booster(BoosterBase):
@@ -107,8 +107,10 @@ class Booster(BoosterBase):
         if data_has_header is not None:
             params["header"] = data_has_header
         settings = canonical_names(params)
-        for name in settings.keys() & {"rows", "valid_rows"}:
-            raise ParameterError(f"{name} does not apply to predict; Dataset.subset chooses the rows to predict")
+        if "valid_rows" in settings:
+            raise ParameterError("valid_rows does not apply to predict; rows chooses the rows to predict")
+        if "rows" in settings and is_dask(data):
+            raise ParameterError("rows does not apply to a dask array or frame; select its rows with dask")
         start_iteration = settings.setdefault("start_iteration_predict", start_iteration)
         if num_iteration is None:
             num_iteration = self.best_iteration if int(start_iteration) <= 0 else -1

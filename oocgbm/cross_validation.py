@@ -22,6 +22,7 @@ from oocgbm.fold_preprocessing import FoldInput, Preprocessor, preprocess
 from oocgbm.init_model import InputModel, with_input_model
 from oocgbm.params import Params
 from oocgbm.params.spellings import overridden, without
+from oocgbm.prediction.out_of_fold import check_out_of_fold, write_out_of_fold
 from oocgbm.runs.data_in_use import DataInUse
 from oocgbm.runs.loop import run_rounds
 from oocgbm.runs.opening import long_run, open_separate_folds, open_session
@@ -30,6 +31,7 @@ from oocgbm.runs.setup import prepare_params, shown_params
 from oocgbm.runs.stepper import Stepper
 from oocgbm.runs.user_functions import UserMetrics, metrics_in, objective_in
 from oocgbm.runtime import progress
+from oocgbm.runtime.watchdog import watching
 from oocgbm.training_data.sets import Fold
 
 
@@ -59,7 +61,8 @@ def cv(
     drawn with `seed`. `groups` has an id for each row, and keeps the rows that share one in the same fold.
     Early stopping watches the mean over the folds, and cuts the results at the best round.
     `params` overrides the arguments of the same names, but `metrics` overrides `params`.
-    With `client`, a dask client, its workers do the work.
+    The parameters `fold_column` and `fold_group` take the folds or the groups from a kept column, and `oof` names a
+    file for the out-of-fold predictions. With `client`, a dask client, its workers do the work.
 
     `fpreproc(training, test, params)` returns those three anew for each fold. The folds then share no scans.
     """
@@ -71,6 +74,10 @@ def cv(
     given = overridden(params.settings if isinstance(params, Params) else params, {"metric": metrics})
     params = prepare_params(given, train_set, num_boost_round)
     params.refuse(("valid", "valid_rows"), "cv, which validates on its folds")
+    if fpreproc:
+        params.refuse(["oof"], "cv with fpreproc, whose folds have other data")
+    if params.oof:
+        check_out_of_fold(train_set, params)
     if params.early_stopping_round > 0 and not (params.metric or functions):
         raise ParameterError(f"early_stopping_round={params.early_stopping_round} needs a metric")
     arguments = {"nfold": None if nfold == Params.nfold else nfold, "stratified": stratified, "shuffle": shuffle}
@@ -119,6 +126,10 @@ def cv(
         model.best_iteration, rounds = outcome.best_iteration, outcome.best_iteration - session.spec.input_rounds
         for booster in model.boosters:
             booster.best_iteration = outcome.best_iteration
+    if params.oof and not outcome.report["stopped_by"]:
+        models = [state_of(booster).model.select_rounds(0, outcome.best_iteration) for booster in model.boosters]
+        with watching(params):
+            write_out_of_fold(train_set, models, [held_out for _, held_out in splits], params)
     history: dict[str, Any] = {}
     for result in (EvalResult(*result) for results in outcome.history[:rounds] for result in results):
         for name, value in result.statistics().items():

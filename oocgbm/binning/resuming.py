@@ -12,6 +12,7 @@ from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.files.name_files import recorded_value
 from oocgbm.params import PARAMETERS, Params, Role
+from oocgbm.params.table import KEEPING_PARAMETERS
 from oocgbm.readers.folders.paths import find_files
 from oocgbm.readers.source import reading_file
 from oocgbm.runtime.progress import log
@@ -23,6 +24,7 @@ from oocgbm_storage.transaction import Transaction
 
 _DECIDING = (
     *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.TEXT, Role.COLUMNS, Role.BINNING)),
+    *KEEPING_PARAMETERS,
     "chunk_rows",
     "chunk_features",
 )

@@ -70,7 +70,7 @@ COMMANDS = {
             inputs=("INPUT...",),
             output="STORE",
             roles=(Role.TEXT, Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE),
-            also=("input_model", "seed", "row_numbers"),
+            also=("input_model", "seed", "row_numbers", "fold_column", "fold_group"),
         ),
         Command(
             "train",
@@ -79,8 +79,8 @@ COMMANDS = {
             inputs=("DATA",),
             output="MODEL",
             roles=_TRAINING_ROLES,
-            also=("snapshot_freq", "save_binary"),
-            refused=("fold_file", "group_file"),
+            also=("snapshot_freq", "save_binary", "fold_column", "fold_group"),
+            refused=("fold_file", "group_file", "oof"),
         ),
         Command(
             "cv",
@@ -89,6 +89,7 @@ COMMANDS = {
             "The mean and standard deviation of each metric are printed.",
             inputs=("DATA",),
             roles=(Role.FOLDS, *_TRAINING_ROLES),
+            also=("predict_raw_score",),
             refused=("valid", "valid_rows"),
         ),
         Command(
@@ -108,7 +109,8 @@ COMMANDS = {
             inputs=("MODEL", "DATA"),
             output="OUT",
             roles=(Role.PREDICTION, Role.TEXT, Role.COLUMNS, Role.MACHINE),
-            also=("row_numbers",),
+            also=("rows", "row_numbers"),
+            refused=("valid_rows",),
         ),
         Command(
             "inspect",

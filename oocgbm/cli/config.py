@@ -10,6 +10,7 @@ from oocgbm.cli.commands import COMMANDS, TASKS
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.locations import locate
 from oocgbm.params import PARAMETERS, Params, canonical_name, canonical_names
+from oocgbm.params.table import KEEPING_PARAMETERS
 from oocgbm.runtime.progress import log
 from oocgbm_storage.remote.credentials import HIDDEN, conceal
 
@@ -17,7 +18,7 @@ _ROLES_OF_COLUMNS = (
     "label_column",
     "weight_column",
     "group_column",
-    "event_column",
+    *KEEPING_PARAMETERS,
     "ignore_column",
     "use_columns",
     "categorical_feature",
@@ -68,7 +69,8 @@ def _concerns(task: str, name: str | None) -> bool:
     if name not in PARAMETERS:
         # LightGBM's command line reads `machines` only with several machines, which is refused.
         return task == "train" and name != "machines"
-    return COMMANDS[TASKS[task]].takes(name)
+    # One config serves both tasks, and its `rows` are those of the training data.
+    return COMMANDS[TASKS[task]].takes(name) and (task, name) != ("predict", "rows")
 
 
 def _parse(settings: list[_Setting]) -> Params:

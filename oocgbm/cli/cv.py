@@ -11,8 +11,8 @@ from oocgbm.errors import ParameterError
 def run(arguments: Arguments) -> None:
     (data,), params = arguments.inputs, arguments.params
     check_inputs(data, params.reference, params.input_model, params.fold_file, params.group_file)
-    check_distinct(params.report, params.checkpoint_dir)
-    if not params.metric:
+    check_distinct(params.oof, params.report, params.checkpoint_dir)
+    if not (params.metric or params.oof):
         raise ParameterError("metric=None leaves cv nothing to measure")
     with stoppable(params):
         results = cv(
@@ -24,8 +24,8 @@ def run(arguments: Arguments) -> None:
             return_cvbooster=True,
         )
         model = results.pop("cvbooster")
-        rounds = max(map(len, results.values()), default=0)
-        print(f"Mean +/- standard deviation over {len(model.boosters)} folds, at round {rounds}:")
+        if rounds := max(map(len, results.values()), default=0):
+            print(f"Mean +/- standard deviation over {len(model.boosters)} folds, at round {rounds}:")
         for name in (key.removesuffix("-mean") for key in results if key.endswith("-mean")):
             print(f"{name}: {results[f'{name}-mean'][-1]:g} +/- {results[f'{name}-stdv'][-1]:g}")
     check_finished(model.report)

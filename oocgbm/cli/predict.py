@@ -5,13 +5,13 @@ import contextlib
 import pyarrow as pa
 
 from oocgbm.cli.arguments import Arguments, check_inputs
-from oocgbm.cli.prediction_files import write_parquet, write_text
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import origins_of_data, origins_of_files
 from oocgbm.files.output import atomic_output, check_writable
 from oocgbm.files.shard_names import ALL_SUFFIXES, SUFFIXES
 from oocgbm.model.text_reader import read_model
+from oocgbm.prediction.output_files import write_predictions
 from oocgbm.prediction.predictor import Predictor
 from oocgbm.runtime.progress import log
 
@@ -39,9 +39,6 @@ def run(arguments: Arguments) -> None:
         predictor = Predictor(model.select_rounds(params.start_iteration_predict, params.num_iteration_predict))
         columns = predictor.kind_for(params).columns
         with contextlib.closing(predictor.batches(data, params, with_ids=True)) as batches:
-            if arguments.output.lower().endswith(".parquet"):
-                as_list = _CONTRIBUTIONS if params.predict_contrib else _LEAVES if params.predict_leaf_index else None
-                rows = write_parquet(batches, columns, path, as_list)
-            else:
-                rows = write_text(batches, columns, path)
+            as_list = _CONTRIBUTIONS if params.predict_contrib else _LEAVES if params.predict_leaf_index else None
+            rows = write_predictions(batches, columns, arguments.output, path, as_list)
     log.info("Wrote predictions for %s rows to %s", f"{rows:,}", arguments.output)

@@ -15,6 +15,7 @@ from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
 from oocgbm.params.recorded import recorded_lists
+from oocgbm.params.table import KEEPING_PARAMETERS
 from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.precedent import Precedent, missing_numbers
 from oocgbm.readers.source import Part, Schema, Source, has_own_names
@@ -91,7 +92,9 @@ def find_id_column(source: Source, params: Params, features: int, layout: Traini
         return None
     is_named = not params.id_column or params.id_column.startswith(BY_NAME)
     label = None if is_named else _find_spare_columns(source, params, features, layout)[0]
-    kept, id_name = find_kept(source.schema, params.updated({"keep_columns": "", "event_column": ""}), label)
+    kept, id_name = find_kept(
+        source.schema, params.updated(dict.fromkeys(("keep_columns", *KEEPING_PARAMETERS), "")), label
+    )
     assert id_name is not None
     return id_name, kept[id_name]
 

@@ -10,7 +10,7 @@ from oocgbm.errors import InputError, ParameterError, ParameterTypeError
 from oocgbm.files.name_files import numbers_in_file
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
-from oocgbm.params.table import LISTS_OF_COLUMNS
+from oocgbm.params.table import KEEPING_PARAMETERS, LISTS_OF_COLUMNS
 from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.source import Schema
 from oocgbm.runtime.progress import log
@@ -103,7 +103,7 @@ def find_label(schema: Schema, params: Params, default: int | None) -> int | Non
 def find_kept(schema: Schema, params: Params, label: int | None) -> tuple[dict[str, int], str | None]:
     """Returns the kept columns by name, and the id's name. Without a header, the names are `id` and `kept_NUMBER`."""
     ids = find_columns(schema, params, "id_column", label) or own_id(schema)
-    listed = (find_columns(schema, params, parameter, label) for parameter in ("keep_columns", "event_column"))
+    listed = (find_columns(schema, params, parameter, label) for parameter in ("keep_columns", *KEEPING_PARAMETERS))
     others = [column for columns in listed for column in columns if column not in ids]
     if schema.names is not None:
         kept = {schema.names[column]: column for column in ids + others}
@@ -123,7 +123,7 @@ def number_of(column: int, label: int | None) -> int:
 
 
 def count_kept(schema: Schema, params: Params) -> int:
-    """Returns how many columns `id_column`, `keep_columns` and `event_column` name together."""
+    """Returns how many columns the parameters keep, the id included."""
     return len(find_kept(schema, params, None)[0])
 
 

@@ -15,7 +15,7 @@ from oocgbm.files.name_files import all_items, numbers_in_file, recorded_value
 from oocgbm.params import Params
 from oocgbm.params.column_lists import path_in
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
-from oocgbm.params.table import COLUMN_PARAMETERS
+from oocgbm.params.table import COLUMN_PARAMETERS, KEEPING_PARAMETERS
 from oocgbm.readers.source import ColumnKind, Schema, Source
 from oocgbm_storage import Names
 
@@ -81,8 +81,9 @@ def _needs_header(text: str, params: Params) -> bool:
 
 
 def recorded_columns(params: Params) -> dict[str, Any]:
-    """Returns the parameters that give columns their roles, for a record. The last two are left out if unset."""
-    names = (name for name in COLUMN_PARAMETERS if name not in ("use_columns", "event_column") or getattr(params, name))
+    """Returns the parameters that give columns their roles, for a record. Later ones are left out if unset."""
+    optional = ("use_columns", *KEEPING_PARAMETERS)
+    names = (name for name in COLUMN_PARAMETERS if name not in optional or getattr(params, name))
     return {name: recorded_value(params, name) for name in names}
 
 

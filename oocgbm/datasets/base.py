@@ -44,8 +44,7 @@ class DatasetBase:
     """The private half of `Dataset`. A *row column* has a value for each row or query, and no bins.
 
     These are "label", "weight", "init_score", "position" and "query_sizes". Each comes from an array that the user set,
-    else from a kept column (`keep_columns`) that the run's `label_column` or `weight_column` names, else from the
-    store's column of that name.
+    else from a kept column (`keep_columns`) that the run's parameter for it names, else from the store's own column.
     """
 
     # These attributes have their defaults in the class, since an older pickle lacks them.
@@ -232,7 +231,7 @@ class DatasetBase:
             return lambda start, stop: values[start:stop]
         store = self._constructed()
         if name in self._choice.kept:
-            return self._choice.numbers(store, name).checked_reader(rows or RowRange(0, store.rows))
+            return self._choice.reader(store, name, rows or RowRange(0, store.rows))
         return functools.partial(store.read_column, name)
 
     def _label_classes(self) -> list[str]:

@@ -14,6 +14,7 @@ from oocgbm.datasets.arguments import (
     read_names,
 )
 from oocgbm.datasets.fields import DatasetFields
+from oocgbm.datasets.kept_columns import kept_values
 from oocgbm.datasets.row_choice import choose_indices, length_if_mask, stored_rows
 from oocgbm.datasets.stores import data_parameters
 from oocgbm.datasets.subset_base import SubsetBase
@@ -209,6 +210,14 @@ class Dataset(DatasetFields):
                 self.params, self._declared = before
                 raise
         return self
+
+    def get_column(self, name: str, *, as_text: bool = False) -> np.ndarray:
+        """Return a kept column (`keep_columns`, `id_column` or `event_column`), with a value for each row.
+
+        Text that is all numbers comes as float64, with NaN where missing. The ids stay text, and so do codes such as
+        007 and any text with `as_text`.
+        """
+        return kept_values(self._constructed(), name, self._rows_in_store(), self._own_params().missing_values, as_text)
 
     def get_data(self) -> Any:
         """Return the `data` that was given. After binning, this is an error unless `free_raw_data=False` was set."""

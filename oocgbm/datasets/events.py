@@ -12,7 +12,7 @@ from oocgbm.params import Params
 from oocgbm.params.kinds import NO_LABEL
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRule
-from oocgbm.training_data.targets import ColumnReader, Targets
+from oocgbm.training_data.targets import ColumnReader
 from oocgbm_storage import Store
 
 
@@ -26,33 +26,33 @@ def find_events(store: Store, training: Store, params: Params) -> KeptNumbers | 
     return parsed_column(store, name, "event", params)
 
 
-def with_signed_times(targets: Targets, data: DatasetBase, training: Store, params: Params) -> Targets:
-    """Return the `targets` of `data` with signed times. Without an event column, its labels must be those already."""
+def signed_times(labels: ColumnReader, name: str, data: DatasetBase, training: Store, params: Params) -> ColumnReader:
+    """Return the signed times of `data`, called `name`. Without an event column, its `labels` are those already."""
     rows, events = data._rows_in_store(), find_events(data._constructed(), training, params)
     if classes := data._label_classes():
-        raise InputError(f"{targets.name}: the label must be a time, but is text such as {quote(classes[0])}")
-    is_negative = RowRule(lambda start, stop: targets.labels(start, stop) < 0, rows.start, rows.stop)
+        raise InputError(f"{name}: the label must be a time, but is text such as {quote(classes[0])}")
+    is_negative = RowRule(lambda start, stop: labels(start, stop) < 0, rows.start, rows.stop)
     negative = (rows & is_negative).first_rows(1)
     if events is None and _event_column(training, params) != NO_LABEL:
-        if not negative and data._constructed() is training and not _is_signed(targets, training):
+        if not negative and data._constructed() is training and not _is_signed(labels, training):
             raise ParameterError(
                 "survival needs event_column=NAME, a column with 1 for an event and 0 for a censored time. Or else "
                 "negate the labels of the censored rows, or give event_column=none if no row is censored"
             )
-        return targets
+        return labels
     for row in negative:
-        raise InputError(f"{targets.name}: the label of row {row} (counting from 0) is negative, but must be a time")
+        raise InputError(f"{name}: the label of row {row} (counting from 0) is negative, but must be a time")
     read_events = None if events is None else events.checked_reader(rows)
-    return targets._replace(labels=partial(_read_signed, targets.labels, read_events))
+    return partial(_read_signed, labels, read_events)
 
 
 def _event_column(training: Store, params: Params) -> str:
     return params.event_column or training.binning.get("event_column", "")
 
 
-def _is_signed(targets: Targets, store: Store) -> bool:
+def _is_signed(labels: ColumnReader, store: Store) -> bool:
     """Return whether any row of the store is censored. The rows that a run has chosen need not be."""
-    return bool(RowRule(lambda start, stop: np.signbit(targets.labels(start, stop)), 0, store.rows).first_rows(1))
+    return bool(RowRule(lambda start, stop: np.signbit(labels(start, stop)), 0, store.rows).first_rows(1))
 
 
 def _read_signed(read_times: ColumnReader, read_events: ColumnReader | None, start: int, stop: int) -> np.ndarray:

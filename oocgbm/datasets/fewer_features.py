@@ -10,12 +10,13 @@ from oocgbm.datasets.store_columns import LEFT_OUT
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params.kinds import BY_NAME
 from oocgbm.params.recorded import COLUMN_NAMES, DROPS_COLUMNS, with_categories_of, with_max_bins_of
+from oocgbm.params.table import KEEPING_PARAMETERS
 from oocgbm.readers.source import has_own_names
 from oocgbm_storage import MISSING_NONE, FeatureTable
 
 # These entries of `binning` list features that may be gone. The feature table shows what they did to the others.
 _STALE = (LEFT_OUT, "ignore_column", "use_columns", "categorical_feature")
-_NUMBERED = ("label_column", "weight_column", "group_column", "init_score_column", "event_column", "keep_columns")
+_NUMBERED = ("label_column", "weight_column", "group_column", "init_score_column", *KEEPING_PARAMETERS, "keep_columns")
 
 
 class Description(NamedTuple):

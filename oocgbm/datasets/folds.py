@@ -10,7 +10,9 @@ from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.classes import class_reader
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.dealing import OUTSIDE, Dealer, QueryDealer, count_shared_queries, deal_groups
-from oocgbm.datasets.freezing import queries_of
+from oocgbm.datasets.events import signed_times
+from oocgbm.datasets.fold_columns import IdColumn
+from oocgbm.datasets.freezing import name_of, queries_of
 from oocgbm.datasets.row_choice import choose_indices, count_reached, read_lines, stored_rows
 from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import InputError, MissingAttributeError, ParameterError
@@ -52,7 +54,7 @@ def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any 
 def _users_folds(
     data: Dataset, in_use: Dataset, params: Params, folds: Any, groups: Any, seed: int | None
 ) -> list[Split] | None:
-    """Make folds of `in_use`, the run's rows of `data`, by `folds`, `groups` or their files. None if none is given."""
+    """Make folds of `in_use`, the run's rows of `data`, by `folds`, `groups`, files or columns, or else None."""
     rows, input_rows = in_use._rows_in_store(), data._input_rows()
 
     def for_rows_in_use(values: np.ndarray, subject: str) -> np.ndarray:
@@ -62,7 +64,16 @@ def _users_folds(
             raise InputError(f"{subject} has {found}, but needs one for each of the {input_rows.count:,} rows{skips}")
         return values if in_use is data else rows.gather(partial(data._rows_in_store().spread, _reader(values)))
 
-    if params.group_file is not None:
+    if params.fold_column:
+        column = IdColumn(in_use, params, "fold_column")
+        folds = _ranked_folds([value.encode() for value in column.values[: _MOST_FOLDS + 1]], column.subject)
+        return _numbered_folds(column.reader_of(folds), folds, rows, column.subject, params)
+    if params.fold_group:
+        column = IdColumn(in_use, params, "fold_group")
+        if folds is None:
+            return _splits(column.dealt(params.nfold, seed), range(params.nfold), rows)
+        groups = rows.gather(column.numbers)
+    elif params.group_file is not None:
         groups = for_rows_in_use(_read_ids(locate(params.group_file, params))[0], f"group_file={params.group_file}")
     elif groups is not None:
         groups = for_rows_in_use(np.asarray(groups), "groups")
@@ -82,8 +93,9 @@ def _users_folds(
             pairs = iter(listed)
         return _given_folds(pairs, counted, data._rows_in_store(), None if in_use is data else rows)
     if params.fold_file is not None:
-        fold_of_row = _read_fold_file(locate(params.fold_file, params))
-        return _numbered_folds(for_rows_in_use(fold_of_row, f"fold_file={params.fold_file}"), rows, params)
+        (codes, ids), subject = _read_ids(locate(params.fold_file, params)), f"fold_file={params.fold_file}"
+        folds = for_rows_in_use(_ranked_folds(ids, subject)[codes], subject)
+        return _numbered_folds(partial(rows.spread, _reader(folds), fill=OUTSIDE), folds, rows, subject, params)
     return None if groups is None else _grouped_folds(groups, rows, params.nfold, seed)
 
 
@@ -110,9 +122,10 @@ def _is_splitter(folds: Any) -> bool:
 
 
 def _refuse_two_ways(params: Params, folds: Any, groups: Any) -> None:
-    ways = {"folds": folds, "fold_file": params.fold_file, "groups": groups, "group_file": params.group_file}
+    ways = {"folds": folds, "fold_file": params.fold_file, "fold_column": params.fold_column or None}
+    ways |= {"groups": groups, "group_file": params.group_file, "fold_group": params.fold_group or None}
     given = [name for name, value in ways.items() if value is not None]
-    if _is_splitter(folds) and params.fold_file is None:
+    if _is_splitter(folds) and not (params.fold_file or params.fold_column):
         given.remove("folds")  # A splitter is given the groups, so it may come with them.
     if len(given) > 1:
         raise ParameterError(f"{given[0]} and {given[1]} both decide the folds: give one of them")
@@ -122,7 +135,11 @@ def _dealt_folds(data: Dataset, params: Params, seed: int | None) -> list[Split]
     rows, nfold = data._rows_in_store(), params.nfold
     if nfold > rows.count:
         raise ParameterError(f"nfold={nfold} is more than the {rows.count:,} rows")
-    if params.stratified and data._has_column("label") and _has_classes(data, params):
+    is_stratified = params.stratified and data._has_column("label")
+    if is_stratified and params.is_survival:
+        times = signed_times(data._column_reader("label"), name_of(data), data, data._constructed(), params)
+        dealer = Dealer(rows, lambda start, stop: 1 - np.signbit(times(start, stop)).astype(np.int32), 2, nfold, seed)
+    elif is_stratified and _has_classes(data, params):
         classes = max(params.num_class, 2)
         dealer = Dealer(rows, class_reader(data._column_reader("label"), rows, classes), classes, nfold, seed)
     else:
@@ -156,14 +173,16 @@ def _grouped_folds(groups: np.ndarray, rows: RowSelection, nfold: int, seed: int
     return _splits(partial(rows.spread, _reader(folds[group_of_row]), fill=OUTSIDE), range(nfold), rows)
 
 
-def _numbered_folds(folds: np.ndarray, rows: RowSelection, params: Params) -> list[Split]:
+def _numbered_folds(
+    folds_of: ColumnReader, folds: np.ndarray, rows: RowSelection, subject: str, params: Params
+) -> list[Split]:
     present = np.unique(folds).tolist()
     held_out = [fold for fold in present if fold != _NEVER_HELD_OUT]
     if len(present) < 2:
-        raise InputError(f"fold_file={params.fold_file} puts all the rows in one fold")
+        raise InputError(f"{subject} puts all the rows in one fold")
     if "nfold" in params.given and params.nfold != len(held_out):
-        raise ParameterError(f"nfold={params.nfold}, but fold_file={params.fold_file} has {len(held_out)} folds")
-    return _splits(partial(rows.spread, _reader(folds), fill=OUTSIDE), held_out, rows)
+        raise ParameterError(f"nfold={params.nfold}, but {subject} has {len(held_out)} folds")
+    return _splits(folds_of, held_out, rows)
 
 
 def _splits(folds_of: ColumnReader, folds: Iterable[int], rows: RowSelection) -> list[Split]:
@@ -213,15 +232,14 @@ def _given_folds(
     ]
 
 
-def _read_fold_file(path: Location) -> np.ndarray:
-    """Return each row's fold, from a file with one id per line. Ids are ranked (2 before 10), but -1 stays -1."""
-    codes, ids = _read_ids(path)
+def _ranked_folds(ids: list[bytes], subject: str) -> np.ndarray:
+    """Return the fold of each of the distinct `ids`. They are ranked (2 before 10), but -1 stays -1."""
     if len(ids) > _MOST_FOLDS:
-        raise InputError(f"fold_file={path} has {len(ids):,} folds; group_file= takes ids that are not folds")
+        raise InputError(f"{subject} has over {_MOST_FOLDS:,} folds; group_file= and fold_group= take other ids")
     folds = np.empty(len(ids), np.int16)
     for fold, code in enumerate(sorted(range(len(ids)), key=lambda code: (len(ids[code]), ids[code]))):
         folds[code] = _NEVER_HELD_OUT if _is_minus_one(ids[code]) else fold
-    return folds[codes]
+    return folds
 
 
 def _is_minus_one(text: bytes) -> bool:

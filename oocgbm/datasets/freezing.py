@@ -10,7 +10,7 @@ import pyarrow as pa
 from oocgbm.binning.rows.row_columns import is_listed
 from oocgbm.datasets.classes import Labels, settle_classes
 from oocgbm.datasets.dataset import Dataset, Subset
-from oocgbm.datasets.events import with_signed_times
+from oocgbm.datasets.events import signed_times
 from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.column_record import ColumnRecord
@@ -89,7 +89,7 @@ def keep_cache(data: Dataset, cache: Any) -> None:
 
 
 def _labelled_rows(data: Dataset, params: Params, is_training: bool) -> LabelledRows:
-    store, name = data._constructed(), _name_of(data, is_training)
+    store, name = data._constructed(), name_of(data, is_training)
     _check_missing_values(data, params)
     if not data._has_column("label"):
         remedy = "choose one of its kept columns with label=" if store.kept_names else "bin it with a label column"
@@ -112,7 +112,7 @@ def _labelled_rows(data: Dataset, params: Params, is_training: bool) -> Labelled
 
 
 def _with_outcomes(rows: LabelledRows, data: Dataset, training: Store, params: Params) -> LabelledRows:
-    signed = with_signed_times(rows.targets, data, training, params)
+    signed = rows.targets._replace(labels=signed_times(rows.targets.labels, rows.targets.name, data, training, params))
     return rows._replace(targets=with_outcomes(signed, rows.rows, host_budget(params)))
 
 
@@ -128,7 +128,7 @@ def _positions_of(data: Dataset, name: str) -> Positions:
     return Positions(Renumbering(distinct, np.arange(len(distinct))).reader(read), len(distinct))
 
 
-def _name_of(data: Dataset, is_training: bool = True) -> str:
+def name_of(data: Dataset, is_training: bool = True) -> str:
     if not data._scratch:
         return str(data._constructed().path)
     return "the data" if is_training else "the validation data"
@@ -170,7 +170,7 @@ def _check_validation_columns(training: Dataset, validation: Dataset) -> None:
         if is_needed and not validation._has_column(column) and not was_declined:
             origin = f" {parameter}={binning[parameter]}" if is_from_table and binning.get(parameter) else ""
             raise InputError(
-                f"{_name_of(validation, is_training=False)} has no {words}, but the training data has{origin}; "
+                f"{name_of(validation, is_training=False)} has no {words}, but the training data has{origin}; "
                 f"give it {words} too, or to validate without them bin it with reference= and {parameter}=none"
             )
 
@@ -186,7 +186,7 @@ def _check_missing_values(data: Dataset, params: Params) -> None:
     for value in np.array(given)[~is_recorded].tolist():
         for holder in _holders(data, value):
             raise ParameterError(
-                f"missing_values={','.join(given)} was given, but {_name_of(data)} was binned with {quote(value)} as "
+                f"missing_values={','.join(given)} was given, but {name_of(data)} was binned with {quote(value)} as "
                 f"an ordinary value, and {holder} it: bin the data again with missing_values, or leave it out and "
                 f"choose rows with rows=COLUMN!={value}"
             )

@@ -86,7 +86,7 @@ def parse_rows(text: str, rows: int, subject: str, params: Params) -> RowSelecti
         _check_bounds(min(start, stop), start, rows, subject)
         return _checked_range(range(start, stop), rows, subject)
     if not (path := locate(text, params)).exists() or path.is_dir():
-        raise InputError(f"{subject}: no such file; expected a range such as 0:800000, a file, or column==value")
+        raise InputError(f"{subject}: no such file; expected a range such as 0:800000, a file, or a condition")
     return _read_row_file(path, rows, subject)
 
 

@@ -9,21 +9,24 @@ import numpy as np
 from oocgbm.binning.edges.forced_bins import has_other_forced_bins
 from oocgbm.columns.finder import ListedColumns
 from oocgbm.columns.names import match_columns
-from oocgbm.datasets.kept_columns import KeptNumbers
+from oocgbm.datasets.kept_columns import KeptNumbers, describe_kept
 from oocgbm.errors import ParameterError
 from oocgbm.files.name_files import numbers_in_file, recorded_value
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
 from oocgbm.params.recorded import recorded_binning, show_history, show_setting
-from oocgbm.params.table import COLUMN_PARAMETERS, FORCED_BINS, LISTS_OF_COLUMNS
+from oocgbm.params.table import COLUMN_PARAMETERS, FORCED_BINS, KEEPING_PARAMETERS, LISTS_OF_COLUMNS
 from oocgbm.readers.source import Schema, has_own_names
-from oocgbm.runtime.resources import scratch_folder
-from oocgbm.runtime.user_text import quote
+from oocgbm.runtime.resources import host_budget, scratch_folder
+from oocgbm.selection import RowSelection
+from oocgbm.training_data.targets import ColumnReader
 from oocgbm_storage import Names, Store
 
 # The key in a store's `binning` for the features that have bins, but that the Dataset which was saved ignored.
 LEFT_OUT = "ignored_features"
+# With these a run chooses among the kept columns.
+OF_KEPT_COLUMNS = ("label_column", "weight_column", "init_score_column")
 _CHOOSERS = ("use_columns", "ignore_column")
 # The names of all the columns of each store, since joining and indexing millions of them takes seconds.
 _SCHEMAS: "weakref.WeakKeyDictionary[Store, Schema]" = weakref.WeakKeyDictionary()
@@ -36,28 +39,41 @@ class ColumnChoice:
     """The label, the weight and the ignored features that a run has chosen from a store, without binning again."""
 
     label_index: int = 0
-    kept: dict[str, str] = dataclasses.field(default_factory=dict)  # the columns that serve as "label" and "weight"
+    kept: dict[str, str] = dataclasses.field(default_factory=dict)  # the columns by role, such as "label"
     ignored: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))  # feature numbers
     training_classes: list[str] = dataclasses.field(default_factory=list)  # for a validation set's label
     params: Params = dataclasses.field(default_factory=Params)
+    init_scores: Sequence[str] = ()  # the kept columns of initial scores, of which `kept` has the first
 
     @classmethod
     def of(cls, store: Store, params: Params, training: Store | None) -> "ColumnChoice":
         """Return the label, weight and ignored features that `params` name. For a validation set, give `training`."""
-        is_given = any(getattr(params, name) for name in ("label_column", "weight_column", *_CHOOSERS))
+        is_given = any(getattr(params, name) for name in (*OF_KEPT_COLUMNS, *_CHOOSERS))
         if not (is_given or LEFT_OUT in store.binning):
             return cls(store.binning.get("label_index", 0))
         columns = StoreColumns(store)
-        kept = {role: name for role in ("label", "weight") if (name := columns.kept_name(params, f"{role}_column"))}
+        kept = {
+            parameter.removesuffix("_column"): name
+            for parameter in OF_KEPT_COLUMNS
+            if (name := columns.kept_name(params, parameter))
+        }
+        scores = columns.kept_names(params, "init_score_column")
         if training is None:
-            return cls(columns.label(params) or 0, kept, columns.ignored(params), [], params)
+            return cls(columns.label(params) or 0, kept, columns.ignored(params), [], params, scores)
         classes = cls.of(training, params, None).label_classes(training) if "label" in kept else []
-        return cls(columns.label(params) or 0, kept, training_classes=classes, params=params)
+        return cls(columns.label(params) or 0, kept, training_classes=classes, params=params, init_scores=scores)
 
     def numbers(self, store: Store, role: str) -> KeptNumbers:
         """Return the kept column that was chosen for `role`, "label" or "weight", parsed to numbers and cached."""
         known = self.training_classes if role == "label" else ()
         return parsed_column(store, self.kept[role], role, self.params, known)
+
+    def reader(self, store: Store, role: str, rows: RowSelection) -> ColumnReader:
+        """Return a reader of the kept columns that were chosen for `role`, whose values are checked in `rows`."""
+        if role != "init_score":
+            return self.numbers(store, role).checked_reader(rows)
+        lines = [parsed_column(store, name, role, self.params).checked_reader(rows) for name in self.init_scores]
+        return lambda start, stop: np.column_stack([read(start, stop) for read in lines])
 
     def label_classes(self, store: Store) -> list[str]:
         return self.numbers(store, "label").classes if "label" in self.kept else store.binning.get("label_classes", [])
@@ -67,7 +83,8 @@ def parsed_column(store: Store, name: str, role: str, params: Params, classes: S
     """Return the kept column `name` as numbers for `role`. A validation set's label takes the training `classes`."""
     parsed, key = _PARSED.setdefault(store, {}), (name, role, tuple(classes), tuple(params.missing_values))
     if key not in parsed:
-        parsed[key] = KeptNumbers(store, name, role, list(classes), scratch_folder(params), params.missing_values)
+        room = scratch_folder(params), host_budget(params)
+        parsed[key] = KeptNumbers(store, name, role, list(classes), params.missing_values, *room)
     return parsed[key]
 
 
@@ -132,10 +149,15 @@ class StoreColumns:
 
     def kept_name(self, params: Params, parameter: str) -> str | None:
         """Return the name of the kept column that `parameter`, such as "label_column", names in `params`, or None."""
+        return next(iter(self.kept_names(params, parameter)), None)
+
+    def kept_names(self, params: Params, parameter: str) -> list[str]:
+        """Return the names of the columns that `parameter` names in `params`, or none unless all of them are kept."""
         if not any(self._others.values()):
-            return None
-        columns = self._find(params, parameter, None if parameter == "label_column" else self.label(params))
-        return self._others.get(columns[0]) if columns else None
+            return []
+        columns = self._find(params, parameter, None if parameter == "label_column" else self.label(params)) or []
+        names = [name for column in columns if (name := self._others.get(column))]
+        return names if len(names) == len(columns) else []
 
     def differs(self, params: Params, parameter: str) -> bool:
         """Return whether the value in `params` of `parameter`, such as "weight_column", needs the data binned again."""
@@ -144,14 +166,14 @@ class StoreColumns:
             return False
         if parameter == "use_columns":
             return self.find_unread(params) is not None
-        if parameter in ("label_column", "weight_column") and self.kept_name(params, parameter):
+        if parameter in OF_KEPT_COLUMNS and self.kept_name(params, parameter):
             return False
         if parameter == "label_column":
             return bool(given) and self._find(params, parameter, None) != ([] if self._label is None else [self._label])
         columns = self._find(params, parameter, self.label(params))
         if columns is None:
             return True
-        if parameter in ("id_column", "keep_columns", "event_column"):
+        if parameter in ("id_column", "keep_columns", *KEEPING_PARAMETERS):
             return bool(len(self._features(columns)))
         if parameter == "categorical_feature":
             return self._has_other_categories(self._features(columns))
@@ -264,8 +286,8 @@ def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_
         conflicts.append("ignore_column")
     for name in conflicts:
         history = show_history(name, (store.binning | binning).get(name, ""))
-        if name in ("label_column", "weight_column", "event_column"):
-            history += f", and {_describe_kept(store)}"
+        if name in (*OF_KEPT_COLUMNS, *KEEPING_PARAMETERS):
+            history += f", and {describe_kept(store)}"
         if name == "use_columns" and columns:
             history = f"without the values of {columns.find_unread(params)}"
         return name, history
@@ -280,9 +302,4 @@ def find_id_name(store: Store, params: Params) -> str | None:
         return params.id_column.removeprefix(BY_NAME)
     if name := StoreColumns(store).kept_name(params, "id_column"):
         return name
-    raise ParameterError(f"id_column={params.id_column} was given, but the store {store.path} {_describe_kept(store)}")
-
-
-def _describe_kept(store: Store) -> str:
-    names = ", ".join(map(quote, store.kept_names[:10])) + ", ..." * (len(store.kept_names) > 10)
-    return f"keeps only {names}" if names else "keeps no columns (keep_columns)"
+    raise ParameterError(f"id_column={params.id_column} was given, but the store {store.path} {describe_kept(store)}")

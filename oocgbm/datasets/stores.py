@@ -15,7 +15,7 @@ from oocgbm.binning.edges.bin_numbers import exact_numbers
 from oocgbm.binning.resuming import InputFiles, describe_dependencies
 from oocgbm.columns.roles import expect_header
 from oocgbm.columns.stored_variants import check_stored_variants
-from oocgbm.datasets.store_columns import StoreColumns, find_conflict
+from oocgbm.datasets.store_columns import OF_KEPT_COLUMNS, StoreColumns, find_conflict
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.cache import CacheEntry, wait_for
 from oocgbm.files.locations import locate
@@ -108,9 +108,9 @@ def bin_on_the_way(
         if not (hasattr(data, "shape") or is_stacked(data)):
             raise ParameterError("missing_label=skip with an array of labels needs the data in memory too")
         data, label = (data, label), None
-    # A label or weight that is a kept column of the reference is binned as a kept column here too, and chosen later.
+    # A label, weight or score that is a kept column of the reference is kept here too, and chosen later.
     columns = StoreColumns(reference) if reference is not None and reference.kept_names else None
-    chosen = [name for name in ("label_column", "weight_column") if columns and columns.kept_name(params, name)]
+    chosen = [name for name in OF_KEPT_COLUMNS if columns and columns.kept_name(params, name)]
     as_for_reference = (
         params.updated(dict.fromkeys(chosen, "") | {"header": expect_header(params)}) if chosen else params
     )

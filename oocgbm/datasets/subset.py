@@ -7,13 +7,14 @@ import numpy as np
 
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.access import open_dataset
-from oocgbm.datasets.conditions import matching_rows
+from oocgbm.datasets.conditions import matching_rows, names_condition
 from oocgbm.datasets.dataset import Dataset, Subset  # Pickles of version 0.1.0 look for `Subset` in this module.
 from oocgbm.datasets.events import find_events
 from oocgbm.datasets.row_choice import parse_rows, stored_rows
+from oocgbm.datasets.tested_columns import TestedTable
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
-from oocgbm.selection import RowSelection
+from oocgbm.selection import RowRule, RowSelection
 from oocgbm.training_data.targets import ColumnReader, Renumbering
 
 
@@ -122,6 +123,18 @@ def restricted(data: Dataset, text: str, params: Params) -> Dataset:
     return Subset(data, lambda: rows) if is_validation else PassingSubset(data, rows)
 
 
+def subset_to_predict(data: Dataset, params: Params) -> tuple[Dataset, RowSelection | None]:
+    """Return the subset that `rows` selects. If that names skipped rows, also return which of its rows are stored."""
+    data._open_to_predict(params)
+    text = params.rows or ""
+    rows = _named_rows(data, text, "rows", params)
+    subset = Subset(data, lambda: rows)
+    if names_condition(text) or not data._input_rows().has_gaps:
+        return subset, None
+    counted, chosen = _numbered_rows(data, text, f"rows={text}", params)
+    return subset, RowRule(chosen.positions_of(counted.staying).mask, 0, chosen.count).compact()
+
+
 def _split_rows(data: Dataset, params: Params) -> tuple[Dataset, Dataset | None]:
     validation = restricted(data, params.valid_rows, params) if params.valid_rows else None
     training = restricted(data, params.rows, params) if params.rows else data
@@ -143,10 +156,17 @@ def _split_rows(data: Dataset, params: Params) -> tuple[Dataset, Dataset | None]
 def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:
     """Return the store's rows that `text`, a range, file or condition given as `rows` or `valid_rows`, selects."""
     subject = f"{parameter}={text}"
-    if (rows := matching_rows(data, text, subject, params.missing_values)) is None:
-        counted = data._input_rows().counted_as(params.row_numbers or "input", subject)
-        chosen = parse_rows(text, counted.count, subject, params)
-        return data._rows_in_store().take(stored_rows(counted, chosen, subject))
+    if not names_condition(text):
+        return data._rows_in_store().take(stored_rows(*_numbered_rows(data, text, subject, params), subject))
+    rows = matching_rows(TestedTable.of_dataset(data, params.missing_values), text, subject)
+    if data._rows_in_store().count < data._constructed().rows:
+        rows &= data._rows_in_store()
     if not rows.count:
         raise InputError(f"{subject} selects no rows")
     return rows
+
+
+def _numbered_rows(data: Dataset, text: str, subject: str, params: Params) -> tuple[InputRows, RowSelection]:
+    """Return how the range or file `text` counts the rows of `data`, and those that it names."""
+    counted = data._input_rows().counted_as(params.row_numbers or "input", subject)
+    return counted, parse_rows(text, counted.count, subject, params)

@@ -163,7 +163,7 @@ class Table:
     """The number of rounds between the scans that choose a new working set of features or rows."""
 
     rows: str | None = Role.ROWS(None, kinds.ROWS)
-    """Train on these rows only, counted from 0. By default all the rows are used."""
+    """Train on or predict these rows only, counted from 0. By default all the rows are used."""
     valid_rows: str | None = Role.ROWS(None, kinds.ROWS)
     """Validate on these rows of the training data. Unless rows is given, training uses all the others."""
     allow_overlap: bool = Role.ROWS(False, BOOLEAN)
@@ -205,13 +205,19 @@ class Table:
     nfold: int = Role.FOLDS(5, integer(2, 2**15 - 1))
     """The number of folds."""
     stratified: bool = Role.FOLDS(True, BOOLEAN)
-    """Give each fold the same share of each class. This has no effect on regression."""
+    """Give each fold the same share of each class, or of the events in survival. It has no effect on regression."""
     shuffle: bool = Role.FOLDS(True, BOOLEAN)
     """Draw the folds at random, instead of cutting the rows in order."""
     fold_file: str | None = Role.FOLDS(None, PATH)
     """A file that gives each row's fold, one to a line. Rows with -1 are never held out."""
     group_file: str | None = Role.FOLDS(None, PATH)
     """A file with an id for each row, such as its customer, one to a line. Rows with the same id stay in one fold."""
+    fold_column: str = Role.FOLDS("", kinds.COLUMN)
+    """A kept column whose values are the folds of cv. Rows with -1 are never held out. It is never a feature."""
+    fold_group: str = Role.FOLDS("", kinds.COLUMN)
+    """A kept column, such as the family, whose equal values stay in one fold of cv. It is never a feature."""
+    oof: str | None = Role.FOLDS(None, PATH)
+    """Write each row's out-of-fold prediction to this file, with its id, as `oocgbm predict` would."""
 
     input_model: str | None = Role.LONG_RUNS(None, PATH, "model_in model_input")
     """A model file. Training continues it, `bin` makes its thresholds bin edges, and task=predict predicts with it."""
@@ -392,6 +398,8 @@ class Table:
 
 
 PARAMETERS: dict[str, Parameter] = {field.name: field.metadata["parameter"] for field in dataclasses.fields(Table)}
+# These keep one column for a purpose, beside `keep_columns`.
+KEEPING_PARAMETERS = ("event_column", "fold_column", "fold_group")
 # The parameters that give columns their roles.
 COLUMN_PARAMETERS = (
     "label_column",
@@ -403,7 +411,7 @@ COLUMN_PARAMETERS = (
     "id_column",
     "keep_columns",
     "use_columns",
-    "event_column",
+    *KEEPING_PARAMETERS,
 )
 # This names a file, so it is not recorded like other parameters: a store has a hash of the file, and a model nothing.
 DART_PARAMETERS = ("drop_rate", "max_drop", "skip_drop", "uniform_drop", "xgboost_dart_mode", "drop_seed")

@@ -22,6 +22,7 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.params import Params
 from oocgbm.prediction import on_clusters
+from oocgbm.prediction.chosen_rows import score_chosen_rows
 from oocgbm.prediction.gpu_choice import GpuChoice
 from oocgbm.prediction.kinds import Contributions, EarlyScores, Leaves, PredictionKind, Scores
 from oocgbm.prediction.sparse_tables import SparseLayout, SparseTable
@@ -117,9 +118,13 @@ class Predictor:
         if params.device_type == "cuda" and not workers:
             check_device(params)
         choice = GpuChoice(params, kind, self._forest, stack.enter_context(contextlib.ExitStack()))
-        raw = self._score(kind, data, params, with_ids, workers, choice)
-        stack.callback(raw.batches.close)
-        return raw
+
+        def score(table: Any) -> _Raw:
+            raw = self._score(kind, table, params, with_ids, workers, choice)
+            stack.callback(raw.batches.close)
+            return raw
+
+        return _Raw(*score_chosen_rows(score, self.model, kind, data, params)) if params.rows else score(data)
 
     def _score(
         self,

@@ -14,6 +14,7 @@ from oocgbm.datasets.access import is_binned_on_the_way, open_dataset
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import TEXT_OPTIONS, Params
+from oocgbm.params.table import KEEPING_PARAMETERS
 from oocgbm.readers.source import has_own_names, is_on_gpu
 from oocgbm.sklearn._classes import ClassWeight
 from oocgbm.sklearn._fitting import Fitting
@@ -241,7 +242,9 @@ class OOCGBMModel(BaseEstimator):
         if self._columns_in in (None, self.n_features_in_) or count_columns(X) != self._columns_in:
             return {}
         params = state_of(self.booster_).params
-        roles = {name: getattr(params, name) for name in ("label_column", "id_column", "keep_columns", "event_column")}
+        roles = {
+            name: getattr(params, name) for name in ("label_column", "id_column", "keep_columns", *KEEPING_PARAMETERS)
+        }
         return {name: text for name, text in roles.items() if text[:1].isdecimal()}
 
     def _data_and_labels(self, X: Any, y: Any) -> tuple[Any, Any]:

@@ -59,7 +59,7 @@ def test_settings_that_do_nothing_are_reported(caplog):
         ("train a -o model objective=\x1b[2J", "objective=\\x1b[2J"),
         ("info a -o out", "takes no -o"),
         ("bin a -o out rows=0:5", "rows=0:5 does not apply to `oocgbm bin`"),
-        ("predict model a -o out rows=0:5", "rows=0:5 does not apply to `oocgbm predict`"),
+        ("predict model a -o out valid_rows=0:5", "valid_rows=0:5 does not apply to `oocgbm predict`"),
         ("train a -o model fold_file=folds", "fold_file=folds does not apply to `oocgbm train`"),
         ("cv a valid=b", "valid=b does not apply to `oocgbm cv`"),
     ],

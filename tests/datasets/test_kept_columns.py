@@ -7,7 +7,7 @@ import pytest
 import oocgbm
 from oocgbm import Dataset, InputError, LGBMClassifier, build_store
 from oocgbm_storage import Store
-from training_samples import ONE_SPLIT, mixed_table, trees_of
+from training_samples import ONE_SPLIT, mixed_table, objective_for, trees_of
 
 SENTINELS = pd.DataFrame({"y": 5, "x": [0, 1, 1] * 20, "z": [0.0, 8.0, -9.0] * 20, "w": [1.0, 1.0, -9.0] * 20})
 KEEPING = {"label": "y", "keep_columns": "z,w", "min_data_in_bin": 1, "verbosity": -1}
@@ -100,3 +100,48 @@ def test_a_cluster_skips_them_and_numbers_the_classes(tmp_path, client):
     binary = {"objective": "binary"}
     booster = oocgbm.train(SKIPPING | binary | {"missing_values": -9}, Dataset(store), 2, client=client)
     assert trees_of(booster) == trees_of(oocgbm.train(QUIET | binary, Dataset(store, Y > 0).subset(HAS_LABEL), 2))
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+def test_a_run_takes_its_initial_scores_from_kept_columns(binned, classes):
+    scores, names = X[:, ::-1][:, :classes].astype(float) / 3, [f"s{index}" for index in range(classes)]
+    scores, labels = np.nan_to_num(scores), np.arange(300) % 3
+    table = pd.DataFrame(X, columns=list("abc")).assign(y=labels, **dict(zip(names, scores.T, strict=True)))
+    store, params = binned(table, label="y", keep_columns="s*").path, QUIET | objective_for(classes)
+
+    def run(params, data, valid):
+        history = {}
+        booster = oocgbm.train(params, data, 2, [valid], callbacks=[oocgbm.record_evaluation(history)])
+        return trees_of(booster), history
+
+    expected = run(params, Dataset(X, labels, init_score=scores), Dataset(X[:99], labels[:99], init_score=scores[:99]))
+    data, chosen = Dataset(store), params | {"init_score_column": names}
+    assert run(chosen, data, Dataset(table[:99])) == expected
+    assert run(params, data, Dataset(table[:99])) == run(params, Dataset(X, labels), Dataset(X[:99], labels[:99]))
+    with pytest.raises(InputError, match=r"init_score_column=name:s0.* the validation data lacks it"):
+        run(chosen, data, Dataset(table.drop(columns=names)))
+
+
+def test_initial_scores_must_be_kept_and_present(binned):
+    store = binned(GAPPY, label="half", keep_columns="z,answer", min_data_in_bin=1).path
+    with pytest.raises(InputError, match=r"'z', row 0 .* is missing; rows=z!=NA"):
+        predicted(store, init_score_column="z")
+    with pytest.raises(InputError, match="keeps only 'z', 'answer'"):
+        predicted(store, init_score_column="a")
+
+
+def test_get_column_gives_numbers_but_keeps_ids_and_codes(written, binned):
+    lines = ["y,x,id,age,zip,site", "1,1,1,40,01234,a", "2,2,2,,99999,", "3,3,3,-9,10000,NA", "4,4,4,1e1,10001,b"]
+    params = {"id_column": "id", "keep_columns": "age,zip,site", "missing_values": "-9"}
+    data = Dataset(written("d.csv", "\n".join(lines)), params=params)
+    np.testing.assert_array_equal(data.get_column("age"), [40, np.nan, np.nan, 10])
+    assert data.get_column("age", as_text=True)[[0, 3]].tolist() == ["40", "1e1"]
+    assert data.get_column("zip").tolist() == ["01234", "99999", "10000", "10001"]
+    part = data.subset([0, 3])
+    assert [part.get_column(name).tolist() for name in ("id", "site")] == [["1", "4"], ["a", "b"]]
+    with pytest.raises(InputError, match="'x' is not a kept column: the data keeps only 'id', 'age'"):
+        data.get_column("x")
+    frame = GAPPY.assign(answer=GAPPY.answer.astype("category"))
+    typed = Dataset(binned(frame, label="z", missing_label="skip", keep_columns="half,answer").path)
+    for name in ("half", "answer"):
+        assert typed.get_column(name).tolist() == GAPPY[name][HAS_LABEL].tolist()

@@ -91,5 +91,5 @@ def test_rows_is_refused_where_every_row_would_be_used(tmp_path):
     X, y = mixed_table(100, 3, 5)
     with pytest.raises(ParameterError, match="rows=0:5 does not apply to build_store"):
         oocgbm.build_store((X, y), tmp_path / "store", {"rows": "0:5"})
-    with pytest.raises(ParameterError, match="rows does not apply to predict"):
-        oocgbm.train(QUIET, oocgbm.Dataset(X, y), 1).predict(X, rows="0:5")
+    with pytest.raises(ParameterError, match="valid_rows does not apply to predict"):
+        oocgbm.train(QUIET, oocgbm.Dataset(X, y), 1).predict(X, valid_rows="0:5")

@@ -66,8 +66,8 @@ def forbid_walking_here(monkeypatch):
 
 @pytest.mark.parametrize(("data", "output"), [("text", "txt"), ("mixed", "parquet"), ("store", "parquet")])
 def test_the_command_writes_the_bytes_of_one_process(data, output, client, monkeypatch):
-    monkeypatch.setattr("oocgbm.cli.prediction_files._ROWS_PER_MEASURE", 100)
-    monkeypatch.setattr("oocgbm.cli.prediction_files._MOST_ID_BYTES_PER_ROW_GROUP", 6000)
+    monkeypatch.setattr("oocgbm.prediction.output_files._ROWS_PER_MEASURE", 100)
+    monkeypatch.setattr("oocgbm.prediction.output_files._MOST_ID_BYTES_PER_ROW_GROUP", 6000)
     words = ["predict", "model.txt", data, "id_column=id", "-o"]
     succeeded(call(*words, f"alone.{output}"))
     forbid_walking_here(monkeypatch)

@@ -12,13 +12,13 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
 from oocgbm.params.recorded import COLUMN_NAMES, recorded_binning, show_history, show_setting, to_record
-from oocgbm.params.table import FORCED_BINS
+from oocgbm.params.table import FORCED_BINS, KEEPING_PARAMETERS
 from oocgbm.readers.lightgbm.binary_file import BinaryFile
 from oocgbm.readers.source import Schema, has_own_names
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import FeatureTable, Names, Store
 
-_NEEDING_VALUES = ("id_column", "keep_columns", "event_column", "init_score_column", "missing_values")
+_NEEDING_VALUES = ("id_column", "keep_columns", *KEEPING_PARAMETERS, "init_score_column", "missing_values")
 
 
 class Choices:

@@ -52,7 +52,14 @@ class Opening:
     @classmethod
     def of(cls, params: Params, kept: Sequence[str]) -> "Opening":
         """Return a new `Opening`. Lists are not expanded in `kept`, or in the ignored, kept and id columns."""
-        texts = (params.ignore_column, params.keep_columns, params.id_column, params.event_column)
+        texts = (
+            params.ignore_column,
+            params.keep_columns,
+            params.id_column,
+            params.event_column,
+            params.fold_column,
+            params.fold_group,
+        )
         named = [text.removeprefix(BY_NAME) for text in texts if text.startswith(BY_NAME)]
         items = [item for text in named for item in all_items(text, params)]
         return cls(host_budget(params), dict.fromkeys([*kept, *named, *items], 0), tuple(filter(is_pattern, items)))

@@ -30,6 +30,14 @@ _FORMULA_START = re.compile(
 )
 
 
+def write_predictions(
+    batches: Iterable[ValueBatch], columns: int, name: str, path: Path, as_list: pa.Field | None = None
+) -> int:
+    """Write to `path` in the format that the output's `name` asks for. Return the number of rows."""
+    is_parquet = name.lower().endswith(".parquet")
+    return write_parquet(batches, columns, path, as_list) if is_parquet else write_text(batches, columns, path)
+
+
 def write_text(batches: Iterable[ValueBatch], columns: int, path: Path) -> int:
     """Write predictions, `columns` values to a row, to `path` in LightGBM's format. Return the number of rows.
 

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from oocgbm.cli.prediction_files import write_parquet, write_text
 from oocgbm.columns.model_input import ValueBatch
+from oocgbm.prediction.output_files import write_parquet, write_text
 
 
 @pytest.fixture(autouse=True)
