@@ -19,6 +19,7 @@ from oocgbm.binning.passes.feature_values import FeatureValues
 from oocgbm.binning.passes.reading import PassResult
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.model.loci import Loci
 from oocgbm.model.variant_record import VariantRecord
 from oocgbm.params import Params
 from oocgbm.readers.sparse_rows import cut_by_entries, starts_of
@@ -134,9 +135,11 @@ def measure_known_bins(
     return known.found
 
 
-def measure_variants(values: FeatureValues, alleles: Names, roles: ColumnRoles, budget: Budget) -> VariantRecord | None:
+def measure_variants(
+    values: FeatureValues, alleles: Names, loci: Loci, roles: ColumnRoles, budget: Budget
+) -> VariantRecord | None:
     """Returns the record of the features that are variants: the source's first columns, with these other `alleles`."""
-    counts = VariantCounts(alleles, roles)
+    counts = VariantCounts(alleles, loci, roles)
     for _ in search_sample(values.sample, budget, counts.measure, step="Counting alleles"):
         pass
     return counts.record(values.sample.rows)

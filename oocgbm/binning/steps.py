@@ -251,8 +251,8 @@ class Binning:
             features, (commonest, density) = make_features(
                 values, seen, roles, max_bins, self._forced, params, settings.budget
             )
-            if source.other_alleles is not None:
-                variants = measure_variants(values, source.other_alleles, roles, settings.budget)
+            if source.other_alleles is not None and source.loci is not None:
+                variants = measure_variants(values, source.other_alleles, source.loci, roles, settings.budget)
                 record = dataclasses.replace(self._inherited.record, variants=variants)
                 self._inherited = dataclasses.replace(self._inherited, record=record)
         self._distinct = {

@@ -113,6 +113,17 @@ COMMANDS = {
             refused=("valid_rows",),
         ),
         Command(
+            "importance",
+            "Write a ranked table of the features",
+            "TABLE has each feature's splits and gain, a variant's chromosome and position, and with DATA the mean "
+            "|SHAP| over its rows. It is CSV or Parquet if its name ends so, or has tabs. DATA is as for predict.",
+            inputs=("MODEL", "[DATA]"),
+            output="TABLE",
+            roles=(Role.TEXT, Role.COLUMNS, Role.MACHINE),
+            also=("rows", "row_numbers", "absent_columns", "start_iteration_predict", "num_iteration_predict"),
+            refused=("valid_rows",),
+        ),
+        Command(
             "inspect",
             "Summarise a model and its top features",
             "With -o it writes one self-contained HTML page. Metrics and times come from MODEL.report.json, "

@@ -21,7 +21,7 @@ def line_chart(curves: Sequence[Curve], styles: Sequence[int], marked_round: int
     finite = np.concatenate([curve.values[np.abs(curve.values) < _LARGEST] for curve in curves])
     if not len(finite):
         return '<p class="note">No value is finite.</p>'
-    levels = _ticks(min(finite.min(), 0) if from_zero else finite.min(), finite.max(), 5)
+    levels = axis_ticks(min(finite.min(), 0) if from_zero else finite.min(), finite.max(), 5)
     first, last = min(curve.first_round for curve in curves), max(curve.at(None)[0] for curve in curves)
 
     def across(rounds: np.ndarray) -> np.ndarray:
@@ -30,10 +30,7 @@ def line_chart(curves: Sequence[Curve], styles: Sequence[int], marked_round: int
     def down(values: np.ndarray) -> np.ndarray:
         return (levels[-1] - values) / (levels[-1] - levels[0])
 
-    parts, labels = [], _labels(levels)
-    for label, y in zip(labels, down(levels), strict=True):
-        parts.append(f'<line class="grid" x2="100%" y1="{y:.2%}" y2="{y:.2%}"/>')
-        parts.append(f'<text x="-8" y="{y:.2%}" dy="4" text-anchor="end">{label}</text>')
+    parts = [opened_chart(levels, "A curve by round")]
     rounds = _round_ticks(first, last)
     for number, x in zip(rounds, across(rounds), strict=True):
         parts.append(f'<text x="{x:.2%}" y="100%" dy="18" text-anchor="middle">{number:,.0f}</text>')
@@ -52,9 +49,18 @@ def line_chart(curves: Sequence[Curve], styles: Sequence[int], marked_round: int
             for (x, y), is_apart in zip(points, follows_gap, strict=True)
         )
         parts.append(f'<path class="curve c{style}{" lone" * (len(kept) == 1)}" d="{"".join(steps)}"/>')
+    return f"{''.join(parts)}</svg></svg></div>"
+
+
+def opened_chart(levels: np.ndarray, description: str) -> str:
+    """Return the start of a chart's <div> and <svg>, with a labelled line at each of the vertical axis's `levels`."""
+    labels = _labels(levels)
     margin = 12 + 7 * max(map(len, labels))
-    opening = f'<div class="chart" style="padding-left:{margin}px"><svg role="img" aria-label="A curve by round">'
-    return f"{opening}{''.join(parts)}</svg></svg></div>"
+    parts = [f'<div class="chart" style="padding-left:{margin}px"><svg role="img" aria-label="{description}">']
+    for label, y in zip(labels, (levels[-1] - levels) / (levels[-1] - levels[0]), strict=True):
+        parts.append(f'<line class="grid" x2="100%" y1="{y:.2%}" y2="{y:.2%}"/>')
+        parts.append(f'<text x="-8" y="{y:.2%}" dy="4" text-anchor="end">{label}</text>')
+    return "".join(parts)
 
 
 def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -71,7 +77,7 @@ def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return kept, np.diff(np.cumsum(~is_drawn)[kept], prepend=-1) > 0
 
 
-def _ticks(low: float, high: float, most_steps: int) -> np.ndarray:
+def axis_ticks(low: float, high: float, most_steps: int) -> np.ndarray:
     """Return ticks that cover `low` to `high` in about `most_steps` equal steps, each 1, 2 or 5 times a power of 10."""
     if high - low <= max(abs(low) * 1e-9, 1 / _LARGEST):
         room = abs(low) / 10 if abs(low) > 1e-200 else 1
@@ -86,7 +92,7 @@ def _round_ticks(first: int, last: int) -> np.ndarray:
     """Return the boosting rounds, between `first` and `last`, to label on the horizontal axis."""
     if last - first < 6:
         return np.arange(first, last + 1)
-    ticks = _ticks(first, last, 5 if last < 10_000 else 4)
+    ticks = axis_ticks(first, last, 5 if last < 10_000 else 4)
     inner = ticks[(ticks > first + (last - first) / 7) & (ticks <= last)]
     return np.array([first, *inner])
 

@@ -6,6 +6,7 @@ from importlib import resources
 
 from oocgbm.inspection import facts
 from oocgbm.inspection.facts import Bar, Curve, format_duration, format_share, format_value
+from oocgbm.inspection.genome_chart import MOST_POINTS, genome_chart
 from oocgbm.inspection.line_chart import line_chart
 from oocgbm.inspection.report_file import Report
 from oocgbm.model import Model
@@ -33,6 +34,7 @@ def render_page(name: str, model: Model, report: Report | None, notice: str) -> 
         f'<p class="notice">{_text(notice, _NOTE_LENGTH)}</p>' if notice else "",
         _section("Learning curves", _learning(model, report)),
         _section("Feature importance", _importance(model)),
+        _section("Along the genome", _genome(model)),
         _section("Where the time went", _time(report) if report else ""),
         _section("Parameters", _parameters(model.parameters)),
         f"<footer>Written by oocgbm {__version__}</footer>\n</main>\n</body>\n</html>\n",
@@ -118,6 +120,14 @@ def _importance(model: Model) -> str:
         summary = f"The next {len(folded):,}, with {format_share(sum(bar.share for bar in folded))} of the gain"
         body += f"<details><summary>{summary}</summary>{_bars(headings, folded, top)}</details>"
     return f'<div class="card importance">{body}</div>'
+
+
+def _genome(model: Model) -> str:
+    chart = genome_chart(model, _escaped)
+    note = _note(
+        f"Each point is a variant that the trees use, up to the top {MOST_POINTS:,}. Point at it for its name."
+    )
+    return chart and _cards([("Gain of each variant", chart + note)])
 
 
 def _time(report: Report) -> str:

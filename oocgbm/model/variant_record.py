@@ -1,4 +1,4 @@
-"""What a store and its models record of the features that are variants, so that another cohort can be matched."""
+"""What a store and its models record of the features that are variants: to match another cohort, and for maps."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from oocgbm.model.loci import Loci
 from oocgbm_storage.names import Names
 
 # PLINK 2 and VCF write a point for an allele that they have not seen, and PLINK 1 a zero.
@@ -22,6 +23,7 @@ class VariantRecord:
     other_alleles: Names
     percents: np.ndarray  # uint8: the counted allele's frequency, rounded down to at most 99
     commonest: np.ndarray  # uint8: the number of copies that most samples have
+    loci: Loci
     samples: int  # that the frequencies were measured on
 
     @classmethod
@@ -34,18 +36,20 @@ class VariantRecord:
         digits, commonest = (
             np.frombuffer(fields[key].encode(), np.uint8) - _DIGIT_0 for key in ("percents", "commonest")
         )
-        has_lengths = len(features) == len(alleles) == len(commonest) == len(digits) / 2
+        loci = Loci.parse(fields)
+        has_lengths = len(features) == len(loci.positions) == len(alleles) == len(commonest) == len(digits) / 2
         if not has_lengths or digits.max() > 9 or commonest.max() > 2 or type(samples) is not int or samples < 1:
             raise ValueError
-        return cls(features, alleles, 10 * digits[::2] + digits[1::2], commonest, samples)
+        return cls(features, alleles, 10 * digits[::2] + digits[1::2], commonest, loci, samples)
 
     def to_json(self) -> dict[str, Any]:
-        """Return all but the `features`, with each array as one string."""
+        """Return all but the `features`, with each long array as one string."""
         text, offsets = self.other_alleles.utf8()
         return {
             "other_alleles": np.insert(text, offsets[1:-1], ord(" ")).tobytes().decode(),
             "percents": _as_digits(np.column_stack(np.divmod(self.percents, 10))),
             "commonest": _as_digits(self.commonest),
+            **self.loci.to_json(),
             "samples": self.samples,
         }
 
@@ -59,6 +63,7 @@ class VariantRecord:
             Names.join([record.other_alleles for _, record in records]),
             np.concatenate([record.percents for _, record in records]),
             np.concatenate([record.commonest for _, record in records]),
+            Loci.join([record.loci for _, record in records]),
             min(record.samples for _, record in records),
         )
 
@@ -79,7 +84,7 @@ class VariantRecord:
         if not len(places := places[order]):
             return None
         arrays = self.other_alleles.take(places), self.percents[places], self.commonest[places]
-        return type(self)(new[order], *arrays, self.samples)
+        return type(self)(new[order], *arrays, self.loci.take(places), self.samples)
 
 
 def _as_digits(numbers: np.ndarray) -> str:

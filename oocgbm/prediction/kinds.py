@@ -208,6 +208,17 @@ class Contributions(PredictionKind):
     def gather(self, batches: Iterable[np.ndarray], data: Any, rows: int | None, threads: int) -> Any:
         return self._gather_sparse(batches, data) if is_sparse(data) else super().gather(batches, data, rows, threads)
 
+    def mean_sizes(self, batches: Iterable[np.ndarray]) -> np.ndarray | None:
+        """Return the mean |SHAP| over the predicted rows of raw `batches`, as [classes, features], or None."""
+        totals, rows = np.zeros(self.lines), 0
+        for raw in batches:
+            is_predicted = ~np.isnan(raw[-1])
+            totals += np.abs(raw).sum(axis=1, where=is_predicted)
+            rows += np.count_nonzero(is_predicted)
+        means = np.zeros(self.columns)
+        means[self._explainer.columns] = totals / max(rows, 1)
+        return means.reshape(-1, self._width)[:, :-1] if rows else None
+
     def _finish_into(self, raw: np.ndarray, zeros: np.ndarray) -> None:
         """No tree adds to the lines of the expected scores, such as `raw[-1]`. NaN there marks a skipped row."""
         zeros[:, self._explainer.columns] = raw.T

@@ -51,7 +51,7 @@ def write_text(batches: Iterable[ValueBatch], columns: int, path: Path) -> int:
             if ids is None:
                 file.write(line * len(values) % tuple(values.ravel().tolist()))
             else:
-                fields = zip(_spell_ids(ids.column(0)), *values.T.tolist(), strict=True)
+                fields = zip(spell_ids(ids.column(0)), *values.T.tolist(), strict=True)
                 file.write((b"%b\t" + line) * len(values) % tuple(itertools.chain.from_iterable(fields)))
             rows += len(values)
     return rows
@@ -77,7 +77,7 @@ def write_parquet(batches: Iterable[ValueBatch], columns: int, path: Path, as_li
     return rows
 
 
-def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
+def spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
     """Return each row's id as UTF-8, with control characters escaped and `'` before what a spreadsheet would run."""
     is_numbers = pa.types.is_integer(ids.type) or pa.types.is_floating(ids.type)
     with contextlib.suppress(pa.ArrowException):

@@ -86,6 +86,14 @@ class Predictor:
             batches, rows = self._start(stack, kind, data, params, False, client)
             return kind.gather((batch.values for batch in batches), data, rows, thread_count(params))
 
+    def mean_contributions(self, data: Any, params: Params) -> np.ndarray:
+        """Return each feature's mean |SHAP| over the rows of `data`, as [classes, features], in bounded memory."""
+        with contextlib.ExitStack() as stack:
+            batches, _ = self._start(stack, self._contributions, data, params, False, None)
+            if (means := self._contributions.mean_sizes(batch.values for batch in batches)) is None:
+                raise InputError("the data has no row that can be predicted, so there is no mean of SHAP values")
+        return means
+
     def open_table(self, kind: PredictionKind, data: Any, params: Params, with_ids: bool = False) -> OpenTable:
         return OpenTable(self.model, self._narrow_forest, kind, data, params, with_ids)
 

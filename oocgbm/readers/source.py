@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
+from oocgbm.model.loci import Loci
 from oocgbm.params import Params
 from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.sparse_rows import SparseRows
@@ -248,6 +249,7 @@ class Source:
     is_sparse: bool = False  # whether its batches are `SparseRows`, as far as the first part shows
     packed_columns: int = 0  # how many of the first columns can be read as `PackedGenotypes`
     other_alleles: Names | None = None  # of the first columns, if those are variants
+    loci: Loci | None = None  # of the same columns
     flipped: Sequence[int] | np.ndarray = ()  # the variants whose batches count the other allele than their names say
     may_change: bool = True  # whether a second pass must be checked against the first
     held_bytes: int = 0  # memory that its open files need, whatever the limits

@@ -68,6 +68,7 @@ def commands(folder, width):
         ["predict", model, text, "-o", folder / "of_text.txt"],
         ["info", model],
         ["inspect", model],
+        ["importance", model, store, "-o", folder / "importance.tsv"],
     ]
     return [lambda words=words: succeeded(call(*words)) for words in lines]
 

@@ -93,14 +93,16 @@ class Cohort:
         source = ["--vcf", vcf, *["dosage=DS"] * (dosages is not None), "--double-id", "--pheno", pheno]
         run_tool(tool, *source, *options, *words, "--out", prefix)
 
-    def write_bed(self, prefix):
+    def write_bed(self, prefix, chromosome=1):
         """Writes PLINK 1's three files without PLINK, for the tests that are not about the format."""
         codes = np.zeros((len(self.ids), -(-len(self.samples) // 4) * 4), np.uint8)
         codes[:, : len(self.samples)] = np.array([3, 2, 0, 1])[np.nan_to_num(self.values.T, nan=3).astype(int)]
         packed = sum(codes[:, place::4] << 2 * place for place in range(4))
         (bed := prefix.with_suffix(".bed")).write_bytes(b"\x6c\x1b\x01" + packed.tobytes())
         variants = enumerate(zip(self.ids, self.alt, self.ref, strict=True))
-        bed.with_suffix(".bim").write_text("".join(f"1\t{v}\t0\t{100 + at}\t{a}\t{r}\n" for at, (v, a, r) in variants))
+        bed.with_suffix(".bim").write_text(
+            "".join(f"{chromosome}\t{v}\t0\t{100 + at}\t{a}\t{r}\n" for at, (v, a, r) in variants)
+        )
         samples = zip(self.samples, np.nan_to_num(self.label, nan=-9), strict=True)
         lines = (f"f{row // 3} {name} 0 0 {1 + row % 2} {value:g}\n" for row, (name, value) in enumerate(samples))
         bed.with_suffix(".fam").write_text("".join(lines))
@@ -120,9 +122,9 @@ def trees_of(booster):
 def write_study():
     """Writes the files that docs/genotypes.md starts from, into the working folder."""
     first, second = Cohort.random(400), Cohort.random(90, seed=1, prefix="t")
-    tables = {"phenotypes.tsv": ["#FID\tIID\theight\tweight"], "covariates.tsv": ["IID\tage\tsex"]}
+    tables = {"phenotypes.tsv": ["#FID\tIID\theight\tweight\tyears\tdied"], "covariates.tsv": ["IID\tage\tsex"]}
     for row, (name, height) in enumerate(zip(first.samples, first.label, strict=True)):
-        tables["phenotypes.tsv"].append(f"{name}\t{name}\t{height}\t{row % 7 or 'NA'}")
+        tables["phenotypes.tsv"].append(f"f{row // 3}\t{name}\t{height}\t{row % 7 or 'NA'}\t{row % 11}\t{row % 2}")
     tables["covariates.tsv"] += [f"{name}\t{row % 40}\t{'FM'[row % 2]}" for row, name in enumerate(first.samples)][9:]
     tables["covariates2.tsv"] = ["IID\tage\tsex", *(f"{name}\t33\tF" for name in second.samples)]
     for name, lines in tables.items():
@@ -131,4 +133,4 @@ def write_study():
         Path(folder).mkdir()
         cohort.label[:] = -9
         for number, chosen in ((1, slice(30)), (2, slice(30, None))):
-            cohort.variants(chosen).write_bed(Path(folder, f"chr{number}"))
+            cohort.variants(chosen).write_bed(Path(folder, f"chr{number}"), number)

@@ -4,16 +4,17 @@ import numpy as np
 
 from oocgbm.binning.edges.sorted_sample import SortedSample, rows_of_value, unlisted_zeros
 from oocgbm.columns.roles import ColumnRoles
+from oocgbm.model.loci import Loci
 from oocgbm.model.variant_record import VariantRecord
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_storage import Names
 
 
 class VariantCounts:
-    """Makes the record of a source whose first columns are variants, with the `other_alleles`."""
+    """Makes the record of a source whose first columns are variants, with the `other_alleles`, at `loci`."""
 
-    def __init__(self, other_alleles: Names, roles: ColumnRoles) -> None:
-        self._other_alleles, self._roles = other_alleles, roles
+    def __init__(self, other_alleles: Names, loci: Loci, roles: ColumnRoles) -> None:
+        self._other_alleles, self._loci, self._roles = other_alleles, loci, roles
         self._percents, self._commonest = np.zeros((2, len(roles.features)), np.uint8)
 
     def measure(self, some: slice, sample: SortedSample) -> None:
@@ -25,7 +26,7 @@ class VariantCounts:
         if not len(chosen := np.flatnonzero(roles.columns < len(self._other_alleles))):
             return None
         arrays = self._other_alleles.take(roles.columns[chosen]), self._percents[chosen], self._commonest[chosen]
-        return VariantRecord(roles.features[chosen], *arrays, sample_rows)
+        return VariantRecord(roles.features[chosen], *arrays, self._loci.take(roles.columns[chosen]), sample_rows)
 
 
 @compiled

@@ -58,7 +58,7 @@ def open_cohort(
     place = functools.partial(_place, origin, samples[ID])
     source = source_of(matrix, Schema(origin, len(names), names, has_genotypes=True), paths, place, params)
     notes = (f"{matrix.rows:,} samples and {matrix.width:,} variants",)
-    source = dataclasses.replace(source, notes=notes, other_alleles=as_names_list(variants.other))
+    source = dataclasses.replace(source, notes=notes, other_alleles=as_names_list(variants.other), loci=variants.loci)
     source = aligned_to(precedent, source, variants, params)
     label = None if params.label_column or precedent.label_name or precedent.is_for_predicting else label
     pa.default_memory_pool().release_unused()

@@ -170,11 +170,21 @@ def test_the_record_follows_the_features(binned, tmp_path):
     cohort.values[:], cohort.ref[2] = [[0, 2, 1, 0], [0, 2, 1, 0], [1, 2, np.nan, 0], [0, 2, 2, 1]], "ACC"
     store = binned(cohort.variants([0, 1, 2]).write_bed(tmp_path / "a"), ignore_column="rs0_A")
     recorded = {"features": "1-2", "other_alleles": "T ACC", "percents": "9966", "commonest": "21", "samples": 4}
+    recorded |= {"chromosomes": [["1", 2]], "positions": "101 102"}
     assert store.column_record["variants"] == recorded
     oocgbm.build_store(cohort.variants([3]).write_bed(tmp_path / "b"), store.path, {"append": "columns"})
     record = ColumnRecord.of_store(Store.open(store.path)).renumbered(np.array([0, 2, 3]), np.array([2, 1, 0]))
     expected = {"features": "0-1", "other_alleles": "G ACC", "percents": "1266", "commonest": "01", "samples": 4}
+    expected |= {"chromosomes": [["1", 2]], "positions": "100 102"}
     assert json.loads(json.dumps(record.to_json()))["variants"] == expected
-    for key, value in [("percents", "9"), ("commonest", "31"), ("other_alleles", "T"), ("samples", 0), ("features", 1)]:
+    of_loci = [("positions", "1"), ("positions", "1 x"), ("chromosomes", [["1", 10**12]]), ("chromosomes", [1])]
+    for key, value in [
+        *of_loci,
+        ("percents", "9"),
+        ("commonest", "31"),
+        ("other_alleles", "T"),
+        ("samples", 0),
+        ("features", 1),
+    ]:
         with pytest.raises(InputError, match="column_record"):
             ColumnRecord.parse({"variants": recorded | {key: value}}, 3)

@@ -81,7 +81,9 @@ def test_each_format_gives_the_matrix(binned, booster, tmp_path, kind, has_dosag
     if kind == "raw":
         assert binned(path).features.take(np.arange(4, 34)).same_bins(binned((found, COHORT.label)).features)
     else:
-        assert_same_store(binned(path, join=table, label="trait"), binned((found, COHORT.table[1])))
+        assert_same_store(store := binned(path, join=table, label="trait"), binned((found, COHORT.table[1])))
+        places = [store.column_record["variants"][key] for key in ("chromosomes", "positions")]
+        assert places == [[["1", 30]], " ".join(map(str, range(100, 130)))]
     booster.save_model(tmp_path / "model.txt")
     succeeded(call("predict", tmp_path / "model.txt", path, "-o", tmp_path / "scores"))
     ids, scores = zip(*map(str.split, (tmp_path / "scores").read_text().splitlines()), strict=True)
