@@ -38,6 +38,7 @@ from oocgbm_kernels.records import (
     Page,
     Panel,
     PositionBias,
+    Quantising,
     RankRules,
     Routes,
     RowDraw,
@@ -98,7 +99,13 @@ class Kernels(Protocol):
         """
 
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
-        """Adds to int64 [trees, 2, 256] `counts` how many gradients and hessians have each float32 exponent."""
+        """Adds to int64 [trees, 2, 257] `counts` how many gradients and hessians have each float32 exponent.
+
+        It raises the last entry of each line to the float32 bits of the largest size.
+        """
+
+    def quantise(self, gradients: Buffer, row_numbers: Buffer | int, rule: Quantising, target: Buffer) -> None:
+        """Writes one tree's `gradients` to `target` as whole numbers, still in float32. Dropped rows stay dropped."""
 
     def new_key_table(self, groups: int, buckets: int) -> Buffer:
         """Allocates the empty table in which `count_residuals` and `count_sizes` count rows by value, for quantiles.

@@ -143,6 +143,7 @@ BUCKET = record(
     slot="i4",  # The histogram is this line of `histograms`.
     gradient_scale="f4",  # Each value is multiplied by its scale, and then rounded to an integer.
     hessian_scale="f4",
+    largest="i4",  # Unless this is 0, the values are quantised, and no scaled one lies further from 0.
 )
 
 # A NODE_SEARCH asks `find_splits` for the best split of one node.
@@ -301,6 +302,17 @@ class Thinning(NamedTuple):
     kept_size: float
     boost: float
     """The factor by which the gradients and hessians of the drawn rows are multiplied."""
+
+
+class Quantising(NamedTuple):
+    """How `quantise` turns one tree's gradients and hessians into small whole numbers."""
+
+    largest: tuple[float, float]
+    """The largest size of a gradient, and of a hessian. Both are above 0."""
+    steps: tuple[int, int]
+    """The whole numbers that those two become."""
+    key: int
+    """The seed of stochastic rounding, or 0 to round to the nearest."""
 
 
 class Bag(NamedTuple):

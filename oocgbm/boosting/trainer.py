@@ -26,6 +26,7 @@ from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees
 from oocgbm.scan.routing import Junctions
 from oocgbm.scan.row_tables import ScoredRows, TrainingRows
+from oocgbm.scan.scanner import Scanner
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.plan import Budgets, Tier
 from oocgbm.streaming.tile_cache import TileCache
@@ -34,8 +35,9 @@ from oocgbm.training_data.sets import LabelledRows
 from oocgbm.training_data.targets import ColumnReader, RangeValues, Targets, cut_rows
 from oocgbm.trees.batch import TreeBatch, TreeSpec
 from oocgbm.trees.export import export_tree
-from oocgbm.trees.fixed_point import choose_scales
+from oocgbm.trees.fixed_point import TreeScales, choose_scales
 from oocgbm.trees.nodes import GrownTrees, Round
+from oocgbm.trees.quantisation import quantised_scales
 from oocgbm.trees.settings import TreeSettings
 
 # After running out of GPU memory, the next plan gets at most this share of what the last one held.
@@ -231,11 +233,15 @@ class Trainer:
     def _batches(
         self, settings: Sequence[TreeSettings], rows: TrainingRows, features: Sequence[np.ndarray]
     ) -> list[TreeBatch]:
-        scales, constraints, specs = choose_scales(rows.exponent_counts), self._spec.constraints, []
+        constraints, specs, is_quantised = self._spec.constraints, [], settings[0].quantisation is not None
+        scales = [] if is_quantised else choose_scales(rows.exponent_counts)
+        largest = rows.largest_gradients() if is_quantised else np.empty(0)
         for model, own in zip(self._spec.models, settings, strict=True):
             bag = own.sampling.bag(self._model_round)
             for tree, number in zip(model.trees, self._tree_numbers(model), strict=True):
-                specs.append(TreeSpec(own, scales[tree], features[tree], bag, number))
+                rule = own.quantisation and own.quantisation.rule(largest[tree], own.sampling.rounding_key(number))
+                own_scales = quantised_scales(rule) if rule else scales[tree]
+                specs.append(TreeSpec(own, own_scales, features[tree], bag, number, rule))
         step = self._engine.trees_at_once
         return [TreeBatch(rows.trees[first : first + step], specs, constraints) for first in rows.trees[::step]]
 
@@ -243,14 +249,31 @@ class Trainer:
         scanner, batch = self._engine.mode.scanner, grown.nodes.batch
         rows, unapplied, scales = scanner.rows, Junctions.of(grown.nodes, grown.unapplied), batch.scale_table("leaf")
         totals = rows.sum_leaves(scanner.router, unapplied, batch.trees, grown.node_leaves, scales, is_last=True)
-        trees = []
+        trees, unquantised = [], _unquantised_totals(scanner, grown, unapplied)
         for line, index in enumerate(batch.trees):
             model = rows.model_of_tree[index]
             quantile = self._spec.models[model].objective.quantile
             renewed = leaf_quantiles(rows, grown, line, quantile) if quantile and len(grown.inner[line]) else None
             shrinkage = self._strategies[model].shrinkage(batch.specs[index].settings.learning_rate)
-            trees.append(export_tree(grown, line, totals[line], rows.features, shrinkage, renewed))
+            trees.append(
+                export_tree(grown, line, totals[line], rows.features, shrinkage, renewed, unquantised.get(line))
+            )
         return trees
+
+
+def _unquantised_totals(
+    scanner: Scanner, grown: GrownTrees, applied: Junctions
+) -> dict[int, tuple[np.ndarray, TreeScales]]:
+    """Return, by line, the leaves' true totals and their scales, for the trees under `quant_train_renew_leaf`."""
+    batch, rows = grown.nodes.batch, scanner.rows
+    settings = (spec.settings.quantisation for spec in batch.own_specs)
+    if not (lines := [line for line, own in enumerate(settings) if own and own.quant_train_renew_leaf]):
+        return {}
+    scales = choose_scales(rows.exponent_counts[batch.trees.start : batch.trees.stop])
+    table = np.array([[scale.leaf for scale in own] for own in scales], np.float32)
+    none = applied.take(np.empty(0, np.int64))
+    totals = rows.sum_leaves(scanner.router, none, batch.trees, grown.node_leaves, table, True, unquantised=True)
+    return {line: (totals[line], scales[line]) for line in lines}
 
 
 def _spread(gradients: np.ndarray, selection: RowSelection, rows: TrainingRows) -> RangeValues:

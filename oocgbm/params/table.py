@@ -109,6 +109,14 @@ class Table:
     """The features on any path from the root to a leaf must all be in one of these sets."""
     feature_pre_filter: bool = Role.BOOSTING(True, BOOLEAN)
     """Skip the features on which no split could meet min_data_in_leaf."""
+    use_quantized_grad: bool = Role.BOOSTING(False, BOOLEAN)
+    """Round each round's gradients and hessians to a few levels, which a GPU adds up faster."""
+    num_grad_quant_bins: int = Role.BOOSTING(4, integer(2, 1 << 15))
+    """The number of steps between the lowest and the highest level of use_quantized_grad."""
+    stochastic_rounding: bool = Role.BOOSTING(True, BOOLEAN)
+    """Let use_quantized_grad round up or down at random, without bias, instead of to the nearest level."""
+    quant_train_renew_leaf: bool = Role.BOOSTING(False, BOOLEAN)
+    """Under use_quantized_grad, compute the leaves' values from the gradients as they were before rounding."""
 
     data_sample_strategy: str = Role.SAMPLING("bagging", one_of("bagging", "goss"))
     """How a round's rows are sampled. bagging gives all the same chance, and goss favours large gradients."""
@@ -145,7 +153,7 @@ class Table:
     seed: int | None = Role.SAMPLING(None, SEED, "random_seed random_state")
     """The seed from which bagging_seed and the other seeds are derived, unless they are given."""
     bagging_seed: int = Role.SAMPLING(3, SEED, "bagging_fraction_seed")
-    """The seed for the rows that bagging and goss draw."""
+    """The seed for the rows that bagging and goss draw, and for stochastic_rounding."""
     feature_fraction_seed: int = Role.SAMPLING(2, SEED)
     """The seed for the features that each tree and each node may use."""
     drop_seed: int = Role.SAMPLING(4, SEED)

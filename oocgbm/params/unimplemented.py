@@ -27,11 +27,8 @@ DORMANT = (
     "linear_lambda",
     "local_listen_port port local_port",
     "machine_list_filename mlist machine_list machine_list_file",
-    "num_grad_quant_bins",
     "pre_partition is_pre_partition",
-    "quant_train_renew_leaf",
     "refit_decay_rate",
-    "stochastic_rounding",
     "time_out",
     "top_k topk",
 )
@@ -51,14 +48,13 @@ REFUSED: dict[str, tuple[str, ...]] = {
     "num_gpu": ("1",),
     "num_machines num_machine": ("1",),
     "parser_config_file": (),
-    "use_quantized_grad": ("false",),
 }
 
 NEUTRAL_VALUES = {entry.split()[0]: values for entry, values in REFUSED.items()}
 
 BOOLEANS = (
     *("deterministic", "enable_bundle", "force_col_wise", "force_row_wise", "gpu_use_dp", "is_enable_sparse"),
-    *("precise_float_parser", "two_round", "pre_partition", "quant_train_renew_leaf", "stochastic_rounding"),
+    *("precise_float_parser", "two_round", "pre_partition"),
     *(name for name, values in NEUTRAL_VALUES.items() if "false" in values),
 )
 

@@ -186,6 +186,7 @@ def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLa
     state = state_bytes(
         nodes=trees,
         gradients=trees,
+        quantised_gradients=trees if workload.settings.quantisation else 0,
         selected=len(counts) if tables[0].has_rows_besides(counts) else 0,
         scores=trees,
         labels=workload.label_lines,
@@ -248,8 +249,9 @@ def _with_sample(job: Job, labels: int, sizes: list[int]) -> Job:
         live_blocks=np.ones(blocks, bool),
         places=Places(*np.empty((3, 0), np.int64)),
         state_bytes=state_bytes(
-            nodes=trees, gradients=trees, scores=trees, labels=labels, weights=models, selected=models, row_numbers=1
-        ),
+            nodes=trees, scores=trees, labels=labels, weights=models, selected=models, row_numbers=1
+        )
+        | {name: size for name, size in source.state_bytes.items() if name.endswith("gradients")},
         grows_trees=True,
         copied_widths=source.copied_widths if job.survey_slots else source.group_widths,
         copied_entry_bytes=min(entry_bytes, math.ceil(_SAMPLE_ENTRY_MARGIN * entry_bytes * capacity / source.rows)),

@@ -69,7 +69,7 @@ def measure_kernel(device: Device, most_bytes: int) -> float:
         device.upload(line, strip)
     groups = np.arange(_KERNEL_GROUPS, dtype=np.int32)
     page = BinPage(device, device.locate(strips, rows * LANES * groups.astype(np.int64)), groups, rows)
-    lists, buckets = kernels.new_row_lists(rows, 1), device.put(np.array([(0, 2.0**24, 2.0**24)], BUCKET))
+    lists, buckets = kernels.new_row_lists(rows, 1), device.put(np.array([(0, 2.0**24, 2.0**24, 0)], BUCKET))
     gradients = device.put(random.random((1, rows, 2), np.float32) - np.array([0.5, 0], np.float32))
     all_in_one = BucketedRows(device.zeros((1, rows), np.int32), gradients, device.zeros((1, 1), np.int32), buckets)
     kernels.list_rows(all_in_one, lists, device.zeros(1, np.int64))

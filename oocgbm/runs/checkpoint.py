@@ -253,6 +253,8 @@ def _idle_parameters(params: Params, spec: RunSpec) -> Iterator[str]:
     """Yield parameters of features that the run does not use. The checkpoints of 0.1.0 lack them, even if given."""
     if not spec.drops_trees:
         yield from DART_PARAMETERS
+    if not params.use_quantized_grad:
+        yield from ("num_grad_quant_bins", "stochastic_rounding", "quant_train_renew_leaf")
     if params.objective != "rank_xendcg":
         yield "objective_seed"
     if not spec.targets[0].positions:

@@ -33,6 +33,7 @@ _FIXED = (
     *DART_PARAMETERS,
     *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.OBJECTIVE, Role.BINNING)),
     *("boosting", "monotone_constraints", "interaction_constraints", "feature_pre_filter", "bagging_by_query"),
+    "use_quantized_grad",
     *("working_set_features", "working_set_rows", "metric", "eval_at", "multi_error_top_k", "auc_mu_weights"),
 )
 # Unless the user gave `checkpoint_interval`, the interval is at least this many times a checkpoint's duration.

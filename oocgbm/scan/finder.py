@@ -104,5 +104,5 @@ def _list_buckets(
         else:
             link, bucket, tree = links[index], buckets[count], trees[links[index].line]
             node_buckets[link.line, link.number] = search.bucket = count
-            bucket.slot, count = search.slot, count + 1
+            bucket.slot, bucket.largest, count = search.slot, tree.largest, count + 1
             bucket.gradient_scale, bucket.hessian_scale = tree.gradient_scale, tree.hessian_scale

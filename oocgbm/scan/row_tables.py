@@ -27,6 +27,7 @@ from oocgbm_storage import FeatureTable
 _STATE_TYPES = {
     "scores": np.dtype(np.float64),
     "gradients": np.dtype((np.float32, 2)),
+    "quantised gradients": np.dtype((np.float32, 2)),
     "nodes": np.dtype(np.int32),
     "labels": np.dtype(np.float64),
     "weights": np.dtype(np.float64),
@@ -174,6 +175,13 @@ class TrainingRows(ScoredRows):
         self.model_of_tree = [model for model, loss in enumerate(losses) for _ in loss.trees]
         self.exponent_counts = np.zeros((len(self.trees), 2, EXPONENTS), np.int64)
         """How many of the current gradients and hessians have each float32 exponent."""
+        self._largest = np.zeros((len(self.trees), 2), np.int64)
+        self.summed = self.state.get("quantised gradients", self.state["gradients"])
+        """The gradients that trees grow on. If they are quantised, `start_trees` writes them."""
+
+    def largest_gradients(self) -> np.ndarray:
+        """Return the largest size of each tree's current gradients and hessians, as float32 [trees, 2]."""
+        return np.max(self.share.with_other_rows.gather(self._largest), axis=0).astype(np.uint32).view(np.float32)
 
     def start_trees(self, batch: TreeBatch, is_bagged: bool = True) -> np.ndarray:
         """Put all rows in the roots of `batch`. Return each root's (gradient, hessian) sums, times `Scale.histogram`.
@@ -185,6 +193,12 @@ class TrainingRows(ScoredRows):
         for span in self.spans:
             nodes, gradients = self.state["nodes"].blank(span, trees), self.state["gradients"].load(span, trees)
             numbers = self.numbers(span)
+            if self.summed is not self.state["gradients"]:
+                exact, gradients = gradients, self.summed.blank(span, trees)
+                for line, spec in enumerate(batch.own_specs):
+                    assert spec.quantising is not None
+                    device.kernels.quantise(exact[line], numbers, spec.quantising, gradients[line])
+                self.summed.save(span, trees)
             for model in range(self.model_of_tree[trees[0]], self.model_of_tree[trees[-1]] + 1):
                 shared = _overlap(self.trees_of(model), trees)
                 own = slice(shared.start - trees.start, shared.stop - trees.start)
@@ -198,7 +212,7 @@ class TrainingRows(ScoredRows):
     @property
     def is_resident(self) -> bool:
         """Whether all the rows' nodes and gradients stay on the device."""
-        return all(self.state[name].is_resident(span) for name in ("nodes", "gradients") for span in self.spans)
+        return all(array.is_resident(span) for array in (self.state["nodes"], self.summed) for span in self.spans)
 
     def router(self, bins: Bins) -> Router:
         return Router(self.device, self.features, bins, len(self.plan.spans))
@@ -221,12 +235,14 @@ class TrainingRows(ScoredRows):
         node_leaves: np.ndarray,
         scales: np.ndarray,
         is_last: bool = False,
+        unquantised: bool = False,
     ) -> np.ndarray:
         """Apply `junctions`, and total the rows by leaf. The int32 `node_leaves[tree, node]` is a node's leaf.
 
         Returns int64 [trees, leaves, 3]: the sums of gradients and of hessians, times `scales`, and the row count.
-        `is_last` says that nothing reads these gradients again.
+        `is_last` says that nothing reads these gradients again. They are the `summed` ones, unless `unquantised`.
         """
+        array = self.state["gradients"] if unquantised else self.summed
         device, bins, node_count = self.device, router.bins, node_leaves.shape[1]
         totals = np.zeros((len(trees), int(node_leaves.max()) + 1, 3), np.int64)
         steps = router.steps(self.apply_with_team(bins, junctions, trees, node_count), (len(trees), node_count))
@@ -236,8 +252,7 @@ class TrainingRows(ScoredRows):
                 nodes = self.state["nodes"].load(span, trees)
                 router.apply(steps, pages, nodes, self.state["nodes"].sums(span, trees))
                 self.state["nodes"].save(span, trees)
-                gradients = self.state["gradients"].load(span, trees)
-                sums = self.state["gradients"].spend(span, trees) if is_last else None
+                gradients, sums = array.load(span, trees), array.spend(span, trees) if is_last else None
                 device.kernels.sum_leaves(nodes, gradients, by_leaf, sums)
         return self._total(by_leaf.totals)
 
@@ -282,12 +297,14 @@ class TrainingRows(ScoredRows):
 
     def update_gradients(self, update: Callable[[int], Any]) -> None:
         """Call `update(span)` to put each span's new gradients on the device. Save them, and set `exponent_counts`."""
-        gradients, counts = self.state["gradients"], self.device.zeros(self.exponent_counts.shape, np.int64)
+        gradients, counts = self.state["gradients"], self.device.zeros((len(self.trees), 2, EXPONENTS + 1), np.int64)
         for span in self.spans:
             update(span)
             self.device.kernels.count_exponents(gradients.loaded(span), counts)
             gradients.save(span)
-        self.exponent_counts = self._total(counts)
+        own = self.device.get(counts)
+        self._largest = own[:, :, EXPONENTS].copy()
+        self.exponent_counts = self.share.with_other_rows.add(own)[:, :, :EXPONENTS]
         if self.exponent_counts[:, :, -1].any():
             raise InputError(
                 "a gradient is beyond the range of float32 (3e38): scale the labels or weights down, "

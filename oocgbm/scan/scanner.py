@@ -274,4 +274,4 @@ class Scanner:
         if steps:
             self.router.apply(steps, pages, nodes, state["nodes"].sums(span, trees))
             state["nodes"].save(span, trees)
-        return nodes, state["gradients"].load(span, trees)
+        return nodes, self.rows.summed.load(span, trees)

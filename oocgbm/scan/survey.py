@@ -43,7 +43,8 @@ def survey(scanner: Scanner, nodes: Nodes, questions: Questions, gains: Buffer) 
     node_buckets[links["line"], links["number"]] = own_buckets
     buckets, trees = np.empty(len(built), BUCKET), nodes.batch.table[links["line"][built]]
     buckets["slot"] = slots[built]
-    buckets["gradient_scale"], buckets["hessian_scale"] = trees["gradient_scale"], trees["hessian_scale"]
+    for name in ("gradient_scale", "hessian_scale", "largest"):
+        buckets[name] = trees[name]
 
     searches = nodes.searches.take(asked)
     searches["slot"] = searches["bucket"] = slots[asked]

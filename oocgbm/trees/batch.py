@@ -10,13 +10,16 @@ import numpy as np
 from oocgbm.trees.constraints import Constraints
 from oocgbm.trees.fixed_point import TreeScales
 from oocgbm.trees.settings import TreeSettings
-from oocgbm_kernels.records import Bag, record
+from oocgbm_kernels.records import Bag, Quantising, record
 from oocgbm_kernels.rules import rule_records
 
 # A TREE is what compiled code needs to know of one tree of a batch.
 TREE = record(
     gradient_scale="f8",  # These two are `Scale.histogram`.
     hessian_scale="f8",
+    gradient_unit="f8",  # An integer sum in a histogram, times its unit, is the real sum.
+    hessian_unit="f8",
+    largest="i8",  # This is for BUCKET.
     leaves="i8",
     deepest_parent="i8",  # The children of a deeper node are not searched, since they cannot be split.
 )
@@ -31,6 +34,15 @@ class TreeSpec(NamedTuple):
     bag: Bag
     number: int
     """The tree's index in its model, which seeds the random draws of its nodes."""
+    quantising: Quantising | None = None
+    """If this is given, the tree grows on quantised values, and `scales` are for those."""
+
+    def as_record(self) -> tuple[float, ...]:
+        """Return the fields of a TREE."""
+        (gradient, hessian), leaves, depth = self.scales, self.settings.leaves, self.settings.max_depth
+        units = gradient.unit / gradient.histogram, hessian.unit / hessian.histogram
+        largest = max(self.quantising.steps) if self.quantising else 0
+        return gradient.histogram, hessian.histogram, *units, largest, leaves, depth - 2 if depth > 0 else leaves
 
 
 @dataclass(frozen=True)
@@ -49,11 +61,7 @@ class TreeBatch:
     @cached_property
     def table(self) -> np.ndarray:
         """A TREE record for each tree of the batch."""
-        lines = [
-            (gradient.histogram, hessian.histogram, own.leaves, own.max_depth - 2 if own.max_depth > 0 else own.leaves)
-            for own, (gradient, hessian), *_ in self.own_specs
-        ]
-        return np.array(lines, TREE)
+        return np.array([spec.as_record() for spec in self.own_specs], TREE)
 
     @cached_property
     def rule_table(self) -> np.ndarray:

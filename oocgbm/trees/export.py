@@ -8,6 +8,7 @@ from oocgbm.model import Tree
 from oocgbm.model.ensemble import category_codes
 from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT, join_sets
 from oocgbm.runtime.faults import Mismatch
+from oocgbm.trees.fixed_point import TreeScales
 from oocgbm.trees.nodes import GrownTrees, is_on_many_categories
 from oocgbm_kernels.cpu.gains import clipped, plain_output, smoothed_output
 from oocgbm_kernels.cpu.threads import compiled, inlined
@@ -23,11 +24,13 @@ def export_tree(
     features: FeatureTable,
     learning_rate: float,
     renewed: np.ndarray | None = None,
+    unquantised: tuple[np.ndarray, TreeScales] | None = None,
 ) -> Tree:
     """Convert tree `line` of `grown` into a model's `Tree`, with its leaves' values and real thresholds for its bins.
 
     `leaf_totals` is int64 [leaves, 3]: each leaf's gradient and hessian times `Scale.leaf`, and its number of rows.
     `renewed` has leaf values that the objective refitted, such as quantiles, or NaN to keep a leaf's usual value.
+    `unquantised` has other totals, with their scales, from which the values are then computed.
     """
     nodes, inner, count = grown.nodes, grown.inner[line], len(grown.inner[line])
     tables, scales = (nodes.links, nodes.searches, nodes.splits, inner), nodes.batch.own_specs[line].scales
@@ -37,11 +40,15 @@ def export_tree(
     finer_bits = (int(math.log2(scale.leaf / scale.histogram)) for scale in scales)
     if (wrong := _sum_inner_nodes(*tables, totals, children, *finer_bits)) != NO_FEATURE:
         raise Mismatch("the rows of a node's children do not add up to the node", wrong)
-    _find_outputs(*tables, totals, nodes.batch.rule_table[line], scales.gradient.leaf, scales.hessian.leaf, outputs)
+    if unquantised:
+        totals[count:], scales = unquantised[0][: count + 1], unquantised[1]
+        _sum_inner_nodes(*tables, totals, children, 0, 0)
+    gradient_scale, hessian_scale = (scale.leaf / scale.unit for scale in scales)
+    _find_outputs(*tables, totals, nodes.batch.rule_table[line], gradient_scale, hessian_scale, outputs)
     if renewed is not None:
         outputs[count:] = np.where(np.isnan(renewed), outputs[count:], renewed)
     outputs *= learning_rate
-    weights, rows = totals[:, 1] / scales.hessian.leaf, totals[:, 2].copy()
+    weights, rows = totals[:, 1] / hessian_scale, totals[:, 2].copy()
 
     feature, bins, missing_left, gains = (
         nodes.splits[name][inner] for name in ("feature", "threshold", "missing_left", "gain")

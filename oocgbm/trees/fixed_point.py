@@ -23,6 +23,8 @@ class Scale(NamedTuple):
     """The factor for finding splits, which is small enough for the kernels' 32-bit fast path."""
     leaf: float
     """The factor for leaf values, which is as large as an int64 sum over all rows allows."""
+    unit: float = 1.0
+    """What a value of 1 stands for. It differs from 1 only if the values are quantised."""
 
 
 class TreeScales(NamedTuple):

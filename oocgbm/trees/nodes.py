@@ -183,8 +183,7 @@ def is_on_many_categories(kind: int) -> int:
 def _make_roots(links: np.ndarray, searches: np.ndarray, trees: np.ndarray) -> None:
     for line in range(len(trees)):
         links[line].line, links[line].parent, searches[line].is_root = line, -1, 1
-        searches[line].gradient_unit = 1 / trees[line].gradient_scale
-        searches[line].hessian_unit = 1 / trees[line].hessian_scale
+        searches[line].gradient_unit, searches[line].hessian_unit = trees[line].gradient_unit, trees[line].hessian_unit
 
 
 @compiled

@@ -12,7 +12,7 @@ from oocgbm_kernels.cpu.partition import hash_row
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import Bag
 
-_BAGGING, _WORKING_ROWS, _NODE_FEATURES, _THRESHOLDS = 1, 2, 3, 4
+_BAGGING, _WORKING_ROWS, _NODE_FEATURES, _THRESHOLDS, _ROUNDING = 1, 2, 3, 4, 5
 _LEAST_ROUGH_COUNT = 1024
 
 
@@ -78,6 +78,9 @@ class Sampling:
 
     def working_rows_key(self, round_index: int) -> int:
         return _key(self.bagging_seed, _WORKING_ROWS, round_index)
+
+    def rounding_key(self, tree: int) -> int:
+        return _key(self.bagging_seed, _ROUNDING, tree)
 
     def root_keys(self, tree: int) -> tuple[int, int]:
         """Return the random keys for the features and the thresholds of the root of a model's tree number `tree`.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from oocgbm.params import Params
+from oocgbm.trees.quantisation import Quantisation
 from oocgbm.trees.sampling import Sampling
 from oocgbm_kernels.rules import EPSILON, SplitRules
 
@@ -20,6 +21,7 @@ class TreeSettings:
     monotone_penalty: float
     rules: SplitRules
     sampling: Sampling
+    quantisation: Quantisation | None
 
     @classmethod
     def from_params(cls, params: Params, rows: int) -> Self:
@@ -40,4 +42,6 @@ class TreeSettings:
             is_monotone=int(any(params.monotone_constraints)),
         )
         leaves = max(2, min(params.num_leaves, by_depth, rows))
-        return params.narrowed(cls, leaves=leaves, rules=rules, sampling=Sampling.from_params(params))
+        quantisation = params.narrowed(Quantisation) if params.use_quantized_grad else None
+        sampling = Sampling.from_params(params)
+        return params.narrowed(cls, leaves=leaves, rules=rules, sampling=sampling, quantisation=quantisation)

@@ -23,7 +23,7 @@ EVERY_OPTION = OPTIONS | {"function": FUNCTION, "dart of a function": DART | FUN
 WITH_OWN_STEPS = [
     *("mape", "bagged quantile", "unbalanced classes", "goss of classes", "balanced bagging", "forest of medians"),
     *("monotone, smoothed", "by node, interactions", "extra trees", "function", "mape of roots"),
-    *("dart of classes", "dart of a function"),
+    *("dart of classes", "dart of a function", "quantised goss, renewed", "quantised classes"),
 ]
 
 

@@ -27,7 +27,7 @@ from oocgbm_kernels.records import (
 
 def gradients_on(device, loss, shape, class_weights, scores, labels, weights, selected, takes_root=False):
     gradients = device.empty((len(scores), len(labels), 2), np.float32)
-    counts = device.zeros((len(scores), 2, 256), np.int64)
+    counts = device.zeros((len(scores), 2, 257), np.int64)
     *inputs, selected = (None if array is None else device.put(array) for array in (scores, labels, weights, selected))
     rules = LossRules(loss, shape, device.put(class_weights), takes_root)
     device.kernels.compute_gradients(
@@ -88,7 +88,9 @@ def test_gradients_follow_the_formulas_and_are_the_same_bits_everywhere(device, 
     np.testing.assert_allclose(gradients, expected, rtol=1e-7, atol=1e-14)
     assert gradients.tobytes() == gradients_on(CpuDevice(), *arguments)[0].tobytes()
     exponents = np.where(gradients == 0, 0, np.frexp(gradients)[1] + 126)
-    assert counts.tolist() == [[np.bincount(part, minlength=256).tolist() for part in tree.T] for tree in exponents]
+    by_exponent = [[np.bincount(part, minlength=256).tolist() for part in tree.T] for tree in exponents]
+    assert counts[..., :256].tolist() == by_exponent
+    assert counts[..., 256].tolist() == np.abs(gradients).max(axis=1).view(np.uint32).tolist()
 
 
 def test_gradients_of_roots_are_those_of_the_signed_roots(device):

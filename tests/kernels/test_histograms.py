@@ -22,6 +22,10 @@ HISTOGRAM_CASES = {
     "tiny nodes": {"num_bins": [255] * 32 + [15] * 9, "rows": 120},
     "sums that wrap": {"num_bins": [255] * 33 + [15] * 70, "rows": 40_000, "zeros": 0.9, "size": 2.0**29},
     "outliers": {"num_bins": [255] * 33 + [15] * 70, "rows": 9_000, "outliers": True},
+    "quantised": {"num_bins": [255] * 40 + [9] * 7 + [2] * 30, "rows": 40_000, "largest": 4},
+    "quantised, with sums that outgrow 16 bits": {"num_bins": [17] * 44, "rows": 60_000, "zeros": 0.9, "largest": 16},
+    "quantised, with 16-bit bins": {"num_bins": [300] * 3 + [17] * 44, "rows": 9000, "largest": 4},
+    "quantised too finely to pair": {"num_bins": [255] * 40, "rows": 9000, "largest": 20_000},
     "many nodes": {"num_bins": [9] * 66, "rows": 70_000, "nodes": 1500},
     **{f"narrow group of {width}": {"num_bins": [256] * width, "rows": 20_000} for width in range(4, 32, 4)},
 }
@@ -31,6 +35,7 @@ HISTOGRAM_CASES = {
 def test_histograms_are_exact(device, case):
     options = dict(HISTOGRAM_CASES[case])
     size, outliers, node_count = options.pop("size", 2.0**22), options.pop("outliers", False), options.pop("nodes", 4)
+    largest = options.pop("largest", 0)
     table, random, kernels = Table(**options), np.random.default_rng(3), device.kernels
     gradients = np.stack([random.uniform(-1, 1, (2, table.rows)), random.random((2, table.rows))], -1).astype(
         np.float32
@@ -38,6 +43,9 @@ def test_histograms_are_exact(device, case):
     gradients[1, :, 0] = -np.abs(gradients[1, :, 0])
     if outliers:
         gradients[random.random(gradients.shape) < 0.01] *= 1e7
+    if largest:
+        gradients[1, :, 1] *= -1
+        gradients = np.rint(gradients * largest)
     nodes = 2 * random.integers(0, node_count, (2, table.rows)) + (random.random((2, table.rows)) < 0.2)
     nodes[0, 0] = 0
     # The second node of each tree is not built, and the last bucket has no rows.
@@ -45,7 +53,7 @@ def test_histograms_are_exact(device, case):
     node_buckets, buckets = np.full((2, node_count + 1), -1, np.int32), np.zeros(len(built), BUCKET)
     for index, (tree, node) in enumerate(built):
         node_buckets[tree, node] = index
-        buckets[index] = (len(built) - index, size * (tree + 1), 2 * size)
+        buckets[index] = (len(built) - index, *((1, 1) if largest else (size * (tree + 1), 2 * size)), largest)
 
     lists, on_device = kernels.new_row_lists(nodes.size, len(built)), device.put(buckets)
     bucket_rows = device.put(np.full(len(built), 7))
@@ -61,7 +69,7 @@ def test_histograms_are_exact(device, case):
     assert (histograms[0] == 99).all()
     assert device.get(bucket_rows).tolist() == [7 + np.sum(nodes[tree] == 2 * node) for tree, node in built]
     used = np.concatenate([table.cells(feature) for feature in range(len(table.bits))])
-    for (tree, node), (slot, *scales) in list(zip(built, buckets.tolist(), strict=True))[:: 1 + len(built) // 20]:
+    for (tree, node), (slot, *scales, _) in list(zip(built, buckets.tolist(), strict=True))[:: 1 + len(built) // 20]:
         values = np.rint(gradients[tree].astype(float) * scales).astype(np.int64)
         expected = table.histogram(np.flatnonzero(nodes[tree] == 2 * node), values)
         np.testing.assert_array_equal(histograms[slot, used], expected[used])

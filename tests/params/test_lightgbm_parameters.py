@@ -29,12 +29,9 @@ CHANGED = {
     "linear_lambda": 5,
     "local_listen_port": 12500,
     "machine_list_filename": "machines.txt",
-    "num_grad_quant_bins": 2,
     "pre_partition": True,
     "precise_float_parser": True,
-    "quant_train_renew_leaf": True,
     "refit_decay_rate": 0.1,
-    "stochastic_rounding": False,
     "time_out": 1,
     "top_k": 1,
     "two_round": True,
@@ -58,6 +55,10 @@ DART = {"boosting": "dart", "drop_rate": 0.6, "skip_drop": 0, "num_iterations": 
 MANY_CATEGORIES = {"min_data_per_group": 10}
 # For each supported parameter that shapes the model: a value, and the settings under which it acts.
 ACTING = {
+    "use_quantized_grad": (True, {}),
+    "num_grad_quant_bins": (2, {"use_quantized_grad": True}),
+    "stochastic_rounding": (False, {"use_quantized_grad": True}),
+    "quant_train_renew_leaf": (True, {"use_quantized_grad": True}),
     "objective": ("poisson", {}),
     "num_class": (4, {"objective": "multiclass", "num_class": 3}),
     "boost_from_average": (False, {}),
@@ -172,7 +173,7 @@ def test_what_is_accepted_without_effect_has_none_in_lightgbm(mode):
         np.testing.assert_allclose(predictions(lightgbm, mode | neutral | CHANGED | {left_out: False}), plain, 1e-9)
 
 
-@pytest.mark.parametrize("mode", [{"linear_tree": True}, {"use_quantized_grad": True}], ids=str)
+@pytest.mark.parametrize("mode", [{"linear_tree": True}], ids=str)
 def test_the_same_values_do_act_in_the_modes_that_are_refused(mode):
     changed = predictions(lightgbm, mode | CHANGED | {"force_col_wise": False})
     assert not np.allclose(changed, predictions(lightgbm, mode))

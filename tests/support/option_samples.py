@@ -7,6 +7,7 @@ MULTICLASS = {"objective": "multiclassova", "num_class": 3}
 DIRECTIONS = [-1, 1, -1, 1] + [0] * (FEATURES - 4)
 SETS = [[0, 1], [1, 2, 3], list(range(4, 20))]
 
+QUANTISED = {"use_quantized_grad": True}
 DART = {"boosting": "dart", "drop_rate": 0.6, "skip_drop": 0.0}
 
 # LightGBM grows the same trees with these.
@@ -46,6 +47,9 @@ RANDOM_OPTIONS = {
     "by node": {"feature_fraction_bynode": 0.3, "feature_fraction": 0.8},
     "by node, interactions": {"feature_fraction_bynode": 0.2, "interaction_constraints": SETS},
     "extra trees": {"extra_trees": True, "categorical_feature": "2,5"},
+    "quantised": QUANTISED | {"objective": "binary"},
+    "quantised goss, renewed": QUANTISED | {"boosting": "goss", "learning_rate": 0.5, "quant_train_renew_leaf": True},
+    "quantised classes": QUANTISED | MULTICLASS | {"num_grad_quant_bins": 40, "bagging_freq": 1, "subsample": 0.7},
     "bagged forest": MULTICLASS | {"boosting": "rf", "bagging_freq": 1, "bagging_fraction": 0.6},
     "bagged quantile": {"objective": "quantile", "bagging_freq": 1, "bagging_fraction": 0.6},
 }

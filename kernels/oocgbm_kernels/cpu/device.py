@@ -1,7 +1,6 @@
 """The CPU as a device: buffers are NumPy arrays, and every call is done when it returns."""
 
 import contextlib
-import ctypes
 import math
 from contextlib import AbstractContextManager
 
@@ -87,7 +86,7 @@ class CpuDevice:
         return self
 
     def copy(self, target: np.ndarray, offset: int, source: np.ndarray) -> None:
-        ctypes.memmove(target.ctypes.data + offset, source.ctypes.data, source.nbytes)
+        np.frombuffer(target, np.uint8, source.nbytes, offset)[:] = np.frombuffer(source, np.uint8)
 
     def mark(self) -> Marker:
         return self

@@ -163,9 +163,22 @@ def softmax_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int,
 
 @compiled
 def count_exponents(gradient_bits: np.ndarray, start: int, stop: int) -> np.ndarray:
-    counts = np.zeros((len(gradient_bits), 2, EXPONENTS), np.int64)
+    counts = np.zeros((len(gradient_bits), 2, EXPONENTS + 1), np.int64)
     for tree in range(len(gradient_bits)):
+        largest_gradient = largest_hessian = 0
         for row in range(np.uint64(start), np.uint64(stop)):
-            counts[tree, 0, gradient_bits[tree, row, 0] >> 23 & 255] += 1
-            counts[tree, 1, gradient_bits[tree, row, 1] >> 23 & 255] += 1
+            gradient, hessian = gradient_bits[tree, row, 0] & 0x7FFFFFFF, gradient_bits[tree, row, 1] & 0x7FFFFFFF
+            counts[tree, 0, gradient >> 23] += 1
+            counts[tree, 1, hessian >> 23] += 1
+            largest_gradient, largest_hessian = max(largest_gradient, gradient), max(largest_hessian, hessian)
+        counts[tree, 0, EXPONENTS], counts[tree, 1, EXPONENTS] = largest_gradient, largest_hessian
     return counts
+
+
+@compiled
+def merge_exponents(part: np.ndarray, counts: np.ndarray) -> None:
+    for tree in range(len(counts)):
+        for side in range(2):
+            for exponent in range(EXPONENTS):
+                counts[tree, side, exponent] += part[tree, side, exponent]
+            counts[tree, side, EXPONENTS] = max(counts[tree, side, EXPONENTS], part[tree, side, EXPONENTS])

@@ -24,6 +24,7 @@ from oocgbm_kernels.cpu import (
 from oocgbm_kernels.cpu import gradients as losses
 from oocgbm_kernels.cpu.memory import FLAGS
 from oocgbm_kernels.cpu.packing import ROWS_AT_ONCE, pack_columns
+from oocgbm_kernels.cpu.quantising import quantise
 from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_queries, run_ranges, run_uneven
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.protocol import call_each
@@ -42,6 +43,7 @@ from oocgbm_kernels.records import (
     Page,
     Panel,
     PositionBias,
+    Quantising,
     RankRules,
     Routes,
     RowDraw,
@@ -133,7 +135,13 @@ class CpuKernels:
         run_queries(self._threads, starts, 30, work)
 
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
-        counts += sum(self._over_rows(gradients, partial(losses.count_exponents, gradients.view(np.uint32))))
+        for part in self._over_rows(gradients, partial(losses.count_exponents, gradients.view(np.uint32))):
+            losses.merge_exponents(part, counts)
+
+    def quantise(self, gradients: Buffer, row_numbers: Buffer | int, rule: Quantising, target: Buffer) -> None:
+        settings = (*np.array(rule[:2], np.float32), np.uint64(rule.key))
+        work = partial(quantise, gradients, *_numbering(row_numbers), *settings, target)
+        run_ranges(self._threads, len(gradients), 4, work)
 
     def new_key_table(self, groups: int, buckets: int) -> Buffer:
         copies = min(self._threads, max(_BUCKETS_OF_ALL_THREADS // (groups * buckets), 1))

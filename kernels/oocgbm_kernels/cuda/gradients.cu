@@ -107,18 +107,29 @@ extern "C" __global__ void compute_gradients(int loss, double shape, const doubl
   add_to_word_sum(gradient_sums, written);
 }
 
-// Counts the exponents of one tree's (blockIdx.y) gradients and hessians. The fixed-point scales follow from them.
+// Counts the exponents of one tree's (blockIdx.y) gradients and hessians, and finds the largest size of each. The
+// fixed-point scales follow from them.
 extern "C" __global__ void count_exponents(const uint2* __restrict__ gradients, int rows, i64* exponent_counts) {
-  __shared__ int counts[2 * EXPONENTS];
-  FOR_BLOCK(i, 2 * EXPONENTS) counts[i] = 0;
+  const int LINE = EXPONENTS + 1;
+  __shared__ u32 counts[2 * LINE];
+  FOR_BLOCK(i, 2 * LINE) counts[i] = 0;
   __syncthreads();
   gradients += (i64)blockIdx.y * rows;
+  u32 largest_gradient = 0, largest_hessian = 0;
 #pragma unroll 4
   FOR_GRID(row, rows) {
     uint2 bits = gradients[row];
-    atomicAdd(&counts[bits.x >> 23 & 255], 1);
-    atomicAdd(&counts[EXPONENTS + (bits.y >> 23 & 255)], 1);
+    u32 gradient = bits.x & 0x7fffffffu, hessian = bits.y & 0x7fffffffu;
+    atomicAdd(&counts[gradient >> 23], 1);
+    atomicAdd(&counts[LINE + (hessian >> 23)], 1);
+    largest_gradient = max(largest_gradient, gradient), largest_hessian = max(largest_hessian, hessian);
   }
+  atomicMax(&counts[EXPONENTS], largest_gradient);
+  atomicMax(&counts[LINE + EXPONENTS], largest_hessian);
   __syncthreads();
-  FOR_BLOCK(i, 2 * EXPONENTS) atomic_add(&exponent_counts[blockIdx.y * 2 * EXPONENTS + i], counts[i]);
+  FOR_BLOCK(i, 2 * LINE) {
+    i64* target = &exponent_counts[blockIdx.y * 2 * LINE + i];
+    if (i % LINE == EXPONENTS) atomicMax(target, (i64)counts[i]);
+    else atomic_add(target, counts[i]);
+  }
 }

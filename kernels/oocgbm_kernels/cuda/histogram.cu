@@ -8,6 +8,9 @@
 // The lanes of a warp visit their rows' bytes in different orders, so that at every step they are on different
 // columns, and so on different banks, whatever the data. The 32-bit sums may wrap; the thread that wraps one adds
 // the lost 2^32 to the int64 histogram. At the end of a node the block separates the features of each byte.
+//
+// Quantised values are so small that a gradient and a hessian share one word, as 16 bits each, and need one atomic
+// with no carry. The block then takes its rows in *turns*, after each of which it moves any large sums out.
 
 #include "records.cuh"
 #include "histogram_sums.cuh"
@@ -18,6 +21,9 @@ const int LINE = 2 * COLUMNS;
 
 // Up to this many rows, adding straight to global memory beats clearing and flushing the shared sums.
 const int FEW_ROWS = 16;
+
+// A turn adds at most this to a 16-bit sum, and starts with at most as much. Turns of few rows would not pay.
+const int TURN_SUM = (1 << 14) - 1, MOST_PAIRED_VALUE = 16;
 
 // Describes the columns of a group that one block works on.
 struct GroupPart {
@@ -79,7 +85,7 @@ __device__ __forceinline__ void swap_if(bool condition, u32& a, u32& b) {
 // Adds the listed rows [first, last) to the shared sums. A thread takes WORDS words of a row. `period` is the
 // part's columns, rounded up to a power of two. If that is below COLUMNS, the part is summed in several copies, side by
 // side, so that the lanes stay on different banks.
-template <int WORDS>
+template <int WORDS, bool PAIRED>
 __device__ __forceinline__ void accumulate(const GroupPart& part, int period, const int* __restrict__ rows,
                                            const float2* __restrict__ gradients, int first, int last,
                                            const Bucket& bucket, Cell* cells) {
@@ -115,13 +121,14 @@ __device__ __forceinline__ void accumulate(const GroupPart& part, int period, co
     next_row = rows[min(entry + 2 * stride, last - 1)];
 
     float gradient = value.x * bucket.gradient_scale, hessian = value.y * bucket.hessian_scale;
-    if (fmaxf(fabsf(gradient), fabsf(hessian)) >= 2147483648.0f) {
+    if (!PAIRED && fmaxf(fabsf(gradient), fabsf(hessian)) >= 2147483648.0f) {
 #pragma unroll 1
       for (int j = 0; j < BYTES; j++) add_directly(part, rows[entry], first_column + j, value, bucket, cells);
       continue;
     }
     int one = __float2int_rn(hessian_first ? hessian : gradient);
     int other = __float2int_rn(hessian_first ? gradient : hessian);
+    int pair = __float2int_rn(gradient) * 65536 + __float2int_rn(hessian);
     if constexpr (WORDS == 4) {
       swap_if(order & 4, loaded.words[0], loaded.words[1]);
       swap_if(order & 4, loaded.words[2], loaded.words[3]);
@@ -135,10 +142,15 @@ __device__ __forceinline__ void accumulate(const GroupPart& part, int period, co
 #pragma unroll
       for (int byte = 0; byte < 4; byte++) {
         u32 offset = cell_offset(bins, offsets ^ word * 0x04040404u * OFFSET_UNIT, byte);
-        add_with_carry(first_sums + offset, one, carries);
-        add_with_carry(second_sums + offset, other, carries);
+        if constexpr (PAIRED) {
+          atomicAdd((u32*)(first_sums + offset), pair);
+        } else {
+          add_with_carry(first_sums + offset, one, carries);
+          add_with_carry(second_sums + offset, other, carries);
+        }
       }
     }
+    if (PAIRED) continue;
 
     // A negative value is a large unsigned one, so adding it wraps a sum exactly when it does not carry.
     u32 wraps = carries ^ ((one >> 31 & 0xaaaaaaaau) | (other >> 31 & 0x55555555u)) >> (32 - 2 * BYTES);
@@ -154,23 +166,67 @@ __device__ __forceinline__ void accumulate(const GroupPart& part, int period, co
   }
 }
 
+__device__ __forceinline__ Cell unpaired(u32 word) {
+  int pair = word - BIAS, hessian = (short)pair;
+  return {(pair - hessian) >> 16, hessian};
+}
+
+// Moves to the histogram those paired sums that another turn could overflow. With 32 columns, half a line is in use.
+__device__ __forceinline__ void move_large_sums(const GroupPart& part, int period, int byte_values, Cell* cells) {
+  int place = threadIdx.x % WARP, column = place % COLUMNS % period;
+  for (int byte = threadIdx.x / WARP; byte < byte_values; byte += THREADS / WARP) {
+    Cell sum = unpaired(sums[byte * LINE + place]);
+    if (max(abs((int)sum.gradient), abs((int)sum.hessian)) <= TURN_SUM) continue;
+    add_to_features(cells + column, part.column_bits[column], byte, sum.gradient, sum.hessian);
+    sums[byte * LINE + place] = BIAS;
+  }
+}
+
 // Adds the shared sums to the histogram. A feature's bin gets the sums of all the byte values that hold that bin.
+template <bool PAIRED>
 __device__ __forceinline__ void flush(const GroupPart& part, int period, int byte_values, Cell* cells) {
-  int shared_column = threadIdx.x % COLUMNS, column = shared_column % period;
-  int bits = column < part.columns ? part.column_bits[column] : 0;
+  int column = threadIdx.x % period, bits = column < part.columns ? part.column_bits[column] : 0;
   if (bits == 0) return;
   int lines = bits == 8 ? byte_values : 8 / bits << bits;
-  for (int line = threadIdx.x / COLUMNS; line < lines; line += THREADS / COLUMNS) {
+  for (int line = threadIdx.x / period; line < lines; line += THREADS / period) {
     int shift = (line >> bits) * bits, bin = line & ((1 << bits) - 1), below = (1 << shift) - 1;
-    i64 gradient = -(i64)BIAS * (256 >> bits), hessian = gradient;
+    Cell sum = {0, 0};
     for (int others = 0; others < 256 >> bits; others++) {
       int byte = (others & ~below) << bits | bin << shift | (others & below);
-      gradient += sums[byte * LINE + shared_column];
-      hessian += sums[byte * LINE + COLUMNS + shared_column];
+      for (int copy = 0; copy < COLUMNS; copy += period) {
+        // Neighbouring lines start on different copies, and so on different banks.
+        const u32* words = sums + byte * LINE + (threadIdx.x + copy) % COLUMNS;
+        Cell first = PAIRED ? unpaired(words[0]) : Cell{(i64)words[0] - BIAS, (i64)words[COLUMNS] - BIAS};
+        Cell second = PAIRED && COLUMNS == 16 ? unpaired(words[COLUMNS]) : Cell{0, 0};
+        sum = {sum.gradient + first.gradient + second.gradient, sum.hessian + first.hessian + second.hessian};
+      }
     }
-    atomic_add(&cells[line * GROUP_BYTES + column].gradient, gradient);
-    atomic_add(&cells[line * GROUP_BYTES + column].hessian, hessian);
+    atomic_add(&cells[line * GROUP_BYTES + column].gradient, sum.gradient);
+    atomic_add(&cells[line * GROUP_BYTES + column].hessian, sum.hessian);
   }
+}
+
+// Adds the listed rows [first, last) to the histogram, through the shared sums.
+template <bool PAIRED>
+__device__ __forceinline__ void add_rows(const GroupPart& part, int byte_values, const int* __restrict__ rows,
+                                         const float2* __restrict__ gradients, int first, int last,
+                                         const Bucket& bucket, Cell* cells) {
+  int period = 4, turn_rows = PAIRED ? TURN_SUM / bucket.largest : 0;
+  while (period < part.columns) period *= 2;
+  FOR_BLOCK(i, byte_values * LINE / 4) ((uint4*)sums)[i] = make_uint4(BIAS, BIAS, BIAS, BIAS);
+  for (int start = first, end; start < last; start = end) {
+    // The first turn starts from 0, and so may be twice as long.
+    end = PAIRED ? min(start + turn_rows * (start == first ? 2 : 1), last) : last;
+    __syncthreads();
+    if (part.row_bytes == GROUP_BYTES)
+      accumulate<4, PAIRED>(part, COLUMNS, rows, gradients, start, end, bucket, cells);
+    else
+      accumulate<1, PAIRED>(part, period, rows, gradients, start, end, bucket, cells);
+    __syncthreads();
+    if (PAIRED && end < last) move_large_sums(part, period, byte_values, cells);
+  }
+  flush<PAIRED>(part, period, byte_values, cells);
+  __syncthreads();
 }
 
 // blockIdx.x is the part, so that the blocks that share a range of the list run together and find it in L2.
@@ -188,8 +244,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
                     column_bits + (i64)group_index * GROUP_BYTES + first_column, group.width,
                     min(group.width - first_column, COLUMNS)};
   if (part.columns <= 0 || group.byte_values == 0) return;
-  int period = 4;
-  while (period < part.columns) period *= 2;
 
   ListShare share(bucket_starts, bucket_count);
   for (int index = share.first_bucket; index < bucket_count && bucket_starts[index] < share.end; index++) {
@@ -200,17 +254,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       int column = threadIdx.x % COLUMNS;
       for (int entry = first + threadIdx.x / COLUMNS; entry < last; entry += THREADS / COLUMNS)
         if (column < part.columns) add_directly(part, rows[entry], column, gradients[entry], bucket, cells);
-      continue;
+    } else if (bucket.largest > 0 && bucket.largest <= MOST_PAIRED_VALUE) {
+      add_rows<true>(part, group.byte_values, rows, gradients, first, last, bucket, cells);
+    } else {
+      add_rows<false>(part, group.byte_values, rows, gradients, first, last, bucket, cells);
     }
-    FOR_BLOCK(i, group.byte_values * LINE / 4) ((uint4*)sums)[i] = make_uint4(BIAS, BIAS, BIAS, BIAS);
-    __syncthreads();
-    if (group.width == GROUP_BYTES)
-      accumulate<4>(part, COLUMNS, rows, gradients, first, last, bucket, cells);
-    else
-      accumulate<1>(part, period, rows, gradients, first, last, bucket, cells);
-    __syncthreads();
-    flush(part, period, group.byte_values, cells);
-    __syncthreads();
   }
 }
 

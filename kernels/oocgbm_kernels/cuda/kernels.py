@@ -22,6 +22,7 @@ from oocgbm_kernels.records import (
     Page,
     Panel,
     PositionBias,
+    Quantising,
     RankRules,
     Routes,
     RowDraw,
@@ -117,6 +118,11 @@ class CudaKernels(Launcher):
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
         trees, rows, _ = gradients.shape
         self._launch("gradients.cu", "count_exponents", self._grid(rows, trees), gradients, rows, counts)
+
+    def quantise(self, gradients: Buffer, row_numbers: Buffer | int, rule: Quantising, target: Buffer) -> None:
+        settings = (*map(np.float32, (*rule.largest, *rule.steps)), np.uint64(rule.key))
+        arguments = (gradients, len(gradients), *_numbering(row_numbers), *settings, target)
+        self._launch("quantising.cu", "quantise", self._grid(len(gradients)), *arguments)
 
     def new_key_table(self, groups: int, buckets: int) -> Buffer:
         copies = min(max(_KEY_BUCKETS // (groups * buckets), 1), _MOST_KEY_TABLE_COPIES)

@@ -58,6 +58,7 @@ struct SparseChunk {
 struct Bucket {
   int slot;
   float gradient_scale, hessian_scale;
+  int largest;
 };
 
 struct NodeSearch {
