@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from oocgbm.booster_base import BoosterBase
 from oocgbm.datasets.arguments import column_names
@@ -21,9 +22,8 @@ from oocgbm.model.pandas_categories import known_lists, pandas_categorical
 from oocgbm.model.text_reader import parse_model, read_model, typed_parameters
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
-from oocgbm.params.column_lists import paths_in
+from oocgbm.params.inherited import inherited_settings
 from oocgbm.params.spellings import as_shown, completed_by
-from oocgbm.params.table import KEEPING_PARAMETERS, LISTS_OF_COLUMNS
 from oocgbm.prediction.predictor import Predictor
 from oocgbm.readers.objects.batched import is_dask
 from oocgbm.readers.objects.tables import is_instance
@@ -36,11 +36,6 @@ from oocgbm_storage.names import default_name
 
 if TYPE_CHECKING:
     from oocgbm.runs.data_in_use import DataInUse
-
-# The cluster that trained a model may be long gone. As in LightGBM, only a call can ask for inexact predictions.
-_NOT_INHERITED = ("num_workers", "scheduler", "pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin")
-# These describe only the training data.
-_OF_TRAINING_FILES = ("join", "transposed", "rows", *KEEPING_PARAMETERS)
 
 
 class Booster(BoosterBase):
@@ -116,14 +111,7 @@ class Booster(BoosterBase):
             num_iteration = self.best_iteration if int(start_iteration) <= 0 else -1
         kinds = {"predict_raw_score": raw_score, "predict_leaf_index": pred_leaf, "predict_contrib": pred_contrib}
         settings = {"num_iteration_predict": num_iteration} | kinds | settings
-        trained = self._state.params
-        # A file of names may have changed or gone since training, and the model knows its own columns.
-        left_out = {*_NOT_INHERITED, *_OF_TRAINING_FILES}
-        left_out.update(name for name in LISTS_OF_COLUMNS if paths_in(getattr(trained, name)))
-        # A model that a GPU trained may be used without one, and a small call is quicker on the CPU.
-        left_out.update(["device_type"] if trained.device_type == "cuda" else [])
-        inherited = {name: value for name, value in trained.settings.items() if name not in left_out}
-        run = Params(settings=inherited).updated(settings)
+        run = Params(settings=inherited_settings(self._state.params)).updated(settings)
         if not is_dask(data):
             return self._predict_now(data, run, client)
         from oocgbm.prediction.lazy import cut_like, predict_lazily
@@ -280,11 +268,44 @@ class Booster(BoosterBase):
     def set_network(self, *args: Any, **options: Any) -> NoReturn:
         raise ParameterError("set_network is not implemented; give train a dask client, or num_workers or scheduler")
 
-    def refit(self, *args: Any, **options: Any) -> NoReturn:
-        raise ParameterError(
-            "refit is not implemented; add trees for the new data with train(init_model=), "
-            "or call it on lightgbm.Booster(model_str=booster.model_to_string())"
-        )
+    def refit(
+        self,
+        data: Any,
+        label: ArrayLike | None = None,
+        decay_rate: float = 0.9,
+        reference: Dataset | None = None,
+        weight: ArrayLike | None = None,
+        group: ArrayLike | None = None,
+        init_score: ArrayLike | None = None,
+        feature_name: Any = "auto",
+        categorical_feature: Any = "auto",
+        dataset_params: Mapping[str, Any] | None = None,
+        free_raw_data: bool = True,
+        validate_features: bool = False,
+        *,
+        client: Any = None,
+        **params: Any,
+    ) -> "Booster":
+        """Return a new Booster with the same splits, whose leaf values are fitted to `data`.
+
+        Each leaf keeps the share `decay_rate` of its value. `data` is a `Dataset`, or it and the other arguments make
+        one. Its bins follow the model's thresholds, so `reference` has no effect. `params`, such as `lambda_l2` or
+        `host_memory`, replace the model's own.
+        """
+        from oocgbm.runs.refitting import refitted_state
+        from oocgbm.runs.stepper import Stepper
+
+        if validate_features and is_instance(data, "pandas", "DataFrame"):
+            _check_features(self._model, column_names(data))
+        columns = (label, None, weight, group, init_score, feature_name, categorical_feature)
+        if not isinstance(data, Dataset):
+            data = Dataset(data, *columns, dataset_params, free_raw_data)
+        elif any(column is not None and not isinstance(column, str) for column in columns):
+            raise TypeError("refit takes labels, weights and names from the Dataset that it is given: set them there")
+        given = canonical_names(dataset_params or {}) | {"refit_decay_rate": decay_rate} | canonical_names(params)
+        booster = booster_of(state := refitted_state(state_of(self), data, given, client))
+        booster._stepper = Stepper(state, state.params, data, {}, None, client)
+        return booster
 
     def reset_parameter(self, params: Mapping[str, Any]) -> Self:
         """Change parameters. From a callback, they apply to the rounds that follow."""

@@ -84,8 +84,6 @@ def test_reset_parameter_checks_before_it_changes(text):
 
 def test_what_is_not_implemented_is_refused_by_name(text):
     booster = Booster(model_str=text)
-    with pytest.raises(ParameterError, match=r"refit is not implemented.*init_model"):
-        booster.refit(TABLE, SIGNAL)
     with pytest.raises(ParameterError, match=r"set_network is not implemented.*num_workers"):
         booster.set_network("a:1,b:1", num_machines=2)
 
@@ -138,7 +136,7 @@ def test_takes_lightgbms_arguments():
         (ours, theirs, name)
         for ours, theirs in [(Booster, lightgbm.Booster), (CVBooster, lightgbm.CVBooster)]
         for name in vars(theirs)
-        if (name == "__init__" or not name.startswith("_")) and name not in ("refit", "set_network")
+        if (name == "__init__" or not name.startswith("_")) and name != "set_network"
     ]
     assert len(methods) > 20
     for ours, theirs, name in methods:

@@ -33,8 +33,8 @@ class Cox:
 
         def batches() -> Iterator[ScoreBatch]:
             for span in rows.spans:
-                lines = (rows.line(name, span, model) for name in ("labels", "weights", "selected"))
-                yield ScoreBatch(rows.state["scores"].load(span, spec.trees), *lines, divisor=divisor)
+                labels, weights, selected = (rows.line(name, span, model) for name in ("labels", "weights", "selected"))
+                yield ScoreBatch(rows.state["scores"].load(span, spec.trees), labels, weights, selected, divisor)
 
         cohort = Cohort(batches, spec.targets.ranks, spec.rows.count, device, rows.share.with_other_rows)
         if model not in self._events:

@@ -53,6 +53,9 @@ class RunSpec:
     dropout: Dropout
     input_trees: Sequence[Tree] = ()
     """The trees of `input_model`, which every model continues."""
+    refitted_trees: Sequence[Tree] = ()
+    """Under `task=refit`, the trees of `input_model`. Each round gives the next of them new leaf values."""
+    refit_decay_rate: float = 1.0
 
     @property
     def input_rounds(self) -> int:

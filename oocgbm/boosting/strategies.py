@@ -168,6 +168,25 @@ class RandomForest(Strategy):
         return RoundEffect(whole, whole)
 
 
+class Refit(GradientBoosting):
+    """The strategy of a refit, whose trees are whole already: they hold their initial scores, and none is dropped."""
+
+    def take(self, trees: Sequence[Tree]) -> RoundEffect:
+        return RoundEffect(list(trees), list(trees))
+
+
+class ForestRefit(RandomForest):
+    """The strategy of a refit of a random forest. As in LightGBM, every tree is fitted at the score 0."""
+
+    @property
+    def fixed_scores(self) -> list[float]:
+        return self.starting_scores
+
+    def take(self, trees: Sequence[Tree]) -> RoundEffect:
+        return RoundEffect(list(trees), list(trees))
+
+
+REFITS: dict[str, type[Strategy]] = {"gbdt": Refit, "rf": ForestRefit}
 STRATEGIES: dict[str, type[Strategy]] = {"gbdt": GradientBoosting, "dart": Dart, "rf": RandomForest}
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from oocgbm.boosting.dropped_trees import DroppedTrees
 from oocgbm.boosting.engine import Engine, coupled_loss, open_engine
 from oocgbm.boosting.evaluation import ProbedRows
+from oocgbm.boosting.leaf_refit import refit_round
 from oocgbm.boosting.model_spec import ModelSpec, RunSpec
 from oocgbm.boosting.renewal import leaf_quantiles
 from oocgbm.boosting.replay import replay_rounds, share_scores
@@ -129,6 +130,8 @@ class Trainer:
             training.set_gradients(_spread(own, model.rows, training) for own, model in pairs)
         if coupled := self._engine.coupled:
             coupled.begin_round(self._model_round)
+        if self._spec.refitted_trees:
+            return Boosted(self._refit(settings), coupled.state() if coupled else {})
         mode.begin_round(settings[0].sampling, self._round, partial(self._batches, settings))
         thin_rows(mode.scanner.rows, settings, self._model_round, self._spec.data.sets[0].queries)
         features = [
@@ -244,6 +247,14 @@ class Trainer:
                 specs.append(TreeSpec(own, own_scales, features[tree], bag, number, rule))
         step = self._engine.trees_at_once
         return [TreeBatch(rows.trees[first : first + step], specs, constraints) for first in rows.trees[::step]]
+
+    def _refit(self, settings: Sequence[TreeSettings]) -> list[Tree]:
+        spec, rows, (model,) = self._spec, self._engine.training, self._spec.models
+        trees = [spec.refitted_trees[number] for number in self._tree_numbers(model)]
+        batches = self._batches(settings, rows, [spec.usable_features] * len(trees))
+        refitted = refit_round(rows, batches, trees, spec.refit_decay_rate)
+        self._round += 1
+        return refitted
 
     def _export(self, grown: GrownTrees) -> list[Tree]:
         scanner, batch = self._engine.mode.scanner, grown.nodes.batch

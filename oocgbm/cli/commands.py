@@ -178,14 +178,14 @@ COMMANDS = {
 }
 
 # The command that does the work of each of LightGBM's tasks.
-TASKS = {"train": "train", "predict": "predict", "save_binary": "bin"}
+TASKS = {"train": "train", "predict": "predict", "save_binary": "bin", "refit": "train"}
 
 CONFIG_FORM = Command(
     "config=FILE",
     "Run a LightGBM config",
     "FILE has key = value lines, and may be left out. The command line overrides the file, and within each a "
     "parameter's own name overrides its aliases. Each task also takes the parameters of its command (train, predict "
-    "or bin), and ignores those of the other tasks.",
+    "or bin; refit takes train's), and ignores those of the other tasks.",
     roles=(Role.TASK,),
     also=("valid", "input_model"),
 )

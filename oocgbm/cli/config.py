@@ -26,6 +26,7 @@ _ROLES_OF_COLUMNS = (
 # What each task takes beside its command's parameters. Some are not implemented, and are listed so as to be refused.
 _EXTRA_PARAMETERS = {
     "train": ("output_model",),
+    "refit": ("output_model", "refit_decay_rate", "parser_config_file"),
     "predict": ("input_model", "output_result", "parser_config_file"),
     "save_binary": ("valid", "parser_config_file"),
 }
@@ -52,7 +53,7 @@ def parse_config(words: Sequence[str]) -> Params:
     task = _parse([setting for setting in settings if canonical_name(setting.spelling) == "task"]).task
     settings = [setting for setting in settings if _concerns(task, canonical_name(setting.spelling))]
     params = _parse(settings).updated({"task": task})
-    for name in ("data", "input_model") if task == "predict" else ("data",):
+    for name in ("data", "input_model") if task in ("predict", "refit") else ("data",):
         if not getattr(params, name):
             raise ParameterError(f"task={task} needs {name}=FILE, in the config file or on the command line")
     if task == "predict" and not (params.id_column or params.keep_columns):

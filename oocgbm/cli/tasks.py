@@ -20,6 +20,9 @@ def run(params: Params) -> None:
         assert params.input_model is not None
         predict.run(Arguments([params.input_model, data], params.output_result, params))
         return
+    if params.task == "refit":
+        train.refit_file(_or_its_store(data), params)
+        return
     if data in params.valid:
         others = [path for path in params.valid if path != data]
         params = params.updated({"valid": others, "is_provide_training_metric": True})

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from oocgbm.booster import Booster
+from oocgbm.booster import Booster, booster_of
 from oocgbm.callback import Callback, CallbackEnv, log_evaluation
 from oocgbm.cli.arguments import Arguments, check_distinct, check_inputs
 from oocgbm.cli.saved_stores import SUFFIX, saved_stores
@@ -18,7 +18,9 @@ from oocgbm.files.locations import locate
 from oocgbm.files.origins import origins_of_data, origins_of_files, origins_of_settings
 from oocgbm.files.output import check_writable
 from oocgbm.inspection.report_file import REPORT_SUFFIX, keep_report
+from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
+from oocgbm.runs.refitting import objective_settings, refit
 from oocgbm.runtime import stopping
 from oocgbm.runtime.progress import log
 from oocgbm.training import train
@@ -59,6 +61,20 @@ def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
             keep_report(booster, arguments.output, params)
         log.info("Wrote %d rounds to %s", rounds, arguments.output)
     check_finished(booster.report)
+
+
+def refit_file(data: str, params: Params) -> None:
+    """Run `task=refit`: fit the leaf values of `input_model` to `data`, and save the result as `output_model`."""
+    assert params.input_model is not None
+    _check_outputs(data, output := locate(params.output_model, params), params)
+    check_inputs(data, params.reference, params.input_model)
+    model = read_model(locate(params.input_model, params))
+    with stoppable(params) as scope:
+        booster = booster_of(refit(model, Dataset(data), objective_settings(model) | dict(params.settings)))
+        with scope.shielded():
+            _save(booster, output, model.rounds, params)
+            keep_report(booster, params.output_model, params)
+        log.info("Wrote %d refitted rounds to %s", model.rounds, params.output_model)
 
 
 def _check_outputs(data: str, model: Location, params: Params) -> None:

@@ -319,7 +319,7 @@ DECIMAL = Kind("point or comma", one_of(". point", ", comma").read)
 ENCODING = Kind("an encoding such as cp1251 or shift_jis", _read_encoding)
 WORDS = Kind("words, separated by commas", _read_words)
 TASK = one_of(
-    "train training", "predict prediction test", "save_binary", unimplemented="refit refit_tree convert_model"
+    "train training", "predict prediction test", "save_binary", "refit refit_tree", unimplemented="convert_model"
 )
 BOOSTING = one_of("gbdt gbrt", "dart", "rf random_forest", "goss")
 

@@ -228,7 +228,7 @@ class Table:
     """Write each row's out-of-fold prediction to this file, with its id, as `oocgbm predict` would."""
 
     input_model: str | None = Role.LONG_RUNS(None, PATH, "model_in model_input")
-    """A model file. Training continues it, `bin` makes its thresholds bin edges, and task=predict predicts with it."""
+    """A model file. Training continues it, `bin` makes its thresholds bin edges, and the other tasks apply it."""
     checkpoint_dir: str | None = Role.LONG_RUNS(None, PATH)
     """Write checkpoints to this folder. Running the same command again resumes from the latest one."""
     checkpoint_interval: float = Role.LONG_RUNS(60.0, kinds.DURATION)
@@ -392,7 +392,9 @@ class Table:
     data: str | None = Role.TASK(None, PATH, "train train_data train_data_file data_filename")
     """The file or store to train on, or to predict."""
     output_model: str = Role.TASK("LightGBM_model.txt", PATH, "model_output model_out")
-    """The file to which task=train writes the model."""
+    """The file to which task=train or task=refit writes the model."""
+    refit_decay_rate: float = Role.TASK(0.9, kinds.SHARE)
+    """The share of its value that each leaf keeps under task=refit."""
     output_result: str = Role.TASK(
         "LightGBM_predict_result.txt",
         PATH,

@@ -28,7 +28,6 @@ DORMANT = (
     "local_listen_port port local_port",
     "machine_list_filename mlist machine_list machine_list_file",
     "pre_partition is_pre_partition",
-    "refit_decay_rate",
     "time_out",
     "top_k topk",
 )

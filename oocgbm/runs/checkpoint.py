@@ -57,6 +57,7 @@ _WORDS = {
     "evaluated": "the list of evaluated data sets",
     "ignore_column": "ignore_column or use_columns",
     "init_scores": "initial scores",
+    "refit": "the task or refit_decay_rate",
     "rows": "choice of rows",
 }
 
@@ -226,13 +227,14 @@ def _tree_of(fields: dict[str, Any]) -> Tree:
 
 def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identity:
     """Return the parameters and data digests that a resumed run must match. `evaluated` names the evaluated sets."""
-    trees = spec.input_trees
+    trees = spec.input_trees or spec.refitted_trees
     parts = [getattr(tree, name) for tree in trees for name in _TREE_FIELDS]
     parts += [tree.cat_threshold for tree in trees if tree.cat_threshold is not None]
     data = {
         "evaluated": ", ".join(evaluated),
         "ignore_column": _digest([spec.data.ignored_features]),
         "input_model": _digest(parts),
+        "refit": str(spec.refit_decay_rate) if spec.refitted_trees else "",
     }
     for number, (store, targets, _, queries, _) in enumerate(spec.data.sets):
         columns = {"labels": targets.labels, "weights": targets.weights, "init_scores": targets.init_scores}

@@ -149,7 +149,7 @@ class Session:
     def start(self) -> None:
         """Start the trainer, unless it is running, and bring its scores up to date with the recorded rounds."""
         if not self.trainer.is_started:
-            if self.params.verbosity > 0:
+            if self.params.verbosity > 0 and not self.spec.refitted_trees:
                 rounds = self.params.num_iterations - len(self.records)
                 log_expectations(self.trainer.expect(rounds), rounds)
             with self.clock.timing("loading"):

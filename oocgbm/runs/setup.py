@@ -8,13 +8,13 @@ import numpy as np
 
 from oocgbm.boosting.dropout import Dropout
 from oocgbm.boosting.model_spec import ModelSpec, RunSpec
-from oocgbm.boosting.strategies import STRATEGIES, Strategy
+from oocgbm.boosting.strategies import REFITS, STRATEGIES, Strategy
 from oocgbm.columns.model_columns import check_same_meaning
 from oocgbm.columns.names import numbered_constraints
 from oocgbm.columns.store_forest import trees_for_store
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.freezing import freeze
-from oocgbm.errors import InputError
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.locations import locate
 from oocgbm.files.output import check_writable
 from oocgbm.metrics.settings import MetricSettings
@@ -43,6 +43,8 @@ def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_b
     """Merge `params` over the Dataset's own parameters, and check the result as far as possible without the data."""
     settings = {"num_iterations": num_boost_round} | dict(Params.parse(params).settings)
     params = Params.parse(train_set.params).updated(settings)
+    if params.task == "refit":
+        raise ParameterError("task=refit does not apply to training; Booster.refit and `oocgbm task=refit` do that")
     params.check_complete()
     MetricSettings.from_params(params).check_objective()
     if params.report:
@@ -64,7 +66,7 @@ def shown_params(
 def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold] = ()) -> RunSpec:
     """Open and check `datasets`, training data first, and describe the run: a model for each fold, or just one."""
     objective, metrics = Objective.from_params(params), MetricSettings.from_params(params)
-    strategy = STRATEGIES[params.boosting]
+    strategy = (REFITS if params.task == "refit" else STRATEGIES)[params.boosting]
     continued = read_model(locate(params.input_model, params)) if params.input_model else None
     if continued is not None:
         _check_continuable(continued, params, objective, strategy)
@@ -94,10 +96,12 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
             ModelSpec(objective, metrics, settings, strategy, targets, train_rows, held_out, baseline, initial, trees)
         )
     usable = np.setdiff1d(splittable_features(params, store), data.ignored_features, assume_unique=True)
-    mode = ModeChoice.from_params(params)
-    return RunSpec(
-        data, models, usable, constraints, mode, params.num_iterations, params.narrowed(Dropout), input_trees
-    )
+    mode, dropout = ModeChoice.from_params(params), params.narrowed(Dropout)
+    if params.task == "refit":
+        used = np.unique(np.concatenate([tree.split_feature for tree in input_trees])).astype(np.int64)
+        refit = input_trees, params.refit_decay_rate
+        return RunSpec(data, models, used, constraints, mode, params.num_iterations, dropout, (), *refit)
+    return RunSpec(data, models, usable, constraints, mode, params.num_iterations, dropout, input_trees)
 
 
 def _describe_rows(number: int, index: int, folds: int) -> str:

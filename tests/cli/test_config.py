@@ -126,7 +126,7 @@ def test_each_task_passes_over_the_parameters_of_the_others(caplog, recwarn):
         ("config=my.conf", "num_leaves=1: expected an integer from 2 to 131072. It is set in my.conf, line 2"),
         ("config=my.conf num_leaves = 3", "unexpected argument 'num_leaves'"),
         ("config=my.conf num_leaves=3 output_model=my.conf", "would overwrite"),
-        ("config=my.conf task=refit", "task=refit: refit is not implemented"),
+        ("config=my.conf task=convert_model", "task=convert_model: convert_model is not implemented"),
         ("task=convert_model", "convert_model is not implemented"),
         ("task=train", "task=train needs data=FILE"),
         ("task=predict data=a", "task=predict needs input_model=FILE"),

@@ -31,7 +31,6 @@ CHANGED = {
     "machine_list_filename": "machines.txt",
     "pre_partition": True,
     "precise_float_parser": True,
-    "refit_decay_rate": 0.1,
     "time_out": 1,
     "top_k": 1,
     "two_round": True,

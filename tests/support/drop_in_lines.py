@@ -29,6 +29,7 @@ data(init_score=pd.DataFrame(SCORES)).construct().init_score, data(init_score=SC
 data(init_score=pa.table(dict(zip("abc", SCORES.T)))).construct().get_init_score()
 d = data().construct(); d.set_label(YES).get_label(), d.set_weight(W).get_weight(), d.set_group(GROUP).get_group()
 d = data(position=np.arange(ROWS, dtype="i4") % 4); d.position, d.construct().get_position(), d.get_field("position")
+b = model().refit(X[:90], W[:90], 0.5, weight=W[90:180]); b.predict(X), b.params, b.train_set.num_data()
 d = data().construct(); d.set_init_score(W).get_init_score(), d.set_position(None).get_position()
 d = full().construct(); d.set_field("group", [40, 200]).get_field("group"), d.set_field("label", W).get_field("label")
 d = full().construct(); [d.set_field(name, None).get_field(name) for name in ("weight", "group", "init_score")]
@@ -469,8 +470,10 @@ lgb.LGBMClassifier(objective="multiclass", **E).fit(X, YES)
 """),
     "Dask estimators": lines("[*inspect.signature(lgb.DaskLGBMRegressor.fit).parameters]"),
     "`plot_tree`, `create_tree_digraph`": lines("lgb.create_tree_digraph(model()).body"),
-    "`refit`, `set_network`": lines("""
-model().refit(X, Y)
+    "`refit`": lines("""
+model().refit(FRAME, W).feature_name()
+"""),
+    "`set_network`": lines("""
 model().set_network("")
 """),
 }
