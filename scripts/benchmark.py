@@ -20,6 +20,7 @@ from benchmarks import (
     clusters,
     columns,
     cpu,
+    falcata_peer,
     ingest,
     jobs,
     limits,
@@ -37,6 +38,7 @@ from benchmarks.harness import Bench
 SUITES = {
     "gpu": peers.against_xgboost,
     "jobs": jobs.against_xgboost,
+    "falcata": falcata_peer.against_falcata,
     "options": options.round_costs,
     "budget": limits.budget_and_kernel,
     "links": limits.links,

@@ -242,9 +242,11 @@ class Trainer:
         for model, own in zip(self._spec.models, settings, strict=True):
             bag = own.sampling.bag(self._model_round)
             for tree, number in zip(model.trees, self._tree_numbers(model), strict=True):
-                rule = own.quantisation and own.quantisation.rule(largest[tree], own.sampling.rounding_key(number))
-                own_scales = quantised_scales(rule) if rule else scales[tree]
-                specs.append(TreeSpec(own, own_scales, features[tree], bag, number, rule))
+                if own.quantisation:
+                    rule = own.quantisation.rule(largest[tree], own.sampling.rounding_key(number))
+                    specs.append(TreeSpec(own, quantised_scales(rule), features[tree], bag, number, rule))
+                else:
+                    specs.append(TreeSpec(own, scales[tree], features[tree], bag, number))
         step = self._engine.trees_at_once
         return [TreeBatch(rows.trees[first : first + step], specs, constraints) for first in rows.trees[::step]]
 

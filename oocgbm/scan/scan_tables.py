@@ -28,7 +28,7 @@ _INT32, _INT64, _NO_SPLIT = np.dtype(np.int32), np.dtype(np.int64), NO_SPLIT.tob
 class TableSizes(NamedTuple):
     """The lengths of a scan's tables. Scans with equal sizes can use the same `ScanTables`."""
 
-    nodes: tuple[int, ...]
+    nodes: tuple[int, int]
     """The trees, and the node numbers in each."""
     buckets: int
     counts: int

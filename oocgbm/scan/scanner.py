@@ -182,7 +182,7 @@ class Scanner:
             tables = ScanTables(self._device, buffer, sizes)
             if len(self._prepared) == _MOST_PREPARED:
                 self._prepared.clear()
-            calls, nodes = [], self.rows.state["nodes"]
+            calls, nodes = list[Callable[[], None]](), self.rows.state["nodes"]
             if routes and router.resident_page:
                 state = nodes.load(0, trees), nodes.sums(0, trees)
                 calls.append(functools.partial(router.resident_page.route_rows, tables.routes, *state))

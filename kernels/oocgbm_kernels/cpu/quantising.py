@@ -6,7 +6,8 @@ from oocgbm_kernels.cpu.partition import hash_row
 from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.records import DROPPED_HESSIAN
 
-f32, u64 = np.float32, np.uint64
+f32 = np.float32
+u64 = np.uint64
 
 
 @inlined
