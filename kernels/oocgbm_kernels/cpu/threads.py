@@ -25,7 +25,7 @@ def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., R
 
     `function` should not return a tuple of arrays, because numba then turns Ctrl-C into a `SystemError`.
     """
-    jit = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
+    jit = functools.partial(numba.njit, function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
     try:
         return jit(cache=True)
     except RuntimeError:  # numba can write none of its cache folders.

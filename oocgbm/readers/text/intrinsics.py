@@ -29,7 +29,7 @@ _BYTES = ir.VectorType(_BYTE, SEARCH_BYTES)
 
 def text_loop(function: Callable[..., Result]) -> Callable[..., Result]:
     """Compile with numba, without reference counts, which would slow calls. The function must allocate no arrays."""
-    return compiled(function, no_cfunc_wrapper=True, _nrt=False)
+    return compiled(function, _nrt=False)
 
 
 def text_step(function: Callable[..., Result]) -> Callable[..., Result]:
