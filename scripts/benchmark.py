@@ -18,6 +18,7 @@ from benchmarks import (
     baseline,
     biology,
     clusters,
+    cold_start,
     columns,
     cpu,
     falcata_peer,
@@ -52,6 +53,7 @@ SUITES = {
     "survival": survival.against_xgboost,
     "cpu-scans": cpu.out_of_core,
     "predict": prediction.against_lightgbm,
+    "cold-start": cold_start.commands,
     "clusters": clusters.on_clusters,
     "ingest": ingest.binning,
     "biology": biology.own_files,
@@ -76,7 +78,7 @@ def main() -> int:
         "--device",
         choices=["cpu", "cuda"],
         default="cuda" if importlib.util.find_spec("cupy") else "cpu",
-        help="jobs, columns, sparse, biology, survival, baseline: where to train; the GPU if CuPy is installed",
+        help="jobs, cold-start, columns, sparse, biology, survival, baseline: by default the GPU, with CuPy",
     )
     parser.add_argument(
         "--corpus", type=Path, help="sparse: a folder that has a folder of texts for each of two classes"

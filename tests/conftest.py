@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, settings
 from killed_commands import killer
 from object_store import bucket, new_connection, remote, s3  # noqa: F401 (fixtures)
 from oocgbm.binning.build import build_store
-from oocgbm.runtime.progress import Task
+from oocgbm.runtime.progress import Task, verbosity
+from oocgbm_kernels.cpu.threads import announce_compiling
 from oocgbm_storage import Store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -34,6 +35,9 @@ LAST = ("binning/", "columns/", "readers/", "storage/")
 def pytest_configure():
     """A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C need it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Otherwise this line would appear in the log of whichever test compiles first.
+    with verbosity(-1):
+        announce_compiling()
 
 
 def pytest_collection_modifyitems(config, items):

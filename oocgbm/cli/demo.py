@@ -1,14 +1,21 @@
 """`oocgbm demo`: bins, trains and predicts on generated data, with a store several times the memory budget."""
 
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
 from oocgbm.binning.build import build_store
 from oocgbm.cli.arguments import Arguments
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.doctor.child import Facts, Probe
+from oocgbm.doctor.random_store import random_features, write_random_store
 from oocgbm.metrics.auc import area_under_curve
 from oocgbm.metrics.row_sums import Workplace
+from oocgbm.model import Model
+from oocgbm.params import Params
+from oocgbm.prediction.predictor import Predictor
+from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import format_bytes, host_budget, scratch_folder, thread_count
 from oocgbm.training import train
 from oocgbm_kernels.metric_records import ScoreBatch
@@ -19,13 +26,18 @@ _FEATURES = 2_000
 _BATCH_ROWS = 5_000
 _TRAINING_BATCHES = 20
 _ROUNDS = 10
+_REHEARSED_ROWS, _REHEARSED_FEATURES = 1_000, 200
 _STORE_OVER_BUDGET = 4
 _BINNING = {"max_bin": 15, "bin_construct_sample_cnt": 5_000}
 _TRAINING = {"objective": "binary", "metric": "auc", "num_leaves": 8, "learning_rate": 0.5}
 
 
 def run(arguments: Arguments) -> None:
-    params = arguments.params
+    params, started = arguments.params, time.monotonic()
+    log.info("Compiling the kernels, unless an earlier run has cached them")
+    _rehearse(params)
+    _report("Compiled or loaded the kernels", started)
+
     with scratch_lease(scratch_folder(params)) as lease:
         path = lease.path
         started = time.monotonic()
@@ -49,11 +61,46 @@ def run(arguments: Arguments) -> None:
 
     started = time.monotonic()
     features, labels = _batch(seed=_TRAINING_BATCHES)
-    scores = booster.predict(features, raw_score=True)
-    batch = ScoreBatch(scores[None], labels)
-    auc = area_under_curve(lambda: iter([batch]), Workplace.on_cpu(host_budget(params), thread_count(params)))
+    auc = _auc(booster.predict(features, raw_score=True), labels, params)
     _report(f"Predicted {len(labels):,} new rows", started)
     print(f"Test AUC: {auc:.3f}")
+
+
+def _rehearse(params: Params) -> None:
+    """Take the three steps on a few rows, each in its own process, since a process compiles one function at a time.
+
+    The steps themselves report whatever fails in the other two processes.
+    """
+    with (
+        scratch_lease(scratch_folder(params)) as binned,
+        scratch_lease(scratch_folder(params)) as trained,
+        Probe(f"{__name__}:rehearse_binning", [str(binned.path)]) as binning,
+        Probe(f"{__name__}:rehearse_prediction", []) as prediction,
+    ):
+        write_random_store(trained.path, random_features(_REHEARSED_FEATURES, 15), _REHEARSED_ROWS)
+        data = Dataset(trained.path, np.arange(_REHEARSED_ROWS) % 2)
+        train(params.updated({**_TRAINING, "look_ahead": True, "verbosity": -1}), data, 2)
+        for probe in (binning, prediction):
+            probe.finish("Compiling", None)
+
+
+def rehearse_binning(path: str) -> Iterator[Facts]:
+    yield {"step": "binning"}
+    features, labels = _batch(seed=0)
+    few = features[:_REHEARSED_ROWS, :_REHEARSED_FEATURES], labels[:_REHEARSED_ROWS]
+    build_store(lambda: [few, few], path, _BINNING | {"bin_construct_sample_cnt": _REHEARSED_ROWS})
+
+
+def rehearse_prediction() -> Iterator[Facts]:
+    yield {"step": "prediction"}
+    (features, labels), params = _batch(seed=0), Params()
+    Predictor(Model.for_features(random_features(_FEATURES, 2), objective="regression")).whole(features, params, None)
+    _auc(features[:, 0].astype(np.float64), labels, params)
+
+
+def _auc(scores: np.ndarray, labels: np.ndarray, params: Params) -> float:
+    batch = ScoreBatch(scores[None], labels)
+    return area_under_curve(lambda: iter([batch]), Workplace.on_cpu(host_budget(params), thread_count(params)))
 
 
 def _report(step: str, started: float) -> None:

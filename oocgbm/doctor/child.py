@@ -1,7 +1,7 @@
 """Runs a probe, one of the doctor's checks, in a child process, and keeps its results even if it crashes or hangs.
 
 A probe is a generator that yields dicts of results (`Facts`). Before each step it yields {"step": description}, and
-each step has its own time-out.
+each step has its own time-out. A probe may be started early, so that it compiles while others run.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from oocgbm.runtime import progress
 from oocgbm_kernels import DeviceMemoryError
@@ -26,66 +26,85 @@ _MARK = "oocgbm-facts "
 _SECONDS_TO_DIE = 2
 
 
-def run_probe(title: str, probe: str, arguments: list[Any], timeout: float | None) -> tuple[Facts, Exception | None]:
-    """Call the generator `probe`, given as "module:function", with `arguments` in a child process.
+class Program:
+    """A child process, which runs from now on, and is killed at the end of a `with` block."""
 
-    Return the dicts that it yielded, merged, and None or its failure: a TimeoutError if a step took over `timeout`
-    seconds, a DeviceMemoryError if it raised one, and otherwise a RuntimeError. `title` labels the progress bar.
-    """
-    facts: Facts = {"step": "starting", "last_words": ""}
+    def __init__(self, command: list[str], environment: dict[str, str] | None = None) -> None:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._child, self._lines = subprocess.Popen(command, env=environment, **pipes), queue.Queue[bytes]()
+        threading.Thread(target=self._listen, args=(self._child.stdout,), name="oocgbm-listen", daemon=True).start()
 
-    def read(line: str) -> None:
-        if _MARK in line:
-            facts.update(json.loads(line.partition(_MARK)[2]))
-            task.description = f"{title}: {facts['step']}"
-            task.advance(0)
-        elif line:
-            facts["last_words"] = f": {line[:300]}"
+    def __enter__(self) -> Self:
+        return self
 
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "-P", "-m", __name__, probe, json.dumps(arguments)]
-    with progress.task(title) as task:
-        status = run_program(command, timeout, read, environment)
-    step, last_words = facts.pop("step"), facts.pop("last_words")
-    if facts.pop("ended", False):
-        return facts, None
-    if "raised" in facts:
-        kind = DeviceMemoryError if facts.pop("is_out_of_memory") else RuntimeError
-        return facts, kind(f"it failed while {step}: {facts.pop('raised')}")
-    if status is None:
-        return facts, TimeoutError(f"it hung while {step}, for more than {timeout:g} s")
-    cause = next((known.name for known in signal.Signals if known == -status), f"status {status}")
-    return facts, RuntimeError(f"it crashed while {step} ({cause}){last_words}")
+    def __exit__(self, *exception: object) -> None:
+        """Unlike `subprocess.run`, this does not wait for a process that is stuck where no kill reaches it."""
+        self._child.kill()
+        self._close_input()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(_SECONDS_TO_DIE)
 
+    def follow(self, timeout: float | None, on_line: Callable[[str], None]) -> int | None:
+        """Call `on_line` with each line of output. Return the exit status, or None after `timeout` silent seconds."""
+        self._close_input()
+        try:
+            while line := self._lines.get(timeout=timeout):
+                on_line(line.decode(errors="replace").replace("\r", " ").strip())
+            return self._child.wait(timeout)
+        except (queue.Empty, subprocess.TimeoutExpired):
+            return None
 
-def run_program(
-    command: list[str], timeout: float | None, on_line: Callable[[str], None], environment: dict[str, str] | None = None
-) -> int | None:
-    """Run `command`, calling `on_line` with each output line. Return its exit status, or None if it hung.
+    def _close_input(self) -> None:
+        assert self._child.stdin is not None
+        self._child.stdin.close()
 
-    It has hung once it is silent for `timeout` seconds. Unlike `subprocess.run`, this does not wait for a process that
-    is stuck in the operating system's kernel, where no kill reaches it.
-    """
-    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    child, lines = subprocess.Popen(command, env=environment, **pipes), queue.Queue[bytes]()
-
-    def listen(output: IO[bytes]) -> None:
+    def _listen(self, output: IO[bytes]) -> None:
         with output:
             for line in output:
-                lines.put(line)
-        lines.put(b"")
+                self._lines.put(line)
+        self._lines.put(b"")
 
-    threading.Thread(target=listen, args=(child.stdout,), name="oocgbm-listen", daemon=True).start()
-    try:
-        while line := lines.get(timeout=timeout):
-            on_line(line.decode(errors="replace").replace("\r", " ").strip())
-        return child.wait(timeout)
-    except (queue.Empty, subprocess.TimeoutExpired):
-        return None
-    finally:
-        child.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_SECONDS_TO_DIE)
+
+class Probe(Program):
+    """Calls the generator `probe`, given as "module:function", with `arguments` in a child process."""
+
+    def __init__(self, probe: str, arguments: list[Any]) -> None:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        super().__init__([sys.executable, "-P", "-m", __name__, probe, json.dumps(arguments)], environment)
+
+    def finish(self, title: str, timeout: float | None) -> tuple[Facts, Exception | None]:
+        """Wait for the probe. `title` labels the progress bar.
+
+        Return the dicts that it yielded, merged, and None or its failure: a TimeoutError if a step took over `timeout`
+        seconds, a DeviceMemoryError if it raised one, and otherwise a RuntimeError.
+        """
+        facts: Facts = {"step": "starting", "last_words": ""}
+
+        def read(line: str) -> None:
+            if _MARK in line:
+                facts.update(json.loads(line.partition(_MARK)[2]))
+                task.description = f"{title}: {facts['step']}"
+                task.advance(0)
+            elif line:
+                facts["last_words"] = f": {line[:300]}"
+
+        with self, progress.task(title) as task:
+            status = self.follow(timeout, read)
+        step, last_words = facts.pop("step"), facts.pop("last_words")
+        if facts.pop("ended", False):
+            return facts, None
+        if "raised" in facts:
+            kind = DeviceMemoryError if facts.pop("is_out_of_memory") else RuntimeError
+            return facts, kind(f"it failed while {step}: {facts.pop('raised')}")
+        if status is None:
+            return facts, TimeoutError(f"it hung while {step}, for more than {timeout:g} s")
+        cause = next((known.name for known in signal.Signals if known == -status), f"status {status}")
+        return facts, RuntimeError(f"it crashed while {step} ({cause}){last_words}")
+
+
+def wait_for_turn() -> None:
+    """In a probe: wait until the parent calls `finish`. By then the other probes no longer disturb a measurement."""
+    sys.stdin.read()
 
 
 def describe_error(error: BaseException) -> str:
@@ -97,8 +116,9 @@ def describe_error(error: BaseException) -> str:
 def _serve(probe: str, arguments: str) -> None:
     """In the child process: call the "module:function" `probe`, print each dict it yields for the parent, and exit."""
     try:
-        for facts in pkgutil.resolve_name(probe)(*json.loads(arguments)):
-            print(_MARK + json.dumps(facts), flush=True)
+        with progress.verbosity(-1):
+            for facts in pkgutil.resolve_name(probe)(*json.loads(arguments)):
+                print(_MARK + json.dumps(facts), flush=True)
         ending: Facts = {"ended": True}
     except Exception as error:
         ending = {"raised": describe_error(error), "is_out_of_memory": isinstance(error, DeviceMemoryError)}

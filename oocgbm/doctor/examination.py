@@ -1,23 +1,28 @@
 """Runs all of the doctor's checks. Rates are in GB/s, as `oocgbm plan` takes them."""
 
+import contextlib
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from oocgbm.doctor.child import Facts, run_probe
+from oocgbm.doctor.child import Facts, Probe
 from oocgbm.doctor.diagnosis import Finding, diagnose, explain_failure
 from oocgbm.doctor.installation import Installation, find_installation
+from oocgbm.errors import ParameterError
 from oocgbm.params import Params
-from oocgbm.runtime.progress import format_seconds
-from oocgbm.runtime.resources import format_bytes, host_budget, thread_count, total_memory
+from oocgbm.runtime.progress import format_seconds, log
+from oocgbm.runtime.resources import format_bytes, host_budget, scratch_folder, thread_count, total_memory
 from oocgbm.version import __version__
 from oocgbm_kernels import DeviceError
 from oocgbm_kernels.cuda.device import check_gpu_id
+from oocgbm_storage.scratch_stores import scratch_lease
 
 # A driver answers within seconds, even when it first has to wake eight cards.
 _MOST_SECONDS_FOR_DRIVER = 60.0
@@ -31,9 +36,18 @@ def examine(path: Path, params: Params) -> Facts:
 
     `path` is a store or a folder. A step of a check counts as hung after `watchdog_timeout`.
     """
-    gpus, gpu_findings = examine_gpus(params)
-    system, system_findings = _examine_system(params)
-    disk, disk_findings = examine_disk(path, params)
+    log.info("Checking the machine. The first time, that includes compiling the kernels")
+    with contextlib.ExitStack() as stack:
+        if params.device_type != "cpu" and importlib.util.find_spec("cupy"):
+            # This compiles what a GPU's checks need on the host, while CUDA starts.
+            with contextlib.suppress(OSError, ParameterError):  # The checks report a folder that cannot be written.
+                store = stack.enter_context(scratch_lease(scratch_folder(params))).path
+                stack.enter_context(_start("rehearse_binning", params, str(store)))
+        cpu_probe = stack.enter_context(_start("probe_cpu", params))
+        finish_disk = stack.enter_context(timing_disk(path, params))
+        gpus, gpu_findings = examine_gpus(params)
+        disk, disk_findings = finish_disk()
+        system, system_findings = _examine_system(cpu_probe, params)
     findings = [finding._asdict() for finding in (*gpu_findings, *system_findings, *disk_findings)]
     return {"system": system, **gpus, "disk": disk, "findings": findings}
 
@@ -59,7 +73,7 @@ def examine_gpus(params: Params) -> tuple[Facts, list[Finding]]:
 def _check_gpu(gpu: Facts, found: Installation, params: Params) -> list[Finding]:
     """Test and time the GPU `gpu["id"]` in a child process, add the results to `gpu`, and return any problems."""
     name = f"GPU {gpu['id']}"
-    facts, failure = _probe(f"Checking {name}", "probe_gpu", params, gpu["id"])
+    facts, failure = _start("probe_gpu", params, gpu["id"]).finish(f"Checking {name}", params.watchdog_timeout or None)
     gpu |= facts
     findings = [explain_failure(found, gpu["id"], failure)] if failure else []
     if failed := [check for check, passed in gpu.get("checks", {}).items() if not passed]:
@@ -71,7 +85,7 @@ def _check_gpu(gpu: Facts, found: Installation, params: Params) -> list[Finding]
     return findings
 
 
-def _examine_system(params: Params) -> tuple[Facts, list[Finding]]:
+def _examine_system(cpu_probe: Probe, params: Params) -> tuple[Facts, list[Finding]]:
     facts = {
         "oocgbm": __version__,
         "platform": platform.platform(),
@@ -87,21 +101,29 @@ def _examine_system(params: Params) -> tuple[Facts, list[Finding]]:
     if total_memory() < psutil.virtual_memory().total:
         text = f"A container or scheduler allows this process {format_bytes(total_memory())}, and oocgbm keeps to it."
         findings.append(Finding("note", text))
-    rates, failure = _probe("Checking the CPU", "probe_cpu", params)
+    rates, failure = cpu_probe.finish("Checking the CPU", params.watchdog_timeout or None)
     if failure:
         remedy = "pip install --force-reinstall numba; if it has nowhere to cache, set NUMBA_CACHE_DIR"
         findings.append(Finding("fault", f"The CPU's kernels do not work: {failure}", remedy))
     return facts | rates, findings
 
 
-def examine_disk(path: Path, params: Params) -> tuple[Facts, list[Finding]]:
-    """Time the disk that holds `path`. Return the measurements and any problems. No file is left on the disk."""
+@contextlib.contextmanager
+def timing_disk(path: Path, params: Params) -> Iterator[Callable[[], tuple[Facts, list[Finding]]]]:
+    """Start to time the disk that holds `path`, and give the function that returns the measurements and any problems.
+
+    No file is left on the disk.
+    """
     # The parent process names the trial store, so that it can remove the store even if the probe is killed.
     trial = path / f"oocgbm-doctor-{os.getpid()}"
     try:
-        facts, failure = _probe("Measuring the disk", "probe_disk", params, str(path), str(trial), _TRIAL_STORE_BYTES)
+        with _start("probe_disk", params, str(path), str(trial), _TRIAL_STORE_BYTES) as probe:
+            yield lambda: _judge_disk(path, *probe.finish("Measuring the disk", params.watchdog_timeout or None))
     finally:
         shutil.rmtree(trial, ignore_errors=True)
+
+
+def _judge_disk(path: Path, facts: Facts, failure: Exception | None) -> tuple[Facts, list[Finding]]:
     findings = []
     if failure:
         remedy = "`oocgbm verify` checks a store; see the kernel's log for the disk's errors"
@@ -119,8 +141,8 @@ def examine_disk(path: Path, params: Params) -> tuple[Facts, list[Finding]]:
     return {"path": str(path), **facts}, findings
 
 
-def _probe(title: str, name: str, params: Params, *arguments: Any) -> tuple[Facts, Exception | None]:
-    """Run `name(settings, *arguments)` of `probes.py` with `run_probe`. `settings` has the user's resource limits."""
+def _start(name: str, params: Params, *arguments: Any) -> Probe:
+    """Start `name(settings, *arguments)` of `probes.py`. `settings` has the user's resource limits."""
     limits = params.given & {"gpu_memory", "host_memory", "num_threads", "scratch_dir"}
     settings = {limit: getattr(params, limit) for limit in limits} | {"verbosity": -1}
-    return run_probe(title, f"oocgbm.doctor.probes:{name}", [settings, *arguments], params.watchdog_timeout or None)
+    return Probe(f"oocgbm.doctor.probes:{name}", [settings, *arguments])

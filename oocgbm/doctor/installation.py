@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from oocgbm.doctor.child import Facts, describe_error, run_probe, run_program
+from oocgbm.doctor.child import Facts, Probe, Program, describe_error
 from oocgbm.runtime import progress
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -49,7 +49,7 @@ class Installation:
     cuda_error: str = ""
     """The text of the error that CuPy raised on import or when asked for its GPUs. It is empty if none was."""
     cuda_failure: Exception | None = None
-    """The error from `run_probe` if the child process that looked for GPUs crashed or hung, or else None."""
+    """The error from `Probe.finish` if the child process that looked for GPUs crashed or hung, or else None."""
 
 
 def find_installation(timeout: float | None) -> Installation:
@@ -65,7 +65,7 @@ def find_installation(timeout: float | None) -> Installation:
         name = (package.metadata["Name"] or "").lower().replace("_", "-")
         if _CUPY_NAME.fullmatch(name):
             found.cupy.setdefault(name, package.version)
-    facts, failure = run_probe("Looking for GPUs", f"{__name__}:probe_cuda", [], timeout)
+    facts, failure = Probe(f"{__name__}:probe_cuda", []).finish("Looking for GPUs", timeout)
     return replace(found, cuda_failure=failure, **facts)
 
 
@@ -101,7 +101,8 @@ def _ask_nvidia_smi(program: str, fields: dict[str, str], timeout: float | None)
     query = [program, f"--query-gpu={','.join(fields.values())}", "--format=csv,noheader,nounits"]
     printed: list[str] = []
     try:
-        status = run_program(query, timeout, printed.append)
+        with Program(query) as child:
+            status = child.follow(timeout, printed.append)
     except OSError as error:
         return [], f"it cannot be run: {error.strerror}"
     if status and fields != _BASIC_FIELDS:  # An older nvidia-smi refuses a whole query for one unknown field.

@@ -1,9 +1,8 @@
-"""The doctor's tests of the CPU, a GPU and a disk. `child.run_probe` runs each `probe_` function in a child process."""
+"""The doctor's tests of the CPU, a GPU and a disk. A `child.Probe` runs each generator in a child process."""
 
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,46 +10,43 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from oocgbm.binning.build import build_store
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.doctor.child import Facts
+from oocgbm.doctor.child import Facts, wait_for_turn
+from oocgbm.doctor.known_models import CATEGORIES, MODELS, generated_table, models_agree
+from oocgbm.doctor.random_store import random_features, write_random_store
 from oocgbm.files.mounts import file_system_of
 from oocgbm.params import Params
 from oocgbm.planning.rates import measure_kernel, measure_pcie
 from oocgbm.runs.advice import assess
 from oocgbm.runtime.devices import choose_device
-from oocgbm.runtime.resources import format_bytes, host_budget
-from oocgbm.training import train
+from oocgbm.runtime.resources import format_bytes, host_budget, thread_count
+from oocgbm.streaming.host_memory import allocate_pinned
 from oocgbm_kernels import Device
 from oocgbm_kernels.protocol import checksums_of
-from oocgbm_storage import MISSING_NONE, FeatureTable, Store, StoreWriter, is_store
+from oocgbm_storage import Store, is_store
 
 _TESTED_BYTES = 2 << 30
 _PATTERN_BYTES = 32 << 20
-_TRIAL_FEATURES, _TRIAL_BLOCK_ROWS = 512, 1 << 16
-_LEAST_TIMED_BYTES = 64 << 20
-_ROWS, _FEATURES, _ROUNDS = 10_000, 70, 3
-# Together, these models launch every kernel of training.
-_MODELS: dict[str, dict[str, Any]] = {
-    "8-bit bins, regression": {"objective": "regression"},
-    "packed bins, binary, bagging": {
-        "objective": "binary",
-        "max_bin": 15,
-        "bagging_fraction": 0.6,
-        "bagging_freq": 1,
-        "feature_fraction": 0.8,
-    },
-    "16-bit bins, multiclass": {"objective": "multiclass", "num_class": 3, "max_bin": 1023},
-    "categorical splits": {"objective": "binary", "categorical_feature": [1, 2, 3, 7, 8]},
-    "look-ahead": {"objective": "binary", "look_ahead": True},
-    "working sets": {"objective": "binary", "working_set_features": 20, "working_set_rows": 0.5},
-}
+_TRIAL_FEATURES = 512
+_LEAST_TIMED_BYTES, _REHEARSED_BYTES = 64 << 20, 1 << 20
+# With fewer cores, the other probes would slow the disk's.
+_CORES_TO_SHARE = 8
+
+
+def rehearse_binning(settings: dict[str, Any], path: str) -> Iterator[Facts]:
+    """Bin a table like those of `probe_gpu` into a store at `path`, which leaves the compiled code in the cache."""
+    yield {"step": "compiling"}
+    build_store(generated_table()[:2], path, settings | CATEGORIES)
 
 
 def probe_cpu(settings: dict[str, Any]) -> Iterator[Facts]:
     """Compile and time the CPU's histogram kernel under the parameters `settings`. Yield "kernel_rate" in GB/s."""
     yield {"step": "compiling and timing the histogram kernel"}
     params = Params.parse(settings | {"device_type": "cpu"})
-    yield {"kernel_rate": measure_kernel(choose_device(params), host_budget(params)) / 1e9}
+    measure_kernel(device := choose_device(params), _REHEARSED_BYTES)
+    wait_for_turn()
+    yield {"kernel_rate": measure_kernel(device, host_budget(params)) / 1e9}
 
 
 def probe_gpu(settings: dict[str, Any], gpu_id: int) -> Iterator[Facts]:
@@ -65,7 +61,7 @@ def probe_gpu(settings: dict[str, Any], gpu_id: int) -> Iterator[Facts]:
         checks: dict[str, Callable[[], bool]] = {
             "memory": partial(memory_holds_patterns, device, room),
             "checksums": partial(checksums_agree, device),
-            **{name: partial(models_agree, params, model) for name, model in _MODELS.items()},
+            **{name: partial(models_agree, params, model) for name, model in MODELS.items()},
         }
         for name, check in checks.items():
             yield {"step": f"checking {name}"}
@@ -80,16 +76,20 @@ def memory_holds_patterns(device: Device, size: int) -> bool:
 
     All the test buffers are written before any is read back, which also catches two addresses that share memory.
     """
-    noise = np.random.default_rng(0).integers(0, 2**64, min(size, _PATTERN_BYTES) // 8, np.uint64)
-    buffers = [device.empty(len(noise), np.uint64) for _ in range(size // noise.nbytes)]
-    for pattern in (noise, ~noise):
+    words = min(size, _PATTERN_BYTES) // 8
+    buffers = [device.empty(words, np.uint64) for _ in range(size // (8 * words))]
+    noise, found = (allocate_pinned(device, 8 * length).view(np.uint64) for length in (words + len(buffers), words))
+    noise[:] = np.random.default_rng(0).integers(0, 2**64, len(noise), np.uint64)
+    for _ in range(2):
+        # Each buffer gets the noise from another word on.
         for index, buffer in enumerate(buffers):
-            written = pattern ^ np.uint64(index)
-            device.upload(buffer, written)
+            device.upload(buffer, noise[index : index + words])
+        for index, buffer in enumerate(buffers):
+            device.download(found, buffer)
             device.synchronize()
-        for index, buffer in enumerate(buffers):
-            if not np.array_equal(device.get(buffer), pattern ^ np.uint64(index)):
+            if not np.array_equal(found, noise[index : index + words]):
                 return False
+        np.invert(noise, out=noise)
     return True
 
 
@@ -101,33 +101,13 @@ def checksums_agree(device: Device) -> bool:
     return checksums.tolist() == [xxhash.xxh3_64_intdigest(content[:size].data) for size in sizes]
 
 
-def models_agree(params: Params, model: dict[str, Any]) -> bool:
-    """Train on generated data on the CPU and on the GPU, with the settings `model` on top of `params`.
-
-    Return whether the two give identical trees, and the same self-check failures, which should be none.
-    """
-    random = np.random.default_rng(0)
-    levels = np.resize([2, 4, 12, 200, 100_000], _FEATURES)
-    features = random.integers(0, levels, (_ROWS, _FEATURES)).astype(np.float64)
-    label = (features / levels - 0.5) @ random.normal(size=_FEATURES) + random.normal(size=_ROWS)
-    if model["objective"] != "regression":
-        label = np.digitize(label, np.arange(model.get("num_class", 2) - 1))
-    features[:, 3::4][random.random(_ROWS) < 0.1] = np.nan
-    data = Dataset(features, label, weight=random.uniform(0.5, 2, _ROWS))
-
-    def outcome(device_type: str) -> tuple[str, list[str]]:
-        booster = train(params.updated(model | {"device_type": device_type}), data, _ROUNDS)
-        wrong_sums = [finding for finding in booster.report["healed"] if "self-check" in finding]
-        return booster.model_to_string().partition("end of trees")[0], wrong_sums
-
-    return outcome("cpu") == outcome("cuda")
-
-
 def probe_disk(settings: dict[str, Any], path: str, trial: str, trial_bytes: int) -> Iterator[Facts]:
     """Yield the file system, free space and read rate (GB/s) of `path`, or under "unmeasured" why it was not timed.
 
     If `path` is not a store, write a store of `trial_bytes` at the path `trial`, and time writing and reading that.
     """
+    if thread_count(Params()) < _CORES_TO_SHARE:
+        wait_for_turn()
     yield {"step": "looking at the file system"}
     free = shutil.disk_usage(path).free
     yield {"file_system": file_system_of(path), "free_bytes": free}
@@ -147,31 +127,10 @@ def probe_disk(settings: dict[str, Any], path: str, trial: str, trial_bytes: int
             yield {"unmeasured": f"it cannot be written ({error.strerror})"}
             return
         yield {"step": "writing a store"}
-        yield {"write_rate": _write_trial_store(trial, trial_bytes) / 1e9}
+        features = random_features(_TRIAL_FEATURES, 256)
+        yield {"write_rate": write_random_store(trial, features, trial_bytes // _TRIAL_FEATURES) / 1e9}
         path = trial
     yield {"step": "reading the store"}
     # `assess` measures each rate that is not given, so a dummy `kernel_rate` leaves only the disk to be timed.
     params = Params.parse(settings | {"device_type": "cpu", "direct_io": True, "kernel_rate": 1})
     yield {"read_rate": assess(Dataset(path), params).rates.read / 1e9, "past_page_cache": hasattr(os, "O_DIRECT")}
-
-
-def _write_trial_store(path: str, size: int) -> float:
-    """Write a store of `size` random bytes, and return the bytes a second at which they reached the disk."""
-    count, rows = _TRIAL_FEATURES, size // _TRIAL_FEATURES
-    features = FeatureTable.create(
-        [f"f{feature}" for feature in range(count)],
-        edges=np.tile([*range(255), np.inf], count),
-        edge_offsets=256 * np.arange(count + 1),
-        missing=np.full(count, MISSING_NONE),
-        minimum=np.zeros(count),
-        maximum=np.full(count, 255.0),
-        most_frequent_bin=np.zeros(count),
-        split_support=np.full(count, 0.5),
-    )
-    # The bins are random, because some file systems compress.
-    bins = np.random.default_rng(0).integers(0, 256, (count, _TRIAL_BLOCK_ROWS), np.uint8)
-    with StoreWriter(path, features, rows, chunk_rows=_TRIAL_BLOCK_ROWS, binning={}) as writer:
-        started = time.perf_counter()
-        for row in range(0, rows, _TRIAL_BLOCK_ROWS):
-            writer.write_bins(row, np.arange(count), bins[:, : rows - row])
-        return writer.commit().nbytes / (time.perf_counter() - started)

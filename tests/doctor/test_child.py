@@ -1,6 +1,8 @@
+import time
+
 import pytest
 
-from oocgbm.doctor.child import run_probe
+from oocgbm.doctor.child import Probe
 from oocgbm_kernels import DeviceMemoryError
 
 PROBE = """
@@ -22,5 +24,20 @@ def probe(ending):
 def test_a_probe_that_ends_early_keeps_its_facts(ending, kind, text, tmp_path, monkeypatch):
     (tmp_path / "early.py").write_text(PROBE)
     monkeypatch.syspath_prepend(tmp_path)
-    facts, failure = run_probe("Trying", "early:probe", [ending], timeout=None)
+    facts, failure = Probe("early:probe", [ending]).finish("Trying", timeout=None)
     assert (facts, type(failure), str(failure)) == ({"count": 1}, kind, text)
+
+
+def test_a_probe_starts_at_once_and_waits_for_its_turn(tmp_path, monkeypatch):
+    (tmp_path / "early.py").write_text(PROBE)
+    monkeypatch.syspath_prepend(tmp_path)
+    before, after = tmp_path / "before", tmp_path / "after"
+    steps = f"from oocgbm.doctor.child import *; os.mkdir({str(before)!r}); wait_for_turn(); os.mkdir({str(after)!r})"
+    with Probe("early:probe", [steps]) as probe:
+        deadline = time.monotonic() + 60
+        while not before.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        assert (before.exists(), after.exists()) == (True, False)
+        assert probe.finish("Trying", timeout=None) == ({"count": 1}, None)
+    assert after.exists()

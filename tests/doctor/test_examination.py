@@ -6,19 +6,21 @@ import pytest
 
 from command_line import call, error_of, succeeded
 from oocgbm.cli.doctor import summarize
-from oocgbm.doctor.examination import examine_disk, examine_gpus
-from oocgbm.doctor.probes import checksums_agree, memory_holds_patterns, models_agree
+from oocgbm.doctor.examination import examine_gpus, timing_disk
+from oocgbm.doctor.known_models import MODELS, grow, models_agree
+from oocgbm.doctor.probes import checksums_agree, memory_holds_patterns
 from oocgbm.params import Params
 from oocgbm.runtime.devices import choose_device
 from simulated_gpu import SimulatedGpu
 from store_samples import Sample
 
+REGRESSION = MODELS["8-bit bins, regression"]
 # GPU 0 has a bit stuck in its memory, and then takes its process down. GPU 1 is sound.
 TWO_GPUS = """
 if devices := sys.modules.get("oocgbm.runtime.devices"):
     from simulated_gpu import SimulatedGpu
     gpus = [SimulatedGpu(), SimulatedGpu()]
-    gpus[0].get = lambda buffer: buffer | 4
+    gpus[0].download = lambda target, source: gpus[0].upload(target, source | 4)
     gpus[0].kernels.checksum_ranges = lambda *_: os.kill(os.getpid(), 9)
     devices._open_gpu = lambda gpu_id, *_: gpus[gpu_id]
 """
@@ -72,7 +74,8 @@ def test_a_damaged_store_is_a_fault(tmp_path):
     Sample.random(rows=20_000).write(tmp_path / "store")
     for chunk in (tmp_path / "store").glob("bins-*/c/0/0"):
         chunk.unlink()
-    _, findings = examine_disk(tmp_path / "store", Params())
+    with timing_disk(tmp_path / "store", Params()) as finish:
+        _, findings = finish()
     assert (findings[0].level, "c/0/0 is missing" in findings[0].text) == ("fault", True)
 
 
@@ -91,7 +94,7 @@ def test_a_kernel_that_is_slightly_wrong_is_caught(paging_device, monkeypatch):
     kernels = choose_device(Params.parse({"device_type": paging_device})).kernels
     add = kernels.add_leaf_values
     monkeypatch.setattr(kernels, "add_leaf_values", lambda nodes, values, *rest: add(nodes, values * 1.000001, *rest))
-    assert not models_agree(Params.parse({"verbosity": -1}), {"objective": "regression"})
+    assert not models_agree(Params.parse({"verbosity": -1}), REGRESSION)
 
 
 @pytest.mark.parametrize("paging_device", ["simulated"], indirect=True)
@@ -105,7 +108,24 @@ def test_a_fault_that_training_heals_is_still_a_fault(paging_device, monkeypatch
         kernels.build_histograms = build
 
     monkeypatch.setattr(kernels, "build_histograms", flip_a_bit_once)
-    assert not models_agree(Params.parse({"verbosity": -1}), {"objective": "regression"})
+    assert not models_agree(Params.parse({"verbosity": -1}), REGRESSION)
+
+
+def test_the_known_checksums_are_those_of_the_cpus_trees():
+    params = Params.parse({"verbosity": -1, "device_type": "cpu"})
+    found = {name: grow(params, model.settings) for name, model in MODELS.items()}
+    assert found == {name: (model.checksum, []) for name, model in MODELS.items()}
+
+
+@pytest.mark.parametrize("paging_device", ["simulated"], indirect=True)
+def test_the_cpu_trains_only_if_the_checksum_differs(paging_device, monkeypatch):
+    params, devices = Params.parse({"verbosity": -1}), []
+    monkeypatch.setattr(
+        "oocgbm.doctor.known_models.grow", lambda own, model: devices.append(own.device_type) or grow(own, model)
+    )
+    assert models_agree(params, REGRESSION)
+    assert models_agree(params, REGRESSION._replace(checksum="another"))
+    assert devices == ["cuda", "cuda", "cpu"]
 
 
 @pytest.mark.gpu

@@ -215,7 +215,7 @@ def test_a_small_call_does_not_import_cupy(folder, tmp_path):
     script = f"""import sys, numpy, oocgbm
 sys.path.insert(0, {str(tmp_path)!r})
 booster = oocgbm.Booster(model_file={str(folder / "model.txt")!r})
-booster.predict(numpy.zeros((5000, 6)))
+booster.predict(numpy.zeros((5000, 6)), verbosity=0)
 print("small", flush=True)
 booster.predict(numpy.zeros((1, 6)), device_type="cuda")"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

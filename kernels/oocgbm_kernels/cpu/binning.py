@@ -113,7 +113,7 @@ def _search_parts(
 
 
 @inlined
-def _join(bins: np.ndarray, count: int, bits: int, length: int, out: np.ndarray, at: int) -> None:
+def _join(bins: np.ndarray, count: np.int64, bits: np.int64, length: int, out: np.ndarray, at: int) -> None:
     """Sets `length` items of `out` from `at` on, each to the next `count` of `bins`, which have `bits` bits each."""
     for item in range(length):
         packed = 0
@@ -164,17 +164,17 @@ def _pack(
                 bins[row] = pairs[bit >> 4] >> (bit & 15) & (1 << bits) - 1
             for row in range(end, (end + 7) & -8):
                 bins[row] = 0
-            # Each call has constant arguments, for which its loop is compiled.
+            # Each call is inlined with its constants. For Python integers, numba would also compile `_join` anew.
             if bits == 16:
-                _join(bins, 1, 16, end, pairs, at >> 1)
+                _join(bins, np.int64(1), np.int64(16), end, pairs, at >> 1)
             elif bits == 8:
-                _join(bins, 1, 8, length, out, at)
+                _join(bins, np.int64(1), np.int64(8), length, out, at)
             elif bits == 4:
-                _join(bins, 2, 4, length, out, at)
+                _join(bins, np.int64(2), np.int64(4), length, out, at)
             elif bits == 2:
-                _join(bins, 4, 2, length, out, at)
+                _join(bins, np.int64(4), np.int64(2), length, out, at)
             else:
-                _join(bins, 8, 1, length, out, at)
+                _join(bins, np.int64(8), np.int64(1), length, out, at)
 
 
 class CpuPacker:

@@ -5,6 +5,7 @@ two Python threads enter it at once.
 """
 
 import functools
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,12 +13,33 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from numba.core import event
 
 Result = TypeVar("Result")
 
 # Waking a thread costs about as much as this many simple steps.
 _LEAST_STEPS_PER_THREAD = 50_000
 _RANGES_PER_THREAD = 16
+
+
+@functools.cache
+def announce_compiling() -> None:
+    """Explains the wait of a cold start, once in a process."""
+    logging.getLogger("oocgbm").info("Compiling kernels as they are needed. Later runs will find them cached")
+
+
+class _Announcer(event.Listener):
+    """Hears of each function that numba does not find in its cache."""
+
+    def on_start(self, compilation: Any) -> None:
+        if str(compilation.data["dispatcher"].py_func.__module__).startswith("oocgbm"):
+            announce_compiling()
+
+    def on_end(self, compilation: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
 
 
 def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:

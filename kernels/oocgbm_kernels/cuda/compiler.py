@@ -2,6 +2,7 @@
 
 import functools
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,22 @@ def _load_module(file_name: str, defines: tuple[str, ...]) -> Any:
 
     options = COMPILER_OPTIONS + tuple(f"-D{define}" for define in defines)
     return cupy.RawModule(code=read_source(file_name), options=options)
+
+
+def compile_together(files: dict[str, tuple[str, ...]]) -> None:
+    """Compiles `files` for the current GPU side by side, each with its macros. A failure shows on first use."""
+    import cupy
+
+    gpu_id, (first, *others) = cupy.cuda.runtime.getDevice(), [_load_module(*file) for file in files.items()]
+
+    def compile_one(module: Any) -> None:
+        cupy.cuda.runtime.setDevice(gpu_id)
+        module.compile()
+
+    first.compile()  # This loads the compiler, before the threads could race to do so.
+    with ThreadPoolExecutor(thread_name_prefix="oocgbm-compile") as pool:
+        for module in others:
+            pool.submit(compile_one, module)
 
 
 def load_kernel(file_name: str, name: str, defines: tuple[str, ...] = ()) -> Any:

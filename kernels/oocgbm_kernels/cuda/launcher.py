@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm_kernels.cuda.compiler import load_kernel
+from oocgbm_kernels.cuda.compiler import compile_together, load_kernel
 from oocgbm_kernels.protocol import Device, call_each
 
 WARP, THREADS = 32, 256
@@ -16,6 +16,17 @@ PLAIN_SHARED_BYTES = 48 * 1024
 
 _BLOCKS_PER_MULTIPROCESSOR = 16
 _NULL = np.int64(0)
+# Nearly every training needs all these files, so they are compiled side by side. The quickest comes first.
+_CORE_FILES = (
+    "word_sums.cu",
+    "checksum.cu",
+    "packing.cu",
+    "gradients.cu",
+    "partition.cu",
+    "histogram.cu",
+    "split_search.cu",
+    "leaves.cu",
+)
 
 _prepared: ContextVar[list[Callable[[], None]]] = ContextVar("prepared")
 """While it is set, launches are added to this list instead of being queued."""
@@ -30,7 +41,14 @@ class Launcher:
 
     def __init__(self, device: Device, multiprocessors: int, defines: dict[str, tuple[str, ...]] | None = None) -> None:
         self._device, self._multiprocessors, self._defines = device, multiprocessors, defines or {}
-        self._kernel = functools.cache(load_kernel)
+        self._kernel = functools.cache(self._load)
+        self._has_core_files = False
+
+    def _load(self, file_name: str, name: str, defines: tuple[str, ...]) -> Any:
+        if file_name in _CORE_FILES and not self._has_core_files:
+            compile_together({core: self._defines.get(core, ()) for core in _CORE_FILES})
+            self._has_core_files = True
+        return load_kernel(file_name, name, defines)
         self._most_shared: dict[Any, int] = {}
 
     def prepare(self, calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
