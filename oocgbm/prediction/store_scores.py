@@ -94,7 +94,11 @@ class StoreScorer:
 
     @functools.cached_property
     def _bytes_of_one_tree(self) -> int:
-        return max((math.ceil(self._usual_bytes[columns].sum()) for columns in self._columns_by_tree()), default=0)
+        """The most bytes that the columns of any one tree take in a block."""
+        splits, width = np.diff(self._forest.first_splits), max(len(self._used), 1)
+        pairs = np.sort(np.repeat(np.arange(len(splits)) * width, splits) + self._forest.splits["column"])
+        trees, columns = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], width)
+        return math.ceil(np.bincount(trees, self._usual_bytes[columns]).max(initial=0))
 
     def _check_host_memory(self, budget: int, least: int) -> None:
         fixed = self._feature_bytes
@@ -118,6 +122,7 @@ class StoreScorer:
         """Yield the raw predictions of `rows` in order, with their ids if the scorer was given an `id_name`."""
         store, id_name = self.store, self._id_name
         blocks = np.flatnonzero(rows.live_blocks(store.block_starts)).tolist()
+        store.expect_reading(len(blocks) * len(self._used), len(blocks) * int(self._usual_bytes.sum()))
         for raw, first_row in as_they_arrive(self._predict_spans(list(self._spans(blocks, gpu)), gpu)):
             step = raw.shape[1] if id_name is None else _MOST_IDS_IN_BATCH
             for offset in range(0, raw.shape[1], step):

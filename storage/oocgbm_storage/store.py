@@ -30,6 +30,9 @@ from oocgbm_storage.verification import find_damage
 if TYPE_CHECKING:
     import pyarrow as pa
 
+# Python reads large chunks in batches, each of which costs it as much as several small chunks do.
+_BYTES_AS_SLOW_AS_A_CHUNK = 1 << 17
+
 
 def is_finished_store(path: str | os.PathLike[str]) -> bool:
     return is_store(path) and open_folder(path).exists(MANIFEST_NAME)
@@ -192,6 +195,10 @@ class Store:
         reader, local_block = self._bins.locate(block)
         with self._reporting_replacement():
             return reader.read(local_block, np.asarray(chunks, np.int64), out, direct, check)
+
+    def expect_reading(self, chunks: int, nbytes: int) -> None:
+        """Announce the reading of about so many chunks and bytes. If that is much, the compiled reader does it all."""
+        self._bins.shared.compiled_reader(chunks + nbytes // _BYTES_AS_SLOW_AS_A_CHUNK)
 
     def describe_chunk(self, block: int, chunk: int) -> str:
         """Return the names of a chunk's features and its file, for an error message."""

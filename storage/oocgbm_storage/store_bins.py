@@ -39,7 +39,7 @@ class StoreBins:
         self.features = StoreFeatures(folder, manifest.feature_segments)
         self._folder, self._manifest = folder, manifest
         self._first_features = list(itertools.accumulate((file.rows for file in manifest.feature_segments), initial=0))
-        self._shared = Shared(folder, self.features.read_outline)
+        self.shared = Shared(folder, self.features.read_outline)
         self._arrays: dict[str, BinReader] = {}
         self._readers: dict[int, BlockReader] = {}
 
@@ -76,16 +76,16 @@ class StoreBins:
                 for index, entry in _arrays_of(segment, span)
             ]
             lists_places = self._first_features[-1] * len(self.spans) <= _MOST_LISTED_PLACES
-            self._readers.setdefault(number, BlockReader(arrays, self._shared, span.block_rows, lists_places))
+            self._readers.setdefault(number, BlockReader(arrays, self.shared, span.block_rows, lists_places))
         return self._readers[number], int(block) - self.first_blocks[number]
 
     def array(self, index: int, entry: BinEntry) -> BinReader:
         """Return the reader of one of the arrays of the feature segment `index`."""
         if (reader := self._arrays.get(entry.path)) is None:
             if isinstance(entry, DenseEntry):
-                reader = DenseReader(self._folder, entry, self._shared.recent)
+                reader = DenseReader(self._folder, entry, self.shared.recent)
             elif isinstance(entry, SparseEntry):
-                reader = SparseReader(self._folder, entry, self._shared.recent)
+                reader = SparseReader(self._folder, entry, self.shared.recent)
             else:
                 read_places = functools.partial(self.features.read_places, self._manifest.strip_table(index))
                 reader = StripReader(self._folder, entry, read_places)

@@ -52,3 +52,15 @@ def test_bytes_that_are_wrong_only_once_are_read_again_with_a_warning(tmp_path, 
     monkeypatch.setattr(native_reading, "compiled_reader", lambda: read_while_damaged)
     np.testing.assert_array_equal(Store.open(tmp_path).read_feature_bins(0, range(3)), sample.bins)
     assert f"feature 'f2' in {tile} was read wrong, and then right" in caplog.text
+
+
+@pytest.mark.parametrize(("chunks", "nbytes", "is_compiled"), [(10, 1000, False), (100, 0, True), (1, 1 << 30, True)])
+def test_announced_reading_is_compiled_from_the_start(tmp_path, monkeypatch, chunks, nbytes, is_compiled):
+    monkeypatch.setattr("oocgbm_storage.block_chunks._CHUNKS_BEFORE_COMPILING", 100)
+    sample, calls, read = Sample.random(1024, [256] * 3), [], native_reading.compiled_reader()
+    sample.write(tmp_path)
+    monkeypatch.setattr(native_reading, "compiled_reader", lambda: lambda *items: calls.append(1) or read(*items))
+    store = Store.open(tmp_path)
+    store.expect_reading(chunks, nbytes)
+    np.testing.assert_array_equal(store.read_feature_bins(0, range(3)), sample.bins)
+    assert bool(calls) == is_compiled
