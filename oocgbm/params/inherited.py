@@ -17,4 +17,6 @@ def inherited_settings(trained: Params) -> dict[str, Any]:
     # A file of names may have changed or gone since training, and the model knows its own columns.
     left_out = {*_NOT_INHERITED, *_OF_TRAINING_FILES}
     left_out.update(name for name in LISTS_OF_COLUMNS if paths_in(getattr(trained, name)))
+    # A model that a GPU trained may be used without one, and a small call is quicker on the CPU.
+    left_out.update(["device_type"] if trained.device_type == "cuda" else [])
     return {name: value for name, value in trained.settings.items() if name not in left_out}

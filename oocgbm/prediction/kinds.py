@@ -100,7 +100,7 @@ class PredictionKind(abc.ABC):
         `rows` is how many rows they have, if that is known.
         """
         if is_on_gpu(data):
-            return self._gather_on_gpu(batches, data, threads)
+            return self._gather_on_gpu(batches, data, len(data) if rows is None else rows, threads)
         if rows is not None:
             # The result starts as zeros, so the SHAP values of unused features are never written.
             result: np.ndarray = np.zeros((rows, *self.shape), self.dtype)
@@ -116,10 +116,10 @@ class PredictionKind(abc.ABC):
                 collected += finished.ravel().data
         return np.frombuffer(collected, self.dtype).reshape(rows, *self.shape)
 
-    def _gather_on_gpu(self, batches: Iterable[np.ndarray], data: Any, threads: int) -> Any:
+    def _gather_on_gpu(self, batches: Iterable[np.ndarray], data: Any, rows: int, threads: int) -> Any:
         """Join the batches in a CuPy array beside `data`. The host finishes them, since a GPU's `exp` may differ."""
         with data.device:
-            result, row = sys.modules["cupy"].empty((len(data), *self.shape), self.dtype), 0
+            result, row = sys.modules["cupy"].empty((rows, *self.shape), self.dtype), 0
         for raw in batches:
             for _, finished in self.finish_in_parts(raw, None, threads):
                 with data.device:

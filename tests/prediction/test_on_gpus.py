@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -120,6 +121,24 @@ def test_a_budget_too_small_names_one_that_holds(gpu, wide, options):
     assert gpu.peak_bytes <= 8e6
 
 
+@simulated
+@pytest.mark.parametrize("options", [{}, {"predict_leaf_index": True}], ids=str)
+def test_staging_and_batches_fit_host_memory(gpu, wide, options, monkeypatch):
+    booster, table, store = wide
+    monkeypatch.setattr("oocgbm.streaming.host_memory.allocate", lambda size: np.empty(size, np.uint8))
+    for data in (table, scipy.sparse.csr_matrix(table), store):
+        peaks = []
+        for memory in ("4MB", "4MB", "1GB"):
+            params = Params.parse({"device_type": "cuda", "host_memory": memory, **options})
+            gpu.reset_peak()
+            tracemalloc.start()
+            assert sum(len(batch.values) for batch in booster._predictor_for(params).batches(data, params)) == 20_000
+            peaks.append(tracemalloc.get_traced_memory()[1] - gpu.peak_bytes)
+            tracemalloc.stop()
+        assert peaks[1] < 4e6
+        assert peaks[1] < peaks[2]
+
+
 @on_gpus
 def test_skipped_rows_and_ids_reach_the_commands_output(gpu, folder, tmp_path):
     lines = [f"r{number},{line}" for number, line in enumerate((folder / "rows.csv").read_text().splitlines())]
@@ -234,6 +253,7 @@ def test_cupy_arrays_give_cupy_results(booster, options):
             (cupy.asfortranarray(given), {"host_memory": "8MB", "gpu_memory": "3MB"}, slice(None)),
             (given[::2], {"device_type": "cuda"}, slice(None, None, 2)),
             (given[:7], {"device_type": "cpu"}, slice(7)),
+            (given, {"rows": "5:20"}, slice(5, 20)),
             (given[:0], {}, slice(0)),
         ]:
             found = booster.predict(data, **params, **options)
