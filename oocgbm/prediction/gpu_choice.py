@@ -65,10 +65,11 @@ class GpuChoice:
     def _is_worthwhile(self, rows: int) -> bool:
         if rows < _LEAST_ROWS_AT_ONCE:
             return False
-        # Copying a cell for the GPU costs about half a step.
-        saved_steps = self._kind.steps_per_row(self._forest) - self._used_features / 2
-        seconds = self._rows * saved_steps / (_STEPS_PER_SECOND * thread_count(self._params))
-        return seconds > (_SECONDS_TO_SET_UP if has_opened_a_gpu() else _SECONDS_TO_START)
+        seconds = _SECONDS_TO_SET_UP if has_opened_a_gpu() else _SECONDS_TO_START
+        least_steps = seconds * _STEPS_PER_SECOND * thread_count(self._params) / self._rows
+        spare_steps = self._kind.steps_per_row(self._forest) - least_steps
+        # Copying a cell for the GPU costs about half a step. Counting the features would slow a small call.
+        return spare_steps > 0 and spare_steps > self._used_features / 2
 
     def _open(self, plan: Callable[[GpuWalker], int], gpu_id: int | None, least_rows: int) -> GpuWalker | None:
         params, forest, shap = self._params, self._forest, self._kind.shap
@@ -94,7 +95,7 @@ class GpuChoice:
             device.forest_kernels.check()
         self._stack.enter_context(device.activate())
         self._stack.callback(walker.close)
-        log.info("Predicting on %s", device.name)
+        (log.info if gpu_id is None else log.debug)("Predicting on %s", device.name)
         return walker
 
     def _budget(self, device: Device) -> int:
