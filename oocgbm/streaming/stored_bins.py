@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.runtime import progress
-from oocgbm.streaming.bins import BinPage, Entries, PackTarget, PageRequest, Pages
+from oocgbm.streaming.bins import NO_GROUPS, BinPage, Entries, PackTarget, PageRequest, Pages
 from oocgbm.streaming.chunks import Chunks, Located, cut_by_size, distinct_chunks, runs_of_kind
 from oocgbm.streaming.loads import Arrival, Load
 from oocgbm.streaming.pager import Pager
@@ -25,7 +25,7 @@ from oocgbm_kernels.records import COLUMN, ENTRY_BYTES, SPARSE_CHUNK
 _RECENT_LOOKUPS = 32
 # A remembered load takes this much RAM besides its chunks. A table on a GPU takes this much, and more for each group.
 _LOAD_BYTES, _TABLE_BYTES, _GROUP_TABLE_BYTES = 4096, 1024, 36
-# A resident store with sparse features lists where each feature lies in each block, if that takes at most this much.
+# A resident store with chunks lists where each feature lies in each block, if that takes at most this much.
 _MOST_DIRECTORY_BYTES = 16 << 20
 
 
@@ -67,8 +67,10 @@ class StoredBins:
         self._resident_entries: weakref.WeakKeyDictionary[Places, dict[tuple[range, int], Entries]]
         self._bundles, self._resident_entries = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
         directory_bytes = COLUMN.itemsize * len(self._store.features) * int(cache.plan.shape.live_blocks.sum())
-        is_small = directory_bytes <= min(_MOST_DIRECTORY_BYTES, cache.plan.shape.entry_bytes // 4)
-        self._has_directory = is_small and self._is_all_packed and cache.plan.is_resident
+        shape, self._has_pages = cache.plan.shape, bool(cache.plan.has_pages.any())
+        worthwhile = shape.entry_bytes // 4 + (0 if self._has_pages else shape.dense_bytes // 64)
+        is_small = directory_bytes <= min(_MOST_DIRECTORY_BYTES, worthwhile)
+        self._has_directory = is_small and (self._is_all_packed or not self._has_pages) and cache.plan.is_resident
         self._remembered: dict[tuple[int, bytes, range], _Steps] = {}
         self._sparse_cell_bytes = cache.plan.shape.entry_bytes / cache.plan.shape.rows / len(self._store.features)
         self._directories: dict[int, np.ndarray] = {}
@@ -167,10 +169,12 @@ class StoredBins:
     def _pack_steps(self, span: int, contents: PageContents) -> Iterator[_PackStep]:
         """Yields the steps that write `contents`: from pages on the device, from dense chunks, and from sparse ones."""
         # While the cache is still loading, its pages have no locations.
-        is_listed = self._has_directory and self._cache.pages.starts[span].min(initial=0) >= 0
+        is_listed = self._has_directory and not (self._has_pages and self._cache.pages.starts[span].min() < 0)
         if is_listed and (columns := self._directory(span).take(contents.features, axis=1))["bits"].all():
-            columns["target_bit"] = contents.first_bits % GROUP_BITS
-            yield _PackStep(self._target(span, self._plan.span_blocks[span], contents, False), columns)
+            columns["target_bit"], blocks = contents.first_bits % GROUP_BITS, self._plan.span_blocks[span]
+            step = max(self._pager.load_chunks // len(contents.features), 1)
+            for some in (slice(first, first + step) for first in range(0, len(blocks), step)):
+                yield _PackStep(self._target(span, blocks[some], contents, False), columns[some])
             return
         is_sparse, is_packed = self._store.features.is_sparse[contents.features], np.zeros(len(contents.features), bool)
         if self._cache.pages.buffers and not is_sparse.all():
@@ -240,20 +244,21 @@ class StoredBins:
     def _directory(self, span: int) -> np.ndarray:
         """Returns COLUMN [blocks of `span`, all features], with zeros for a feature that is not on the device.
 
-        On a small sparse table, looking up the chunks of each level's splits would take longer than its kernels.
+        Looking up the chunks of each level's sparse splits, or of each tree's features, would outlast a GPU's kernels.
         """
         if span in self._directories:
             return self._directories[span]
         blocks, dense, sparse = self._plan.span_blocks[span], self.places.features, self.places.sparse
         directory = self._directories[span] = np.zeros((len(blocks), len(self._store.features)), COLUMN)
-        groups, bits = np.divmod(self.places.first_bits, GROUP_BITS)
-        widths, starts = self.places.group_widths[groups], self._cache.pages.starts[span, groups]
-        directory[:, dense] = PageContents(dense, bits, widths).in_strips(
-            starts, widths, bits, self._store.features.bits[dense]
-        )
-        directory["location"][:, dense] += self._row_ranges(span, blocks)[:, :1] * widths
-        if not (load := self._load(blocks, PageContents(sparse, sparse, widths))).absent_bytes:
-            directory[:, sparse] = load.table
+        if self._has_pages:
+            groups, bits = np.divmod(self.places.first_bits, GROUP_BITS)
+            widths, starts = self.places.group_widths[groups], self._cache.pages.starts[span, groups]
+            own_bits = self._store.features.bits[dense]
+            directory[:, dense] = PageContents(dense, bits, widths).in_strips(starts, widths, bits, own_bits)
+            directory["location"][:, dense] += self._row_ranges(span, blocks)[:, :1] * widths
+        for features in filter(len, [sparse] if self._has_pages else [dense, sparse]):
+            if not (load := self._load(blocks, PageContents(features, features, NO_GROUPS))).absent_bytes:
+                directory[:, features] = load.table
         return directory
 
     def _entry_steps(self, span: int, places: Places, features: range) -> tuple[list[Load], list[Entries]]:

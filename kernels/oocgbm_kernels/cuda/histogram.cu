@@ -166,6 +166,10 @@ __device__ __forceinline__ void accumulate(const GroupPart& part, int period, co
   }
 }
 
+__device__ __forceinline__ bool is_paired(const Bucket& bucket) {
+  return bucket.largest > 0 && bucket.largest <= MOST_PAIRED_VALUE;
+}
+
 __device__ __forceinline__ Cell unpaired(u32 word) {
   int pair = word - BIAS, hessian = (short)pair;
   return {(pair - hessian) >> 16, hessian};
@@ -183,26 +187,27 @@ __device__ __forceinline__ void move_large_sums(const GroupPart& part, int perio
 }
 
 // Adds the shared sums to the histogram. A feature's bin gets the sums of all the byte values that hold that bin.
+// Two neighbouring threads take the halves of one cell, so that a warp's atomics fill whole sectors.
 template <bool PAIRED>
 __device__ __forceinline__ void flush(const GroupPart& part, int period, int byte_values, Cell* cells) {
-  int column = threadIdx.x % period, bits = column < part.columns ? part.column_bits[column] : 0;
+  int place = threadIdx.x / 2, is_hessian = threadIdx.x % 2;
+  int column = place % period, bits = column < part.columns ? part.column_bits[column] : 0;
   if (bits == 0) return;
+  auto half_of = [&](u32 pair) { return is_hessian ? unpaired(pair).hessian : unpaired(pair).gradient; };
   int lines = bits == 8 ? byte_values : 8 / bits << bits;
-  for (int line = threadIdx.x / period; line < lines; line += THREADS / period) {
+  for (int line = place / period; line < lines; line += THREADS / 2 / period) {
     int shift = (line >> bits) * bits, bin = line & ((1 << bits) - 1), below = (1 << shift) - 1;
-    Cell sum = {0, 0};
+    i64 sum = 0;
     for (int others = 0; others < 256 >> bits; others++) {
       int byte = (others & ~below) << bits | bin << shift | (others & below);
       for (int copy = 0; copy < COLUMNS; copy += period) {
         // Neighbouring lines start on different copies, and so on different banks.
-        const u32* words = sums + byte * LINE + (threadIdx.x + copy) % COLUMNS;
-        Cell first = PAIRED ? unpaired(words[0]) : Cell{(i64)words[0] - BIAS, (i64)words[COLUMNS] - BIAS};
-        Cell second = PAIRED && COLUMNS == 16 ? unpaired(words[COLUMNS]) : Cell{0, 0};
-        sum = {sum.gradient + first.gradient + second.gradient, sum.hessian + first.hessian + second.hessian};
+        const u32* words = sums + byte * LINE + (place + copy) % COLUMNS;
+        if (!PAIRED) sum += (i64)words[is_hessian * COLUMNS] - BIAS;
+        else sum += half_of(words[0]) + (COLUMNS == 16 ? half_of(words[COLUMNS]) : 0);
       }
     }
-    atomic_add(&cells[line * GROUP_BYTES + column].gradient, sum.gradient);
-    atomic_add(&cells[line * GROUP_BYTES + column].hessian, sum.hessian);
+    atomic_add((i64*)&cells[line * GROUP_BYTES + column] + is_hessian, sum);
   }
 }
 
@@ -235,7 +240,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
                      const Group* __restrict__ groups, const u8* __restrict__ column_bits,
                      const int* __restrict__ rows, const float2* __restrict__ gradients,
                      const int* __restrict__ bucket_starts, const Bucket* __restrict__ buckets, int bucket_count,
-                     Cell* histograms, i64 slot_cells, i64 panel_first_cell) {
+                     Cell* histograms, i64 slot_cells, i64 panel_first_cell, int resident_blocks, int least_rows,
+                     int most_rows) {
   const int PARTS = GROUP_BYTES / COLUMNS;
   int strip = blockIdx.x / PARTS, first_column = blockIdx.x % PARTS * COLUMNS;
   int group_index = strip_groups[strip];
@@ -245,7 +251,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
                     min(group.width - first_column, COLUMNS)};
   if (part.columns <= 0 || group.byte_values == 0) return;
 
-  ListShare share(bucket_starts, bucket_count);
+  // Paired sums never wrap, which allows longer shares.
+  ListShare share(bucket_starts, bucket_count, resident_blocks, least_rows, most_rows * (is_paired(buckets[0]) ? 4 : 1));
   for (int index = share.first_bucket; index < bucket_count && bucket_starts[index] < share.end; index++) {
     int first = max(bucket_starts[index], share.start), last = min(bucket_starts[index + 1], share.end);
     Bucket bucket = buckets[index];
@@ -254,7 +261,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       int column = threadIdx.x % COLUMNS;
       for (int entry = first + threadIdx.x / COLUMNS; entry < last; entry += THREADS / COLUMNS)
         if (column < part.columns) add_directly(part, rows[entry], column, gradients[entry], bucket, cells);
-    } else if (bucket.largest > 0 && bucket.largest <= MOST_PAIRED_VALUE) {
+    } else if (is_paired(bucket)) {
       add_rows<true>(part, group.byte_values, rows, gradients, first, last, bucket, cells);
     } else {
       add_rows<false>(part, group.byte_values, rows, gradients, first, last, bucket, cells);

@@ -45,10 +45,12 @@ _SEARCH_THREADS = 256
 _MOST_BINS = 1 << 16
 _LISTED_ROWS_PER_BLOCK = 8 * THREADS
 
-# There should be so many histogram blocks that the last ones to finish leave little of the card idle. But each needs
-# enough rows to pay for its flush, and few enough that its 32-bit sums rarely wrap. These are the least and the most.
-_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR = 12
-_ROWS_PER_BLOCK, _WIDE_ROWS_PER_BLOCK = (4096, 32768), (16384, 131072)
+_RESIDENT_HISTOGRAM_BLOCKS = 2
+# A histogram block needs enough rows to pay for its flush, and few enough that its 32-bit sums rarely wrap. These are
+# the least and the most.
+_ROWS_PER_BLOCK, _WIDE_ROWS_PER_BLOCK = (2048, 32768), (8192, 131072)
+# Many small buckets are shared among blocks until the card has this many waves of them.
+_MOST_WAVES_FOR_BUCKETS = 6
 # A block of 16-bit features takes at least this many, so that it uses a fair part of each row's bytes that it loads.
 _LEAST_PAIRS = 4
 _LEAST_SLOTS = 512
@@ -207,10 +209,11 @@ class CudaKernels(Launcher):
         )
 
         def launch(kernel: tuple[str, str], parts: int, rows_per_block: tuple[int, int], *more: np.int32) -> None:
-            filling = ceil_divide(_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, parts)
+            resident = _RESIDENT_HISTOGRAM_BLOCKS * self._multiprocessors
             most_shares, least_shares = (ceil_divide(page.rows, rows) for rows in rows_per_block)
-            grid = (parts, max(min(filling, most_shares), least_shares))
-            self._launch(*kernel, grid, *arguments, *more, threads=_HISTOGRAM_THREADS, shared=shared)
+            waves = max(ceil_divide(least_shares * parts, resident), min(len(buckets), _MOST_WAVES_FOR_BUCKETS))
+            grid, sharing = (parts, min(waves * resident // parts, most_shares)), (resident, *rows_per_block)
+            self._launch(*kernel, grid, *arguments, *sharing, *more, threads=_HISTOGRAM_THREADS, shared=shared)
 
         launch(("histogram.cu", "build_histograms"), len(page.groups) * (LANES // self._columns), _ROWS_PER_BLOCK)
         if panel.most_wide_bins:

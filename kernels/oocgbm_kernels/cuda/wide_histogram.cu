@@ -49,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
                           const Group* __restrict__ groups, const u8* __restrict__ column_bits,
                           const int* __restrict__ rows, const float2* __restrict__ gradients,
                           const int* __restrict__ bucket_starts, const Bucket* __restrict__ buckets, int bucket_count,
-                          Cell* histograms, i64 slot_cells, i64 panel_first_cell, int pairs, int slots) {
+                          Cell* histograms, i64 slot_cells, i64 panel_first_cell, int resident_blocks, int least_rows,
+                          int most_rows, int pairs, int slots) {
   int parts = GROUP_BYTES / 2 / pairs, strip = blockIdx.x / parts, first_column = blockIdx.x % parts * 2 * pairs;
   Group group = groups[strip_groups[strip]];
   if (group.byte_values != 0 || first_column >= group.width) return;
@@ -58,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const u8* bytes = (const u8*)strips[strip] + column;
   bool has_pair = column < group.width;
 
-  ListShare share(bucket_starts, bucket_count);
+  ListShare share(bucket_starts, bucket_count, resident_blocks, least_rows, most_rows);
   for (int index = share.first_bucket; index < bucket_count && bucket_starts[index] < share.end; index++) {
     int first = max(bucket_starts[index], share.start), last = min(bucket_starts[index + 1], share.end);
     Bucket bucket = buckets[index];
