@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oocgbm
-from long_runs import PARAMS, ROUNDS, Job, before_round, flip_bit, once
+from long_runs import PARAMS, ROUNDS, Job, before_round, flip_bit, once, replace_kernel
 from oocgbm.params import Params
 from oocgbm.runtime.devices import check_device
 from oocgbm.streaming.chunk_shelves import ChunkShelves
@@ -63,7 +63,7 @@ def spoil_histograms(monkeypatch, device, wrap=lambda flip: flip):
         flip(histograms, queries)
         find_splits(layout, panel, histograms, queries, *others)
 
-    return before_round(4, lambda: monkeypatch.setitem(vars(device.kernels), "find_splits", spoiled))
+    return before_round(4, lambda: replace_kernel(monkeypatch, device.kernels, "find_splits", spoiled))
 
 
 @pytest.mark.parametrize(
@@ -242,7 +242,7 @@ def test_a_lost_gpu_leaves_the_last_checkpoint_and_adds_no_unverified_round(job,
     def lose():
         patches.setitem(vars(device), "synchronize", fail)
         for name in ("build_histograms", "checksum_ranges"):
-            patches.setitem(vars(device.kernels), name, fail)
+            replace_kernel(patches, device.kernels, name, fail)
 
     job.train(settings, rounds=2)
     with monkeypatch.context() as patches, pytest.raises(DeviceError, match="fallen off") as failure:

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import oocgbm
-from long_runs import before_round, flip_bit, once
+from long_runs import before_round, flip_bit, once, replace_kernel
 from oocgbm.params import Params
 from oocgbm.runtime.devices import check_device
 from oocgbm.streaming.plan import Tier
@@ -118,7 +118,7 @@ def test_a_flip_within_a_round(data, params, arrays, monkeypatch, kernel, name, 
         if is_before:
             launch(*arguments)
 
-    start = before_round(3, lambda: monkeypatch.setitem(vars(kernels), kernel, damaging))
+    start = before_round(3, lambda: replace_kernel(monkeypatch, kernels, kernel, damaging))
     booster = oocgbm.train(params | settings, data, ROUNDS, callbacks=[start])
     assert_healed(booster, undisturbed(data, **settings), name)
 
@@ -196,7 +196,7 @@ def test_paged_row_state_that_is_damaged_just_before_its_use(tall, params, array
 
     def start():
         arrays[name][-1]._empty_working()
-        monkeypatch.setitem(vars(device.kernels), kernel, damaging)
+        replace_kernel(monkeypatch, device.kernels, kernel, damaging)
 
     booster = oocgbm.train(params, tall, 2, callbacks=[before_round(2, start)])
     assert_healed(booster, undisturbed(tall, 2, **TALL_BLOCKS), name)

@@ -1,12 +1,29 @@
 """A small run, and ways to interfere with it."""
 
+from functools import partial
+
 import numpy as np
 
 import oocgbm
+from oocgbm.scan.scanner import Scanner
+from oocgbm_kernels.protocol import call_each
 from training_samples import sparse_signal, trees_of
 
 ROUNDS = 8
 PARAMS = {"objective": "binary", "num_leaves": 4, "look_ahead": False, "verbosity": 0}
+
+
+def replace_kernel(monkeypatch, kernels, name, replacement):
+    """Works in the middle of a run too, since each scan then prepares its calls anew."""
+    scan = Scanner.scan
+
+    def unprepared(scanner, *arguments, **options):
+        scanner._prepared.clear()
+        return scan(scanner, *arguments, **options)
+
+    monkeypatch.setattr(Scanner, "scan", unprepared)
+    monkeypatch.setitem(vars(kernels), "prepare", lambda calls: partial(call_each, calls))
+    monkeypatch.setitem(vars(kernels), name, replacement)
 
 
 def before_round(number, action):

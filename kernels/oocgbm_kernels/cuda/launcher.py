@@ -43,13 +43,13 @@ class Launcher:
         self._device, self._multiprocessors, self._defines = device, multiprocessors, defines or {}
         self._kernel = functools.cache(self._load)
         self._has_core_files = False
+        self._most_shared: dict[Any, int] = {}
 
     def _load(self, file_name: str, name: str, defines: tuple[str, ...]) -> Any:
         if file_name in _CORE_FILES and not self._has_core_files:
             compile_together({core: self._defines.get(core, ()) for core in _CORE_FILES})
             self._has_core_files = True
         return load_kernel(file_name, name, defines)
-        self._most_shared: dict[Any, int] = {}
 
     def prepare(self, calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
         token = _prepared.set(launches := list[Callable[[], None]]())
