@@ -37,7 +37,7 @@ SPARSE_GROUP_CELLS = 4096
 
 def _unused_lanes(count: int) -> np.ndarray:
     lanes = np.zeros(count, FEATURE_LANE)
-    lanes["feature"], lanes["omitted_bin"] = NO_FEATURE, -1
+    lanes["feature"], lanes["omitted_bin"], lanes["gain_factor"] = NO_FEATURE, -1, 1
     return lanes
 
 
@@ -51,6 +51,7 @@ def describe_features(
     directions: np.ndarray | int = 0,
     missing_zero_bin: np.ndarray | int = -1,
     omitted_bin: np.ndarray | int = -1,
+    gain_factors: np.ndarray | float = 1.0,
 ) -> np.ndarray:
     """Returns the FEATURE_LANE records of `features`, for `HistogramLayout.with_features`.
 
@@ -59,6 +60,7 @@ def describe_features(
     """
     lanes = _unused_lanes(len(features))
     lanes["feature"], lanes["num_bins"], lanes["omitted_bin"] = features, num_bins, omitted_bin
+    lanes["gain_factor"] = gain_factors
     lanes["flags"] = (
         HAS_NAN_BIN * has_nan_bin
         + FIRST_BIN_IS_COMMONEST * first_bin_is_commonest

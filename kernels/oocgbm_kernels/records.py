@@ -88,6 +88,7 @@ FEATURE_LANE = record(
     # A dense feature has -1 here, and its bins are LANES cells apart. A sparse feature's bins are adjacent, and this
     # one has no entries. The search gives it the node's totals less the other bins.
     omitted_bin="i4",
+    gain_factor="f4",  # This multiplies a split's gain above `min_gain`. With 0 the feature has no valid split.
 )
 
 # A ROUTE is one node's split, in the form that sends the rows of a page to its children.

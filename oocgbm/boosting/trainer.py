@@ -139,6 +139,8 @@ class Trainer:
             for model, own, candidates in zip(models, settings, mode.candidates, strict=True)
             for number in self._tree_numbers(model)
         ]
+        if len(forced := self._spec.constraints.forced_features) and settings[0].sampling.feature_fraction < 1:
+            features = [np.union1d(drawn, forced) for drawn in features]
         grown: list[GrownTrees] = []
         trees: list[Tree] = []
         for batch in self._batches(settings, mode.scanner.rows, features):

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import stat
+import sys
 from typing import Any
 
 import xxhash
@@ -16,7 +17,8 @@ from oocgbm.params import Params
 from oocgbm.params.column_lists import path_in, paths_in, split_items
 from oocgbm.params.kinds import BY_NAME
 from oocgbm.params.table import FORCED_BINS
-from oocgbm_storage import StoreError
+from oocgbm.runtime.user_text import quote
+from oocgbm_storage import Names, StoreError
 from oocgbm_storage.locations import Location
 
 # Ten million names fit. A larger file is data that was named by mistake.
@@ -103,3 +105,31 @@ def _content_of_pipe(path: Location, inode: int) -> bytes:
 def _read(path: Location) -> bytes:
     with path.open("rb") as file:
         return file.read(_MOST_BYTES + 1)
+
+
+def read_json(path: str, params: Params) -> Any:
+    """Return the content of a user's JSON file, or None if it is nested too deeply or has an endless number."""
+    try:
+        return json.loads("\n".join(read_name_file(path, params)))
+    except ParameterError:
+        raise
+    except json.JSONDecodeError as error:
+        raise ParameterError(f"{path}, line {error.lineno}: this is not JSON ({error.msg.lower()})") from None
+    except (RecursionError, ValueError):
+        return None
+
+
+def is_finite_number(value: Any) -> bool:
+    """Return whether a value of a JSON file is a number that a float can hold."""
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def feature_in_json(feature: Any, names: Names, place: str, origin: str) -> int:
+    """Return the number of a `feature` of the table `origin`, which a JSON file names or numbers at `place`."""
+    if isinstance(feature, str):
+        if feature not in names:
+            raise ParameterError(f"{place}: {origin} has no feature named {quote(feature)}")
+        return names.index(feature)
+    if not (is_finite_number(feature) and 0 <= feature < len(names) and feature % 1 == 0):
+        raise ParameterError(f"{place}: {origin} has the features 0 to {len(names) - 1:,}, and no feature {feature}")
+    return int(feature)

@@ -216,7 +216,8 @@ def origins_of_binning(data: Any, params: Params) -> Origins:
 
 
 def _name_files(params: Params) -> list[str]:
-    return [path for path in (*files_of_lists(params), params.forcedbins_filename) if path and os.path.isfile(path)]
+    paths = (*files_of_lists(params), params.forcedbins_filename, params.forcedsplits_filename)
+    return [path for path in paths if path and os.path.isfile(path)]
 
 
 def _find(patterns: Iterable[_Name], side_suffixes: tuple[str, ...]) -> Origins:

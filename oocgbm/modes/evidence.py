@@ -64,6 +64,8 @@ class Evidence:
         """Take `splits` as the facts for `questions`, and set `missed` and `winners` again."""
         assert self._trees is not None
         self._facts[questions.nodes], self._masks[questions.nodes] = splits, questions.masks
+        forced = list(self._trees.nodes.forced_gains)
+        self._facts[forced] = self._trees.nodes.splits[forced]
         self._compare(self._trees)
 
     def _compare(self, trees: GrownTrees) -> None:

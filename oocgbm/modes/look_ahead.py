@@ -66,7 +66,8 @@ class LookAhead(Mode):
     def grow(self, batch: TreeBatch) -> GrownTrees:
         self._narrow(batch, self._plain, self._surveyor)
         pays = self._always or (self._cost is not None and self._cost < 1)
-        has_room = 2 * batch.total_leaves <= min(self._surveyor.slots, self._slots.count // 2)
+        forced = batch.constraints.forced_features
+        has_room = 2 * batch.total_leaves <= min(self._surveyor.slots, (self._slots.count - len(forced)) // 2)
         if all(self._team.gather(pays and has_room and self._batches > 0)):
             self.scanner = self._guesser
             trees, scans = self._guess_and_confirm(batch)
@@ -88,7 +89,7 @@ class LookAhead(Mode):
         evidence, scans = Evidence(masks), 0
         self._surveyor.begin(batch, masks.stop)
         self._fetch(
-            np.empty(0, np.int64),
+            forced := batch.constraints.forced_features,
             self._average_gains,
             _FETCH_SHARE if self._slots.is_held.any() else _FIRST_FETCH_SHARE,
         )
@@ -103,7 +104,7 @@ class LookAhead(Mode):
                 return trees, scans
             if self._held_by_anyone(self._slots.is_held, evidence.missed).all():
                 raise Mismatch(DISAGREEMENT, int(evidence.missed[0]))
-            self._fetch(evidence.winners, self._current_gains(), _FETCH_SHARE if scanned else 0)
+            self._fetch(np.union1d(evidence.winners, forced), self._current_gains(), _FETCH_SHARE if scanned else 0)
 
     def _current_gains(self) -> np.ndarray:
         latest, average = self._plain.gains_of(self._gains)[0], self._average_gains

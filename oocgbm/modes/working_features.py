@@ -69,12 +69,13 @@ class WorkingFeatures:
             self._surveyor.begin(batch, len(batch.trees) + nodes.count)
             survey(self._surveyor, nodes, Questions(every, lines, len(batch.trees) + every, models), gains)
         scores = self._surveyor.gains_of(gains)
+        scores[:, forced := batches[0].constraints.forced_features] = np.inf
         turnover = _FIRST_TURNOVERS[refreshes] if refreshes < len(_FIRST_TURNOVERS) else _TURNOVER
         chosen = []
         for members, used, own_scores in zip(self.chosen, self._state["used"], scores, strict=True):
             bonus = np.ones_like(own_scores)
             bonus[members], bonus[used] = _MEMBER_BONUS, _USED_BONUS
-            newcomers = max(int(turnover * self._count), _LEAST_NEWCOMERS)
+            newcomers = max(int(turnover * self._count), _LEAST_NEWCOMERS, len(forced))
             chosen.append(self._renewed(members, own_scores * bonus, newcomers).tolist())
         self.state = self._state | {"refreshes": refreshes + 1, "chosen": chosen, "used": [[]] * len(chosen)}
 

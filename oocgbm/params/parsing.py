@@ -15,7 +15,7 @@ from oocgbm.errors import ParameterError, ParameterTypeError
 from oocgbm.params import kinds
 from oocgbm.params.declaration import Role, as_text
 from oocgbm.params.lightgbm_random import short_draws
-from oocgbm.params.table import FORCED_BINS, PARAMETERS, Table
+from oocgbm.params.table import FORCED_BINS, FORCED_SPLITS, PARAMETERS, Table
 from oocgbm.params.unimplemented import ALTERNATIVES, DORMANT, INTERNAL, NEUTRAL_VALUES, REFUSED, is_neutral
 from oocgbm_storage.remote.credentials import HIDDEN, Concealed, conceal
 from oocgbm_storage.remote.path import RemotePath
@@ -85,7 +85,7 @@ class Params(Table):
     def for_model(self) -> dict[str, str]:
         """Return the parameters that decide the trees, as the `parameters:` section of a model file has them."""
         roles = (Role.OBJECTIVE, Role.BOOSTING, Role.SAMPLING, Role.EVALUATION, Role.BINNING)
-        names = [name for name in _names_with(*roles) if name not in (*_ONLY_REPORTING, FORCED_BINS)]
+        names = [name for name in _names_with(*roles) if name not in (*_ONLY_REPORTING, FORCED_BINS, FORCED_SPLITS)]
         if self.working_set_features or self.working_set_rows:
             names += ["working_set_features", "working_set_rows", "working_set_refresh"]
         return {name: as_text(getattr(self, name)) for name in names if getattr(self, name) is not None}

@@ -107,6 +107,12 @@ class Table:
     """Forbid splits on features with a monotone constraint in about this many top levels of each tree."""
     interaction_constraints: tuple[tuple[Any, ...], ...] = Role.BOOSTING((), kinds.FEATURE_SETS)
     """The features on any path from the root to a leaf must all be in one of these sets."""
+    feature_contri: tuple[float, ...] = Role.BOOSTING((), kinds.NUMBERS, "feature_contrib fc fp feature_penalty")
+    """For each feature, a factor on the gains of its splits. With 0 or less, the search never chooses the feature."""
+    forcedsplits_filename: str | None = Role.BOOSTING(
+        None, PATH, "fs forced_splits_filename forced_splits_file forced_splits"
+    )
+    """A JSON file of the splits with which every tree starts."""
     feature_pre_filter: bool = Role.BOOSTING(True, BOOLEAN)
     """Skip the features on which no split could meet min_data_in_leaf."""
     use_quantized_grad: bool = Role.BOOSTING(False, BOOLEAN)
@@ -425,6 +431,7 @@ COLUMN_PARAMETERS = (
 )
 # This names a file, so it is not recorded like other parameters: a store has a hash of the file, and a model nothing.
 DART_PARAMETERS = ("drop_rate", "max_drop", "skip_drop", "uniform_drop", "xgboost_dart_mode", "drop_seed")
+FORCED_SPLITS = "forcedsplits_filename"
 FORCED_BINS = "forcedbins_filename"
 LISTS_OF_COLUMNS = tuple(name for name in PARAMETERS if PARAMETERS[name].kind in (kinds.COLUMNS, kinds.COLUMNS_OR_AUTO))
 

@@ -39,8 +39,6 @@ REFUSED: dict[str, tuple[str, ...]] = {
     "cegb_penalty_split": ("0",),
     "cegb_tradeoff": ("1",),
     "convert_model_language": (),
-    "feature_contri fc fp feature_contrib feature_penalty": ("1",),
-    "forcedsplits_filename fs forced_splits forced_splits_file forced_splits_filename": (),
     "gpu_device_id_list": (),
     "linear_tree linear_trees": ("false",),
     "machines nodes workers": (),

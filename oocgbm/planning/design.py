@@ -23,6 +23,7 @@ from oocgbm.streaming.places import Places
 from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.training_data.outcomes import DEVICE_BYTES_PER_RANK, host_bytes_of_ranks
+from oocgbm.trees.constraints import Constraints
 from oocgbm_kernels import Device
 from oocgbm_kernels.histogram_layout import SPARSE_GROUP_CELLS, HistogramLayout, describe_features
 from oocgbm_kernels.metric_records import SORTED_BYTES
@@ -69,8 +70,9 @@ class Design:
     samples_rows: bool
 
 
-def histogram_layout(features: FeatureTable, places: Places, directions: np.ndarray | None = None) -> HistogramLayout:
-    """Return where the features of `places` lie in a histogram. `directions` are the monotone constraints."""
+def histogram_layout(features: FeatureTable, places: Places, constraints: Constraints | None = None) -> HistogramLayout:
+    """Return where the features of `places` lie in a histogram, and how `constraints` limit their splits."""
+    factors = None if constraints is None else constraints.gain_factors
 
     def describe(some: np.ndarray) -> np.ndarray:
         missing = features.missing[some]
@@ -80,7 +82,8 @@ def histogram_layout(features: FeatureTable, places: Places, directions: np.ndar
             has_nan_bin=missing == MISSING_NAN,
             first_bin_is_commonest=features.most_frequent_bin[some] == 0,
             is_categorical=features.categorical[some],
-            directions=0 if directions is None else directions[some],
+            directions=0 if constraints is None else constraints.directions[some],
+            gain_factors=1.0 if factors is None else factors[some],
             missing_zero_bin=np.where(missing == MISSING_ZERO, features.nan_bins[some], -1),
             omitted_bin=features.omitted_bin[some],
         )
@@ -95,7 +98,7 @@ def histogram_layout(features: FeatureTable, places: Places, directions: np.ndar
 def design_run(workload: Workload, budgets: Budgets, sizes: WorkingSizes | None = None) -> Design:
     """Choose a mode and plan its memory. A run that has begun passes `sizes`, to keep its working sets' sizes."""
     shapes = [table.shape(workload.usable_features, _scored_state(table, workload.trees)) for table in workload.tables]
-    layout = histogram_layout(workload.store.features, shapes[0].places, workload.constraints.directions)
+    layout = histogram_layout(workload.store.features, shapes[0].places, workload.constraints)
     shapes[1:] = [_cached_if_it_pays(shape, workload, budgets) for shape in shapes[1:]]
     job = _plain_job(workload, shapes, layout)
     design, sizes_within = partial(_design, workload, job, layout, budgets), partial(_working_sizes, workload, job)
@@ -133,6 +136,10 @@ def _design(workload: Workload, job: Job, layout: HistogramLayout, budgets: Budg
     samples_rows = any(size < model.rows for size, model in zip(sizes.rows or (), models, strict=False))
     slots = None
     if sizes.features is not None and sizes.features < len(features):
+        if sizes.features < (forced := len(workload.constraints.forced_features)):
+            raise ParameterError(
+                f"a working set of {sizes.features:,} feature(s) cannot hold the {forced:,} of the forced splits"
+            )
         slots = FeatureSlots(features, layout, len(models) * sizes.features, keeps_sparse=True)
         survey_slots = 2 * min(job.leaves, _MOST_SURVEYED_LEAVES)
         job = replace(_with_copies(job, slots, workload.store), survey_slots=survey_slots, scans_rarely=True)

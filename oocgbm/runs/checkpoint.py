@@ -233,6 +233,7 @@ def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identit
     data = {
         "evaluated": ", ".join(evaluated),
         "ignore_column": _digest([spec.data.ignored_features]),
+        "forcedsplits_filename": _digest([np.array(forced)]) if (forced := spec.constraints.forced) else "",
         "input_model": _digest(parts),
         "refit": str(spec.refit_decay_rate) if spec.refitted_trees else "",
     }
@@ -253,6 +254,8 @@ def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identit
 
 def _idle_parameters(params: Params, spec: RunSpec) -> Iterator[str]:
     """Yield parameters of features that the run does not use. The checkpoints of 0.1.0 lack them, even if given."""
+    if spec.constraints.gain_factors is None:
+        yield "feature_contri"
     if not spec.drops_trees:
         yield from DART_PARAMETERS
     if not params.use_quantized_grad:

@@ -30,7 +30,7 @@ from oocgbm.runtime.stopwatch import Stopwatch
 from oocgbm.trees.settings import TreeSettings
 
 _FIXED = (
-    *DART_PARAMETERS,
+    *(*DART_PARAMETERS, "feature_contri", "forcedsplits_filename"),
     *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.OBJECTIVE, Role.BINNING)),
     *("boosting", "monotone_constraints", "interaction_constraints", "feature_pre_filter", "bagging_by_query"),
     "use_quantized_grad",

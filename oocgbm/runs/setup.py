@@ -29,6 +29,7 @@ from oocgbm.params.recorded import COLUMN_NAMES, recorded_binning, recorded_list
 from oocgbm.params.spellings import as_shown, as_shown_by_train, completed_by
 from oocgbm.planning.design import WorkingSizes
 from oocgbm.planning.workload import ModeChoice
+from oocgbm.runs.forced_splits_file import read_forced_splits
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import thread_count
 from oocgbm.training_data.outcomes import check_some_event
@@ -73,7 +74,8 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
     data = freeze(datasets, params, folds, () if continued is None else continued.label_classes)
     store, targets = data.store, data.sets[0].targets
     numbered = params.updated(numbered_constraints(params, store.features.names))
-    constraints, input_trees = Constraints.from_params(numbered, store.features), []
+    forced = read_forced_splits(params, store.features, data.ignored_features, targets.name)
+    constraints, input_trees = Constraints.from_params(numbered, store.features, forced), []
     if continued is not None:
         check_same_meaning(continued, store, targets.name, params)
         input_trees = trees_for_store(continued, store.features, targets.name, recorded_lists(store))
@@ -96,6 +98,7 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
             ModelSpec(objective, metrics, settings, strategy, targets, train_rows, held_out, baseline, initial, trees)
         )
     usable = np.setdiff1d(splittable_features(params, store), data.ignored_features, assume_unique=True)
+    usable = np.union1d(usable, constraints.forced_features) if forced else usable
     mode, dropout = ModeChoice.from_params(params), params.narrowed(Dropout)
     if params.task == "refit":
         used = np.unique(np.concatenate([tree.split_feature for tree in input_trees])).astype(np.int64)

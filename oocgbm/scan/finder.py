@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from oocgbm.scan.forcing import Forcing
 from oocgbm.scan.order import ScanOrder
 from oocgbm.scan.routing import Junctions
 from oocgbm.scan.scanner import Scanner
@@ -27,6 +28,7 @@ class ScanningFinder:
         self._usual_width = min(2 * batch.total_leaves // len(batch.trees) - 1, _MOST_USUAL_WIDTH)
         self._first_masks = [len(batch.trees), len(batch.trees) + batch.total_leaves]
         scanner.begin(batch, len(batch.trees) + 2 * batch.total_leaves)
+        self._forcing = Forcing(scanner, batch) if batch.constraints.forced else None
 
     def search_roots(self, nodes: Nodes) -> Found:
         roots = nodes.searches[: nodes.count]
@@ -55,7 +57,8 @@ class ScanningFinder:
             _list_buckets(links, searches, self._batch.table, node_buckets, buckets)
             parts.append(scanner.scan(ScanOrder(nodes, node_buckets, buckets, searches, links), junctions, self._gains))
             junctions = None
-        return scanner.best_of_team(Found.joined(parts))
+        found = scanner.best_of_team(Found.joined(parts))
+        return self._forcing.apply(nodes, found) if self._forcing else found
 
 
 @compiled

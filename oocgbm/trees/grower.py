@@ -40,6 +40,8 @@ def grow_trees(finder: SplitFinder, batch: TreeBatch) -> GrownTrees:
         nodes.add_children(parents)
         nodes.record(finder.search_children(nodes, parents))
     inner = [_replay(nodes.links, nodes.splits, root, own.leaves - 1) for root, (own, *_) in enumerate(batch.own_specs)]
+    for node, gain in nodes.forced_gains.items():
+        nodes.splits["gain"][node] = gain
     return finish_trees(nodes, inner)
 
 

@@ -91,6 +91,8 @@ class Nodes:
         """The bins that splits on categories send left, in the form of `Routes.sets`."""
         self.newest = range(self.count)
         """The nodes that were added last."""
+        self.forced_gains: dict[int, float] = {}
+        """The true gain of each node whose split is forced. Until its tree is grown, `splits` has a far higher one."""
         _make_roots(self.links, self.searches, batch.table)
         self.rules = NodeRules(batch, draws)
         self.rules.of_roots(self.searches[: self.count], self.links[: self.count])

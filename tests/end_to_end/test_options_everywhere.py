@@ -23,7 +23,7 @@ EVERY_OPTION = OPTIONS | {"function": FUNCTION, "dart of a function": DART | FUN
 WITH_OWN_STEPS = [
     *("mape", "bagged quantile", "unbalanced classes", "goss of classes", "balanced bagging", "forest of medians"),
     *("monotone, smoothed", "by node, interactions", "extra trees", "function", "mape of roots"),
-    *("dart of classes", "dart of a function", "quantised goss, renewed", "quantised classes"),
+    *("gain factors", "dart of classes", "dart of a function", "quantised goss, renewed", "quantised classes"),
 ]
 
 
@@ -43,8 +43,8 @@ def job(tmp_path_factory):
         params = PARAMS | EVERY_OPTION[name]
         X, y, weights = table_for(params, ROWS)
         path = store(tuple(item for item in params.items() if item[0] == "categorical_feature"))
-        if "monotone_constraints" in params:
-            params["monotone_constraints"] = params["monotone_constraints"] * 2
+        for by_feature in params.keys() & {"monotone_constraints", "feature_contri"}:
+            params[by_feature] = params[by_feature] * 2
         expected = oocgbm.train(params, oocgbm.Dataset(np.tile(X, 2), y, weight=weights), ROUNDS)
         return params, lambda: oocgbm.Dataset(path, y, weight=weights), expected
 

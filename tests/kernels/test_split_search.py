@@ -123,6 +123,7 @@ def test_the_search_gives_the_same_bits_everywhere(device, is_root):
 def test_the_search_within_limits_gives_the_same_bits_everywhere(device, limits):
     number, random = np.arange(140), np.random.default_rng(17)
     flags = {"directions": number % 3 - 1, "missing_zero_bin": np.where(number % 5 == 1, number % 4, -1)}
+    flags["gain_factors"] = np.take([1, 0.3, 1, 2.5, 0, 1, 0.9], number % 7)
     table = Table([60] * 100 + [4] * 40, 3000, has_nan=number % 5 == 0, categorical=number % 5 == 2, **flags)
     values = np.stack([random.integers(-(2**24), 2**24, 3000), random.integers(0, 2**24, 3000)], axis=1)
     rules = SplitRules(0.1, 0.3, 0.0, 2.0, 0.01, 0.2, 5, min_group_rows=9, is_monotone=1)

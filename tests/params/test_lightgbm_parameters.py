@@ -77,6 +77,8 @@ ACTING = {
     "uniform_drop": (True, DART | {"max_drop": 1}),
     "xgboost_dart_mode": (True, DART),
     "drop_seed": (9000, DART),
+    "feature_contri": ([0.01, 1, 1, 1, 1], {}),
+    "forcedsplits_filename": (str(Path(__file__).with_name("forced_splits.json")), {}),
     "reg_sqrt": (True, {}),
     "objective_seed": (9, {"objective": "rank_xendcg"}),
     "lambdarank_position_bias_regularization": (5, RANKING),
@@ -166,7 +168,7 @@ def test_every_parameter_is_supported_harmless_or_refused_under_each_alias():
 @pytest.mark.parametrize("mode", MODES, ids=lambda mode: "-".join(map(str, mode.values())))
 def test_what_is_accepted_without_effect_has_none_in_lightgbm(mode):
     assert sorted(CHANGED) == sorted(HARMLESS)
-    neutral = {name: values[0] for name, values in NEUTRAL_VALUES.items() if values} | {"feature_contri": [1] * 5}
+    neutral = {name: values[0] for name, values in NEUTRAL_VALUES.items() if values}
     plain = predictions(lightgbm, mode)
     for left_out in ("force_col_wise", "force_row_wise"):
         np.testing.assert_allclose(predictions(lightgbm, mode | neutral | CHANGED | {left_out: False}), plain, 1e-9)

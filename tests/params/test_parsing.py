@@ -68,7 +68,7 @@ def test_a_name_of_another_tool_is_a_warning_as_in_lightgbm(name):
 
 
 def test_refused_parameters_pass_where_they_do_nothing():
-    settings = {"linear_trees": False, "cegb_tradeoff": 1.0, "feature_contri": [1, 1], "forced_splits": ""}
+    settings = {"linear_trees": False, "cegb_tradeoff": 1.0, "forced_splits": ""}
     assert Params.parse(settings, strict=True) == Params.parse()
 
 

@@ -5,6 +5,7 @@ import numpy as np
 FEATURES = 40
 MULTICLASS = {"objective": "multiclassova", "num_class": 3}
 DIRECTIONS = [-1, 1, -1, 1] + [0] * (FEATURES - 4)
+FACTORS = [0.2, 0, 1, 3, 1] + [1.5] * (FEATURES - 5)
 SETS = [[0, 1], [1, 2, 3], list(range(4, 20))]
 
 QUANTISED = {"use_quantized_grad": True}
@@ -33,6 +34,12 @@ EXACT_OPTIONS = {
     "monotone": {"monotone_constraints": DIRECTIONS},
     "monotone, smoothed": {"monotone_constraints": DIRECTIONS, "monotone_penalty": 1.5, "path_smooth": 9},
     "interactions": {"interaction_constraints": SETS},
+    "gain factors": {
+        "feature_contri": FACTORS,
+        "min_gain_to_split": 0.5,
+        "monotone_constraints": DIRECTIONS,
+        "monotone_penalty": 0.5,
+    },
     "dart": DART,
     "dart of classes": DART | MULTICLASS | {"xgboost_dart_mode": True},
     "dart of medians": DART | {"objective": "l1"},

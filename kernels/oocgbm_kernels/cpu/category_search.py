@@ -14,6 +14,7 @@ from oocgbm_kernels.cpu.gains import (
     node_sums,
     only_split,
     raise_gain,
+    scaled_gain,
     split_gain,
     step_of,
 )
@@ -137,7 +138,7 @@ def search_categories(
             unsplit_gain = leaf_gain((node.gradient, node.hessian, node.rows), 0.0, rules)
         for place in range(LANES):
             lane = lanes[band, place]
-            if not (lane.flags & IS_CATEGORICAL and masks[search.parent_mask, band] >> place & 1):
+            if not (lane.flags & IS_CATEGORICAL and masks[search.parent_mask, band] >> place & 1 and lane.gain_factor):
                 continue
             cells = _cells_of(histograms[search.slot], band_cells[band] - panel_first_cell, lane)
             found.gain, found.feature, found.kind = unsplit_gain + rules.min_gain, lane.feature, BY_THRESHOLD
@@ -147,7 +148,10 @@ def search_categories(
                 _try_lowest_and_highest(cells, node, search, penalised, found)
             if found.kind == BY_THRESHOLD:
                 continue
-            found.gain, found.missing_left = found.gain - unsplit_gain, 0
+            found.gain, found.missing_left = (
+                scaled_gain(found.gain - unsplit_gain, np.float64(lane.gain_factor), rules),
+                0,
+            )
             found.gradient, found.hessian, found.rows = search.gradient, search.hessian, node.rows
             masks[search.mask, band] |= 1 << place
             if not may_win(search, lane.feature, allowed, band, place):

@@ -100,6 +100,12 @@ def split_gain(one: Side, other: Side, direction: int, parent_output: float, sea
     return gain_at(one[0], one[1], one_output, rules) + gain_at(other[0], other[1], other_output, rules)
 
 
+@inlined
+def scaled_gain(gain: float, factor: float, rules: SplitRules) -> float:
+    """Returns `gain` with its part above `min_gain` multiplied by `factor`."""
+    return gain if factor == 1.0 else (gain - rules.min_gain) * factor + rules.min_gain
+
+
 @compiled
 def only_split(search: Any, feature: int, count: int) -> int:
     """Under `extra_trees`, returns the random one of a feature's `count` splits to try. Otherwise -1, to try all."""

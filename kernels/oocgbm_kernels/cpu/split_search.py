@@ -14,6 +14,7 @@ from oocgbm_kernels.cpu.gains import (
     node_sums,
     only_split,
     raise_gain,
+    scaled_gain,
     split_gain,
     step_of,
 )
@@ -172,9 +173,8 @@ def _search_thresholds(
         _sweep_bins(cells, bins, lane, places, uncounted, node, search, rules, unsplit_gain + rival, best)
     if lane.flags & HAS_NAN_BIN and not (nan_picks_side or lane.flags & ZERO_IS_MISSING):
         best.missing_left = 0
-    best.gain = 0.0 if best.feature == NO_FEATURE else best.gain - unsplit_gain
-    if best.feature != NO_FEATURE and _direction_of(lane) and search.monotone_factor != 1.0:
-        best.gain = (best.gain - rules.min_gain) * search.monotone_factor + rules.min_gain
+    factor = np.float64(lane.gain_factor) * (search.monotone_factor if _direction_of(lane) else 1.0)
+    best.gain = 0.0 if best.feature == NO_FEATURE else scaled_gain(best.gain - unsplit_gain, factor, rules)
 
 
 @compiled
@@ -218,8 +218,8 @@ def search_bands(
             found.gain, found.feature, found.kind = 0.0, NO_FEATURE, BY_THRESHOLD
             if not is_sound:
                 found.gain, found.feature, found.kind = math.inf, lane.feature, WRONG_SUMS
-            elif not lane.flags & IS_CATEGORICAL:
-                rival = 0.0 if len(feature_gains) else best[index].gain
+            elif not lane.flags & IS_CATEGORICAL and lane.gain_factor > 0:
+                rival = 0.0 if len(feature_gains) or lane.gain_factor > 1 else best[index].gain
                 _search_thresholds(cells, bins, count, lane, node, search, rules, rival, found)
             mask |= (found.feature != NO_FEATURE) << place
             if not (len(feature_gains) or beats(found, best[index])):

@@ -153,7 +153,7 @@ __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, cons
     }
   }
   best.feature = best.kind == BY_THRESHOLD ? NO_FEATURE : lane.feature;
-  best.gain = best.feature == NO_FEATURE ? 0.0 : best.gain - unsplit_gain;
+  best.gain = best.feature == NO_FEATURE ? 0.0 : scaled_gain(best.gain - unsplit_gain, lane.gain_factor, rules);
   return best;
 }
 
@@ -181,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     i64 band = place / WARP;
     u32 bit = 1u << place % WARP;
     if (!(lane.flags & IS_CATEGORICAL) || (lane.num_bins > most_warp_bins) != as_block) return;
-    if (!(masks[search.parent_mask * mask_words + band] & bit)) return;
+    if (!(masks[search.parent_mask * mask_words + band] & bit) || lane.gain_factor == 0.0f) return;
     const Cell* cells = histograms + band_cells[band] + lane.first_cell;
     Split split = as_block ? search_feature<SEARCH_THREADS>(cells, lane, node, search, rules)
                            : search_feature<WARP>(cells, lane, node, search, rules);

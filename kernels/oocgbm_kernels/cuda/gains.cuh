@@ -61,6 +61,11 @@ __device__ __forceinline__ double split_gain(const Side& one, const Side& other,
          gain_at(other.gradient, other.hessian, other_output, rules);
 }
 
+// Returns `gain` with its part above `min_gain` multiplied by `factor`.
+__device__ __forceinline__ double scaled_gain(double gain, double factor, const Rules& rules) {
+  return factor == 1.0 ? gain : (gain - rules.min_gain) * factor + rules.min_gain;
+}
+
 // Returns which one of a feature's `count` splits `extra_trees` tries, or -1 if all are tried.
 __device__ __forceinline__ int only_split(const NodeSearch& search, int feature, int count) {
   if (search.threshold_key == 0) return -1;

@@ -33,6 +33,7 @@ struct Group {
 
 struct FeatureLane {
   int feature, first_cell, num_bins, flags, omitted_bin;
+  float gain_factor;
 };
 
 struct __align__(16) Route {

@@ -185,12 +185,11 @@ __device__ __forceinline__ int search_feature(const Team& team, const Segment& o
   split = {0.0, 0, 0, 0, total.gradient, total.hessian, node.rows, NO_FEATURE};
   if (total.gradient != search.gradient || total.hessian != search.hessian) {
     split.gain = INFINITE, split.feature = lane.feature, split.kind = WRONG_SUMS;
-  } else if (winner >= 0) {
+  } else if (winner >= 0 && lane.gain_factor > 0.0f) {
     split.gain = best.gain - unsplit_gain, split.feature = lane.feature, split.threshold = best.bin;
     split.left_gradient = best.left.gradient, split.left_hessian = best.left.hessian, split.left_rows = best.left.rows;
     split.missing_left = best.downward && (sweeps_up || !(lane.flags & HAS_NAN_BIN));
-    if (direction_of(lane) && search.monotone_factor != 1.0)
-      split.gain = (split.gain - rules.min_gain) * search.monotone_factor + rules.min_gain;
+    split.gain = scaled_gain(split.gain, lane.gain_factor * (direction_of(lane) ? search.monotone_factor : 1.0), rules);
   }
   return max(winner, 0);
 }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.files.name_files import read_name_file, recorded_value
+from oocgbm.files.name_files import feature_in_json, is_finite_number, read_json, recorded_value
 from oocgbm.params import Params
 from oocgbm.params.table import FORCED_BINS
 from oocgbm.readers.sparse_rows import starts_of
@@ -18,7 +18,6 @@ from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_storage import FeatureTable, Names, Store
 
 _EXAMPLE = '{"feature": 0, "bin_upper_bound": [0.5, 2]}'
-_LARGEST_NUMBER = float(np.finfo(np.float64).max)
 
 # The distinct bounds of each feature that has any, in the file's order.
 ForcedBounds = Mapping[int, list[float]]
@@ -55,7 +54,8 @@ def read_forced_bounds(params: Params, names: Names, origin: str) -> ForcedBound
         return {}
     forced: dict[int, dict[float, None]] = {}
     try:
-        entries = _parse(path, "\n".join(read_name_file(path, params)))
+        if not isinstance(entries := read_json(path, params), list):
+            raise ParameterError(f"{path} must hold a list of entries, such as [{_EXAMPLE}]")
         for number, entry in enumerate(entries, 1):
             feature, bounds = _read_entry(entry, names, f"{path}, entry {number:,}", origin)
             forced.setdefault(feature, {}).update(dict.fromkeys(bounds))
@@ -78,32 +78,14 @@ def has_other_forced_bins(store: Store, params: Params) -> bool:
         return FORCED_BINS not in store.binning
 
 
-def _parse(path: str, text: str) -> list[Any]:
-    try:
-        entries = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ParameterError(f"{path}, line {error.lineno}: this is not JSON ({error.msg.lower()})") from None
-    except (RecursionError, ValueError):  # Lists are nested too deeply, or a number has thousands of digits.
-        entries = None
-    if not isinstance(entries, list):
-        raise ParameterError(f"{path} must hold a list of entries, such as [{_EXAMPLE}]")
-    return entries
-
-
 def _read_entry(entry: Any, names: Names, place: str, origin: str) -> tuple[int, list[float]]:
     feature, bounds = (entry.get(key) if isinstance(entry, dict) else None for key in ("feature", "bin_upper_bound"))
     if not isinstance(bounds, list) or not isinstance(feature, int | float | str) or isinstance(feature, bool):
         raise ParameterError(f"{place}: expected a feature and a list of its bounds, such as {_EXAMPLE}")
     for bound in bounds:
-        if type(bound) not in (int, float) or not abs(bound) <= _LARGEST_NUMBER:
+        if not is_finite_number(bound):
             raise ParameterError(f"{place}: the bound {quote(json.dumps(bound))} is not a finite number")
-    if isinstance(feature, str):
-        if feature not in names:
-            raise ParameterError(f"{place}: {origin} has no feature named {quote(feature)}")
-        feature = names.index(feature)
-    elif not (0 <= feature < len(names) and feature % 1 == 0):
-        raise ParameterError(f"{place}: {origin} has the features 0 to {len(names) - 1:,}, and no feature {feature}")
-    return int(feature), list(map(float, bounds))
+    return feature_in_json(feature, names, place, origin), list(map(float, bounds))
 
 
 def count_bounds(forced: ForcedBounds) -> int:
