@@ -80,7 +80,9 @@ class RunSpec:
         labels = len(self.targets), is_weighted
         features = self.data.store.features
         used = np.delete(np.arange(len(features)), np.asarray(self.data.ignored_features, np.int64))
-        at_hand = features_at_hand(features, self.usable_features, used)
+        at_hand = features_at_hand(
+            features, self.usable_features, self.usable_features if self.refitted_trees else used
+        )
         sorts_scores = any(metric in SORTING_METRICS for model in self.models for metric in model.metrics.names)
         run = (*labels, self.constraints, self.choice, self.rounds, sorts_scores)
         ranks, has_positions = sum(own.targets.ranks for own in self.data.sets), self.targets[0].positions is not None

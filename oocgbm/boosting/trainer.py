@@ -88,14 +88,21 @@ class Trainer:
         opening = open_engine(spec, self._resources, self._share, self._design, caches, self._traffic)
         engine = self._stack.enter_context(opening)
         self._strategies, self._round = spec.new_strategies(), len(rounds)
-        earlier = replay_rounds(spec, self._strategies, () if spec.drops_trees else rounds, mode_state)
         for rows, number in zip((engine.training, *engine.others), [*range(len(sets)), 0], strict=False):
             rows.fill("scores", list(self._starting_scores(number)))
+        engine.mode.start(self._replay(engine, rounds, mode_state))
+        engine.coupled = coupled_loss(spec, engine, mode_state)
+        self._running = engine
+
+    def _replay(self, engine: Engine, rounds: Sequence[list[Tree]], mode_state: ModeState) -> EarlierRounds:
+        """Add the earlier trees to the scores. Return the rounds, with any trees left for the mode to add."""
+        spec = self._spec
+        earlier = replay_rounds(spec, self._strategies, () if spec.drops_trees else rounds, mode_state)
         for rows in engine.others:
             rows.add_trees(earlier.trees_before(earlier.rounds))
         scored: ScoredRows = engine.training
         share = None
-        if scoring_tables:
+        if len(engine.others) == len(spec.data.sets):  # The last is this worker's share of the training rows.
             scored = engine.others.pop()
             share = partial(share_scores, self._share.team, scored, self._own_rows(0), engine.training)
         if spec.drops_trees:
@@ -105,11 +112,9 @@ class Trainer:
             engine.dropped.replay(take_round(self._strategies, trees) for trees in rounds)
         elif share:
             share()
-        if share or spec.drops_trees:
-            earlier = EarlierRounds(len(rounds), lambda rounds: [], [], mode_state)
-        engine.mode.start(earlier)
-        engine.coupled = coupled_loss(spec, engine, mode_state)
-        self._running = engine
+        else:
+            return earlier
+        return EarlierRounds(len(rounds), lambda rounds: [], [], mode_state)
 
     @property
     def is_started(self) -> bool:

@@ -83,12 +83,16 @@ def job(tmp_path_factory):
     return booster, path, trees_of(booster.refit(X[2500:], y[2500:]))
 
 
-def test_a_store_is_refitted_in_the_least_memory_from_the_columns_in_use(job, paging_device):
+def test_a_store_is_refitted_in_the_least_memory(job, paging_device):
     (booster, store, expected), params = job, {"device_type": paging_device, "rows": "2500:"}
     budgets = least_budgets(params, oocgbm.Dataset(store), run=lambda tight: booster.refit(store, **tight))
-    refitted = booster.refit(store, **params, **budgets)
-    assert trees_of(refitted) == expected
-    assert 0 < refitted.report["bytes_from_disk"] < refitted.report["store_bytes"] / 4
+    assert trees_of(booster.refit(store, **params, **budgets)) == expected
+
+
+def test_only_the_columns_that_the_trees_use_are_read(job):
+    booster, store, _ = job
+    used = np.count_nonzero(booster.feature_importance())
+    assert 0 < booster.refit(store).report["bytes_from_disk"] <= 6000 * used < 6000 * booster.num_feature() / 8
 
 
 @pytest.mark.parametrize("learner", ["data", "feature"])
