@@ -153,7 +153,7 @@ class Binning:
         source = self._source
         inputs = InputFiles(source.paths) if source.paths else None
         size = inputs.size if inputs else None
-        in_pieces = source.pieces is not None and (workers.is_cluster or is_worth_cutting(size))
+        in_pieces = source.pieces is not None and (workers.is_cluster or is_worth_cutting(source, size))
         if workers.is_cluster and not in_pieces:
             log.info("Only this process can read %s, so it is binned here and not by workers", source.schema.origin)
         if not in_pieces or size is None or size > _QUICKLY_CUT_BYTES:

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.readers.source import Batch, Part, Piece, ReadLimits, ReadRules, Schema, Source, Spread, TextInEmptyColumns
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.readers.values.arrow_columns import as_one_array
 from oocgbm_storage.names import ABSENT, Names
@@ -148,6 +149,9 @@ class _WiderPart(Part):
 
     def best_columns(self, limits: ReadLimits) -> int | None:
         return self.part.best_columns(_leaving_room(limits))
+
+    def sparse_columns(self, columns: np.ndarray, limits: ReadLimits) -> Iterator[SparseColumns] | None:
+        return self.part.sparse_columns(columns, limits) if (columns < self.width).all() else None
 
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
         columns, table = np.asarray(columns, np.int64), self.table

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import Batch, Part, Piece, ReadLimits, ReadRules, Schema, TextInEmptyColumns
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.values.arrow_columns import as_names, as_numbers
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
@@ -109,6 +110,10 @@ class _MappedPart(Part):
 
     def most_columns(self, limits: ReadLimits) -> int | None:
         return self.part.most_columns(self._leaving_room(limits))
+
+    def sparse_columns(self, columns: np.ndarray, limits: ReadLimits) -> Iterator[SparseColumns] | None:
+        asked = self.columns.order[columns]
+        return self.part.sparse_columns(asked, limits) if (asked < self.columns.first_key).all() else None
 
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
         order, first_key, key_text = self.columns.order, self.columns.first_key, self.columns.key_text

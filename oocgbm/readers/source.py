@@ -20,6 +20,7 @@ from oocgbm.errors import InputError
 from oocgbm.model.loci import Loci
 from oocgbm.params import Params
 from oocgbm.readers.name_matching import ABSENT, match_names
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.runtime.resources import host_budget, thread_count
 from oocgbm.runtime.user_text import quote
@@ -140,6 +141,10 @@ class Part(abc.ABC):
     def best_columns(self, limits: ReadLimits) -> int | None:
         """Return how many columns to read at once if their order does not matter, as in binning, or None for all."""
         return self.most_columns(limits)
+
+    def sparse_columns(self, columns: np.ndarray, limits: ReadLimits) -> Iterator[SparseColumns] | None:
+        """Return `columns` a few at a time, if the part has them as whole sparse columns that fit `limits`."""
+        return None
 
     @property
     def join_key(self) -> Any:

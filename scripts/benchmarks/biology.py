@@ -88,28 +88,30 @@ def _counts(cells: int, genes: int) -> tuple[scipy.sparse.csr_matrix, np.ndarray
     return matrix, random.integers(0, 2, cells)
 
 
-def _write_cells(path: Path, cells: int, genes: int) -> Path:
+def _write_cells(path: Path, cells: int, genes: int, layout: str = "csr") -> Path:
     import anndata
     import pandas as pd
 
     matrix, labels = _counts(cells, genes)
     with pd.option_context("future.infer_string", False):
-        anndata.AnnData(matrix, {"y": labels}).write_h5ad(path)
+        anndata.AnnData(matrix.asformat(layout), {"y": labels}).write_h5ad(path)
     return path
 
 
 def _cells(bench: Bench) -> None:
     cells, genes = int(100_000 * bench.scale), 30_000
     with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
-        file, store = isolated(_write_cells, Path(folder, "a.h5ad"), cells, genes), Path(folder, "store.zarr")
-        small, title = isolated(_write_cells, Path(folder, "small.h5ad"), 500, 300), f"cells, {cells:,} x {genes:,}"
-        from_file = isolated(_measured, "binning", file, store, {"label": "y"}, small)
+        store, title = Path(folder, "store.zarr"), f"cells, {cells:,} x {genes:,}"
         in_memory = isolated(
             _measured, "binning", functools.partial(_counts, cells, genes), store, {}, _counts(500, 300)
         )
-    bench.show(f"{title}, from .h5ad", **from_file)
-    bench.show(f"{title}, from SciPy", **in_memory)
-    bench.target(f"{title}, times as long from .h5ad", from_file["seconds"] / in_memory["seconds"], most=_MOST_SLOWDOWN)
+        bench.show(f"{title}, from SciPy's csr", **in_memory)
+        for layout in ("csr", "csc"):
+            file = isolated(_write_cells, Path(folder, "a.h5ad"), cells, genes, layout)
+            small = isolated(_write_cells, Path(folder, "small.h5ad"), 500, 300, layout)
+            from_file = isolated(_measured, "binning", file, store, {"label": "y"}, small)
+            bench.show(name := f"{title}, from .h5ad's {layout}", **from_file)
+            bench.target(f"{name}, times as long", from_file["seconds"] / in_memory["seconds"], most=_MOST_SLOWDOWN)
 
 
 _JOBS = {"bed": _bed, "wide": _wide, "cells": _cells}

@@ -6,6 +6,7 @@ block become a fragment, which `join_fragments` later merges with the block's ot
 `dense_writer` and `sparse_writer` hold what is not yet complete, and `dense_tile` and `sparse_tile` make the files.
 """
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
@@ -155,9 +156,11 @@ def _divide_by_row(cells: Cells, bounds: Sequence[int]) -> list[Cells]:
     if not bounds:
         return [cells]
     if (rows[1:] < rows[:-1]).any():
-        order = rows.argsort()
+        # NumPy sorts small integers by counting. Bisection finds the bounds without any order between them.
+        parts = np.arange(len(bounds) + 1, dtype=np.min_scalar_type(len(bounds)))
+        order = parts.repeat(np.diff([0, *bounds, max(int(rows.max()) + 1, bounds[-1])]))[rows].argsort(kind="stable")
         features, rows, bins = features[order], rows[order], bins[order]
-    ends = itertools.pairwise([0, *rows.searchsorted(np.array(bounds, np.int64)).tolist(), len(rows)])
+    ends = itertools.pairwise([0, *(bisect.bisect_left(rows, bound) for bound in bounds), len(rows)])
     return [(features[start:stop], rows[start:stop], bins[start:stop]) for start, stop in ends]
 
 

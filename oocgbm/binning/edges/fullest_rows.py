@@ -11,6 +11,7 @@ import numpy as np
 
 from oocgbm.readers.packed_genotypes import ROWS_PER_WORD, PackedGenotypes
 from oocgbm.readers.source import is_on_gpu
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.readers.table_memory import STRETCH_ROWS
 from oocgbm_kernels.cpu.threads import compiled, run_ranges
@@ -28,6 +29,7 @@ class FullestRows:
         self._open: dict[int, tuple[int, int]] = {}  # the cells and the values so far of each unfinished stretch
         # This replaces `_open` for genotypes, of which every batch adds to all the table's stretches.
         self._totals: np.ndarray | None = None
+        self._by_row = np.empty(0, np.int64)  # the values so far in each row of a part that comes as sparse columns
 
     def add(self, values: Any, positions: np.ndarray, features: np.ndarray, first_row: int) -> None:
         """Counts a batch, whose `values` have the `features` in the columns `positions`."""
@@ -38,6 +40,11 @@ class FullestRows:
                 counts += np.count_nonzero(nan_fill & ~self._is_text)
             is_text = self._is_text[: None if self._texts else 0]
             _count_entries(values.starts, values.columns, values.values, is_text, nan_fill, counts)
+        elif isinstance(values, SparseColumns):
+            counts = self._by_row = self._by_row if features[0] else np.zeros(len(values), np.int64)
+            _count_by_row(values.rows, values.values, counts)
+            # The part's stretches are noted only once, with its last feature.
+            features = np.arange(len(self._is_text) if features[-1] == len(self._is_text) - 1 else 0)
         elif isinstance(values, PackedGenotypes):
             # A word lies within one stretch, so its first row may stand for all.
             counts = np.zeros(len(values), np.int64)
@@ -57,7 +64,7 @@ class FullestRows:
             self.most_values = max(self.most_values, int(totals.max()))
             return
         self.most_values = max(self.most_values, int(sums.max()))
-        for index in np.flatnonzero(cells < STRETCH_ROWS * len(self._is_text)).tolist():
+        for index in np.flatnonzero((cells > 0) & (cells < STRETCH_ROWS * len(self._is_text))).tolist():
             self._add_part(first_row // STRETCH_ROWS + index, int(cells[index]), int(sums[index]))
 
     def _count_cells(self, values: Any, is_counted: np.ndarray) -> np.ndarray:
@@ -87,6 +94,12 @@ class FullestRows:
         self.most_values = max(self.most_values, record["most"])
         for part in record["open"]:
             self._add_part(*part)
+
+
+@compiled
+def _count_by_row(rows: np.ndarray, values: np.ndarray, counts: np.ndarray) -> None:
+    for entry in range(len(rows)):
+        counts[rows[entry]] += values[entry] != 0
 
 
 @compiled

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from oocgbm.binning.edges.sorted_sample import SortedSample
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.sparse_rows import SparseRows, starts_of
 from oocgbm_kernels.cpu.threads import compiled
 
@@ -56,7 +57,8 @@ class SampleChunk:
     @classmethod
     def of_rows(cls, keys: np.ndarray, parts: list[SparseRows]) -> Self:
         """Returns a sparse chunk of all `parts`, which have the same `nan_fill`. Their columns are the features."""
-        width, dtype = parts[0].width, np.result_type(*{part.values.dtype for part in parts})
+        # A label that was read beside the features may have made them float64.
+        width, dtype = parts[0].width, np.dtype(np.float32 if all(map(_fits_float32, parts)) else np.float64)
         chunk, row = cls(0, width, keys, dtype, sum(len(part.values) for part in parts), None), 0
         starts, values, rows, nan_fill = chunk._allocate()
         nan_fill[:] = False if parts[0].nan_fill is None else parts[0].nan_fill
@@ -68,6 +70,13 @@ class SampleChunk:
         for part in parts:
             _deal(part.starts, part.columns, part.values, row, places, values, rows)
             row += len(part)
+        return chunk
+
+    @classmethod
+    def of_columns(cls, first_column: int, keys: np.ndarray, columns: SparseColumns) -> Self:
+        chunk = cls(first_column, first_column + columns.width, keys, columns.values.dtype, len(columns.values), None)
+        starts, values, rows, _ = chunk._allocate()
+        starts[:], values[:], rows[:] = columns.starts, columns.values, columns.rows
         return chunk
 
     @classmethod
@@ -127,6 +136,18 @@ class SampleChunk:
         before = stops[nan_fill]
         _copy_entries(starts - starts[0], values, rows, is_kept, sample.values, stops)
         nans[nan_fill] += np.count_nonzero(is_kept) - (stops[nan_fill] - before)
+
+
+def _fits_float32(rows: SparseRows) -> bool:
+    return rows.values.dtype == np.float32 or _are_float32(rows.values)
+
+
+@compiled
+def _are_float32(values: np.ndarray) -> bool:
+    differs = False
+    for value in values:
+        differs |= (np.float32(value) != value) & (value == value)
+    return not differs
 
 
 @compiled

@@ -12,6 +12,7 @@ from oocgbm.binning.edges.sample_chunks import SampleChunk
 from oocgbm.binning.passes.reading import FeatureBatch, PassSettings
 from oocgbm.binning.passes.sparse_features import have_same_fill
 from oocgbm.readers.source import is_on_gpu
+from oocgbm.readers.sparse_columns import SparseColumns, renumbering
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.readers.table_memory import SampleSize
 from oocgbm_storage.locations import Location
@@ -52,7 +53,11 @@ class FeatureValues:
         if (place := (batch.first_row, len(batch.values), picker.limit)) != self._picked[0]:
             self._picked = place, *picker.pick(batch.first_row, len(batch.values))
         _, rows, keys = self._picked
-        if not isinstance(batch.values, SparseRows):
+        if isinstance(batch.values, SparseColumns):
+            if len(rows):
+                columns = batch.values.chosen(renumbering(rows, len(batch.values)), len(rows))
+                self.sample.add(SampleChunk.of_columns(int(batch.features[0]), keys, columns))
+        elif not isinstance(batch.values, SparseRows):
             self._add_dense(batch, rows, keys)
         elif len(rows):
             self._add_sparse(batch.values[rows], keys)

@@ -33,6 +33,8 @@ LEAST_PIECE_BYTES = 16 << 20
 _LEAST_PIECE_BYTES_PER_COLUMN = 640
 _USUAL_PIECE_BYTES = 256 << 20
 _PIECES_PER_SLOT = 4
+# The pieces of a sparse matrix write twice its size to the journal, which may take longer than binning it.
+_LEAST_PIECES_OF_ENTRIES = 256
 # The journal has a record of this name once a task has needed all the memory of its process.
 _ALONE = "alone"
 
@@ -41,8 +43,9 @@ class StartOver(Exception):
     """Raised when parallel tasks ran out of memory. The caller must rerun the first pass with empty `FeatureValues`."""
 
 
-def is_worth_cutting(input_bytes: int | None) -> bool:
-    return input_bytes is not None and input_bytes >= 2 * LEAST_PIECE_BYTES
+def is_worth_cutting(source: Source, input_bytes: int | None) -> bool:
+    pieces = _LEAST_PIECES_OF_ENTRIES if source.is_sparse and source.text_bytes is None else 2
+    return input_bytes is not None and input_bytes >= pieces * LEAST_PIECE_BYTES
 
 
 class PiecePasses:

@@ -13,13 +13,14 @@ import xxhash
 from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.categories import CategoryColumn, text_checksum
 from oocgbm.binning.edges.genotype_sample import ReadGenotypes
-from oocgbm.binning.passes.sparse_features import FeaturePicker, SparseSummary, entries_by_column
+from oocgbm.binning.passes.sparse_features import FeaturePicker, SparseSummary, entries_by_column, summary_of_columns
 from oocgbm.binning.rows.row_columns import RowColumns, RowValues
 from oocgbm.columns.model_categories import codes_of_names
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError
 from oocgbm.readers.packed_genotypes import CODE_VALUES, MISSING, PackedGenotypes
 from oocgbm.readers.source import Batch, Part, ReadRules, host_columns, is_on_gpu
+from oocgbm.readers.sparse_columns import SparseColumns, renumbering
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.binning import Binner, ColumnSummary
@@ -37,7 +38,7 @@ CutRuns = Callable[[int | None], Sequence[np.ndarray]]
 class FeatureBatch:
     """One batch's values of the features that are read together. `values` and `first_row` leave out skipped rows."""
 
-    values: Any  # as in `Batch`; the columns of `SparseRows` are exactly the `features`
+    values: Any  # as in `Batch`, or `SparseColumns`; the columns of sparse ones are exactly the `features`
     features: np.ndarray  # the run: indices into `ColumnRoles.features`
     positions: np.ndarray  # the column of `values` that holds each of those features
     first_row: int
@@ -122,10 +123,38 @@ class PieceReader:
         self._take, self._take_rows, self._summarizes = take, take_rows, summarize
         with contextlib.closing(self._parts) as parts:
             for part in parts:
-                self._read_part(part, cut_runs(part.best_columns(self._budget.reading)))
+                if (columns := self._sparse_columns(part)) is not None:
+                    self._read_columns(part, columns)
+                else:
+                    self._read_part(part, cut_runs(part.best_columns(self._budget.reading)))
         self._sparse_summary.settle()
         digests = {name: digest.hexdigest() for name, digest in self._digests.items()}
         return PassResult(self._next_row - self.first_row, self._summary, digests)
+
+    def _sparse_columns(self, part: Part) -> Iterator[SparseColumns] | None:
+        """Returns the features as whole columns, if the part has them so and they are all plain numbers."""
+        roles, expected = self._roles, self._roles.expectations
+        is_plain = not (roles.categorical.any() or expected.missing_numbers or expected.misfits or self._names)
+        return part.sparse_columns(roles.columns, self._budget.reading) if is_plain and self._take else None
+
+    def _read_columns(self, part: Part, runs: Iterator[SparseColumns]) -> None:
+        """Reads the row columns of `part`, and then its features, which `runs` has in order."""
+        assert self._take is not None
+        rules = dataclasses.replace(self._rules, verbatim=self._row_columns.verbatim, allows_sparse=False)
+        masks, first, count = [], 0, len(self._roles.features)
+        for batch in self._roles.expectations.batches(part, self._row_columns.columns, self._budget.reading, rules):
+            masks.append(np.ones(batch.rows, bool) if (keep := self._take_row_columns(batch)) is None else keep)
+        staying = np.flatnonzero(np.concatenate(masks))
+        numbers, rows = renumbering(staying, part.rows or 0), len(staying)
+        del masks, staying
+        for whole in runs if rows else ():
+            columns, run = whole.chosen(numbers, rows), np.arange(first, first := first + whole.width)
+            if self._summarizes:
+                self._summary.add(summary_of_columns(columns, self._next_row), run)
+            binner = self._binners[None]
+            self._take(FeatureBatch(columns, run, run - run[0], self._next_row, 0, rows, binner, lambda: iter(())))
+            self._advance(rows * first // count - rows * int(run[0]) // count)
+        self._next_row += rows
 
     def _read_part(self, part: Part, runs: Sequence[np.ndarray]) -> None:
         """Reads `part` once for each array of features in `runs`. The first reading also takes the row columns."""

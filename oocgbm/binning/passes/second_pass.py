@@ -14,6 +14,7 @@ from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PassSettings
 from oocgbm.binning.passes.sparse_bins import SparseBinner
 from oocgbm.readers.packed_genotypes import PackedGenotypes
 from oocgbm.readers.source import Piece
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.runtime.calls import Advance
 from oocgbm_storage import FeatureTable
@@ -71,7 +72,7 @@ class SecondPass:
                     rows.finish()
                     return genotypes.add(runs[batch.run_number], batch)
                 genotypes.finish()
-                if isinstance(batch.values, SparseRows):
+                if isinstance(batch.values, SparseRows | SparseColumns):
                     rows.finish()
                     return sparse.write(batch, writer)
                 in_one_go = batch.part_rows if len(runs) > 1 else None

@@ -8,6 +8,7 @@ from oocgbm.binning.edges.categories import CategoryLookup
 from oocgbm.binning.edges.commonest_bins import bins_of_zero
 from oocgbm.binning.passes.reading import FeatureBatch
 from oocgbm.binning.passes.sparse_features import have_same_fill
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_kernels.cpu.threads import compiled, run_ranges
 from oocgbm_storage import FeatureTable
@@ -30,7 +31,17 @@ class SparseBinner:
 
     def write(self, batch: FeatureBatch, writer: BinWriter) -> None:
         rows = range(batch.first_row, batch.first_row + len(batch.values))
-        writer.write_entries(rows, *self._entries(batch), unlisted=self._unlisted_bins(batch))
+        if isinstance(columns := batch.values, SparseColumns):
+            # The store's features that are not read go with their neighbours.
+            own, after = self._features[batch.features], self._features[batch.features[-1] + 1 :]
+            written = np.arange(own[0] if batch.features[0] else 0, after[0] if len(after) else len(self._table))
+            features = own.astype(np.int32).repeat(np.diff(columns.starts))
+            bins = find_bins(self._table, features, columns.values, self._threads)
+            writer.write_entries(
+                rows, features, columns.rows, bins, features=written, unlisted=self._unlisted_bins(None)
+            )
+        else:
+            writer.write_entries(rows, *self._entries(batch), unlisted=self._unlisted_bins(batch.values.nan_fill))
 
     def _entries(self, batch: FeatureBatch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the store's feature number, the row in the batch and the bin of each value that the batch lists."""
@@ -41,12 +52,11 @@ class SparseBinner:
             bins[column.entries] = self._lookups[column.feature].bins(column)
         return features, rows.entry_rows(), bins
 
-    def _unlisted_bins(self, batch: FeatureBatch) -> np.ndarray:
-        """Returns the bin of the cells that the batch leaves out, for each of the store's features.
+    def _unlisted_bins(self, nan_fill: np.ndarray | None) -> np.ndarray:
+        """Returns the bin of the cells that a batch leaves out, for each of the store's features.
 
         Batches that leave out the same values get the same array.
         """
-        nan_fill = batch.values.nan_fill
         if self._unlisted is None or not have_same_fill(nan_fill, self._unlisted[0]):
             bins = np.zeros(len(self._table), np.int32)
             bins[self._features] = bins_of_zero(self._table)[self._features]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm_kernels.binning import ColumnSummary
 from oocgbm_kernels.cpu.threads import compiled
@@ -118,3 +119,36 @@ def _summarize(
             found.entries += 1
             if len(nan_fill) and nan_fill[column]:
                 found.checksum -= weight  # `settle` counts the cell as NaN too.
+
+
+def summary_of_columns(columns: SparseColumns, first_row: int) -> ColumnSummary:
+    """Returns the summary that the same cells would have as rows."""
+    summary = ColumnSummary.of_no_rows(columns.width)
+    arrays = summary.minimum, summary.maximum, summary.has_nan, summary.checksum
+    _summarize_columns(columns.starts, columns.rows, columns.values, len(columns), first_row, *arrays)
+    return summary
+
+
+@compiled
+def _summarize_columns(
+    starts: np.ndarray,
+    rows: np.ndarray,
+    values: np.ndarray,
+    length: int,
+    first_row: int,
+    minima: np.ndarray,
+    maxima: np.ndarray,
+    has_nan: np.ndarray,
+    checksums: np.ndarray,
+) -> None:
+    for column in range(len(minima)):
+        has_zeros, checksum = starts[column + 1] - starts[column] < length, np.uint64(0)
+        least, most = (0.0, 0.0) if has_zeros else (np.inf, -np.inf)
+        for entry in range(starts[column], starts[column + 1]):
+            value = np.float64(values[entry])
+            bits = np.float64(value).view(np.uint64)
+            if value != value:
+                has_nan[column], bits = True, np.uint64(1)
+            least, most = value if value < least else least, value if value > most else most
+            checksum += (bits ^ (bits >> np.uint64(32))) * np.uint64(2 * (first_row + rows[entry]) + 1)
+        minima[column], maxima[column], checksums[column] = least, most, checksum

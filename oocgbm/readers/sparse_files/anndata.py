@@ -3,6 +3,7 @@
 Both forms hold the same tree of arrays, which h5py or zarr slices. The library anndata would load whole parts of it.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +16,9 @@ from oocgbm.errors import InputError
 from oocgbm.readers.libraries import library_for, reading_as
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.sparse_files.annotated import AnnotatedMatrix, Annotations, ReadRows
-from oocgbm.readers.sparse_files.entries import SpooledEntries, StoredRows, checked_pointers, compressed_entries
+from oocgbm.readers.sparse_files.entries import StoredRows, checked_pointers
 from oocgbm.readers.sparse_files.options import FileOptions
+from oocgbm.readers.sparse_files.stored_columns import StoredColumns
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.matrix import MatrixBatch, matrix_layout
 from oocgbm.readers.typed.table import StoredTable, TypedBatch, cut_rows, row_ranges, rows_to_copy
@@ -76,8 +78,8 @@ class _Tree:
 
         if is_by_row:
             return StoredRows(origin, shape, values.dtype, pointers, read)
-        entries = functools.partial(compressed_entries, pointers, read, False)
-        return SpooledEntries(origin, shape, values.dtype, int(pointers[-1]), entries, opening, options.scratch)
+        entries = functools.partial(contextlib.nullcontext, read)
+        return StoredColumns(origin, shape, values.dtype, pointers, entries, opening, options.scratch)
 
     def column(self, frame: Any, key: str, rows: int) -> ReadRows:
         """Open the column `key` of `obs` or `var`, which must have so many `rows`."""

@@ -1,5 +1,6 @@
 """Gives a stored matrix names for its columns, and puts the annotations of its rows on their right."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,8 +12,9 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.readers.annotations import AskedColumns
 from oocgbm.readers.source import ReadLimits, Schema
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.typed.field_columns import Layout
-from oocgbm.readers.typed.table import FrameBatch, SparseBatch, StoredTable, TypedBatch
+from oocgbm.readers.typed.table import FrameBatch, SparseBatch, StoredTable, Table, TypedBatch
 from oocgbm.readers.values.arrow_columns import kind_of
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.names import Names
@@ -41,7 +43,8 @@ class AnnotatedMatrix(StoredTable):
             raise InputError(
                 f"{origin}: more than one column is named {quote(all_names[column])}; make the names unique"
             )
-        self._matrix, self._readers = matrix, [annotations.openers[name]() for name in chosen]
+        self._matrix: Table = matrix
+        self._readers = [annotations.openers[name]() for name in chosen]
         kinds = np.append(np.zeros(len(names), np.uint8), [kind_of(read(0, 0).type) for read in self._readers])
         schema = Schema(origin, len(all_names), all_names, own_roles=roles).with_kinds(kinds.astype(np.uint8))
         is_of_matrix = np.arange(schema.width) < len(names)
@@ -52,6 +55,14 @@ class AnnotatedMatrix(StoredTable):
 
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int | None:
         return self._matrix.most_columns(start, stop, limits)
+
+    def sparse_columns(self, fields: np.ndarray, limits: ReadLimits) -> Iterator[SparseColumns] | None:
+        return self._matrix.sparse_columns(fields, limits) if (fields < self._width).all() else None
+
+    def narrowed(self, fields: np.ndarray) -> Table:
+        narrow = copy.copy(self)
+        narrow._matrix = self._matrix.narrowed(fields[fields < self._width])
+        return narrow
 
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         own = fields[fields < self._width]

@@ -34,7 +34,7 @@ ReadEntries = Callable[[int], Iterator[Entries]]
 ReadRange = Callable[[int, int], tuple[np.ndarray, np.ndarray]]
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """Some rows in memory, with the attributes of a SciPy matrix that `SparseMatrix` reads."""
 
     format: str
@@ -58,9 +58,12 @@ class _SparseFile(StoredTable):
             raise InputError(f"{origin} is damaged: it gives its shape as {shape}")
         self.sparse_fields = np.broadcast_to(True, self._width)
 
-    def _batches_of(self, window: _Window, fields: np.ndarray, limits: ReadLimits) -> Iterator[SparseBatch]:
-        window = window._replace(data=window.data.astype(window.dtype.newbyteorder("="), copy=False))
-        return SparseMatrix(window, self._origin).batches(0, window.shape[0], fields, limits)
+    def _batches_of(self, window: Window, fields: np.ndarray, limits: ReadLimits) -> Iterator[SparseBatch]:
+        return self._matrix_of(window).batches(0, window.shape[0], fields, limits)
+
+    def _matrix_of(self, window: Window) -> SparseMatrix:
+        native = window.data.astype(window.dtype.newbyteorder("="), copy=False)
+        return SparseMatrix(window._replace(data=native), self._origin)
 
 
 def checked_pointers(origin: str, pointers: np.ndarray, lines: int, entries: int) -> np.ndarray:
@@ -88,7 +91,7 @@ class StoredRows(_SparseFile):
         for first, last in cut_batches(self._pointers, start, stop, 8 * len(fields), limits):
             pointers = self._pointers[first : last + 1]
             indices, values = self._read(int(pointers[0]), int(pointers[-1]))
-            window = _Window("csr", (last - first, self._width), values, pointers - pointers[0], indices)
+            window = Window("csr", (last - first, self._width), values, pointers - pointers[0], indices)
             yield from self._batches_of(window, fields, limits)
 
 
@@ -139,7 +142,7 @@ class SpooledEntries(_SparseFile):
         for first, last in census.windows(start, stop, halved):
             found = np.concatenate([np.empty(0, self._type), *(self._between(file, run, first, last) for run in runs)])
             rows, columns = found["row"] - found["row"].dtype.type(first), np.ascontiguousarray(found["column"])
-            window = _Window("coo", (last - first, self._width), found["value"].copy(), row=rows, col=columns)
+            window = Window("coo", (last - first, self._width), found["value"].copy(), row=rows, col=columns)
             del found
             yield from self._batches_of(window, fields, halved)
 

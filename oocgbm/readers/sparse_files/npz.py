@@ -11,8 +11,9 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.readers.libraries import library_for, reading_as
-from oocgbm.readers.sparse_files.entries import Entries, SpooledEntries, checked_pointers, compressed_entries
+from oocgbm.readers.sparse_files.entries import Entries, ReadRange, SpooledEntries, checked_pointers, compressed_entries
 from oocgbm.readers.sparse_files.options import FileOptions
+from oocgbm.readers.sparse_files.stored_columns import StoredColumns
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.npy import read_header
 from oocgbm.readers.typed.table import StoredTable, row_ranges
@@ -29,15 +30,15 @@ class _Member:
     def __init__(self, archive: zipfile.ZipFile, name: str, path: Location) -> None:
         self._file = cast(BinaryIO, archive.open(f"{name}.npy"))
         shape, _, self.dtype = read_header(self._file, path)
-        self.size = math.prod(shape)
+        self.size, self._start = math.prod(shape), self._file.tell()
         if self.dtype.hasobject:
             raise InputError(f"{path} holds pickled Python objects, which are never loaded")
 
     def read(self, count: int) -> np.ndarray:
         return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype, count)
 
-    def skip(self, count: int) -> None:
-        self._file.seek(count * self.dtype.itemsize, 1)
+    def skip_to(self, index: int) -> None:
+        self._file.seek(self._start + index * self.dtype.itemsize)
 
 
 @contextlib.contextmanager
@@ -56,7 +57,11 @@ def open_npz(path: Location, opening: Opening, options: FileOptions) -> StoredTa
         shape = tuple(lengths.read(2).tolist())
     if kind in ("csr", "csc"):
         opening.require(16 * shape[kind == "csc"], f"the indptr of {path}")
-        read = functools.partial(_compressed_entries, path, shape, kind == "csr")
+        pointers, is_by_row = _read_pointers(path, shape[kind == "csc"], data.size), kind == "csr"
+        if is_by_row == options.is_transposed:
+            opener, shape = functools.partial(_open_entries, path), shape[:: -1 if is_by_row else 1]
+            return StoredColumns(str(path), shape, data.dtype, pointers, opener, opening, options.scratch)
+        read = functools.partial(_compressed_entries, path, pointers, is_by_row)
     elif kind == "coo":
         read = functools.partial(_listed_entries, path)
     else:
@@ -70,15 +75,29 @@ def open_npz(path: Location, opening: Opening, options: FileOptions) -> StoredTa
     return SpooledEntries(str(path), shape, data.dtype, data.size, entries, opening, options.scratch)
 
 
-def _compressed_entries(path: Location, shape: tuple[int, ...], is_by_row: bool, most: int) -> Iterator[Entries]:
+def _read_pointers(path: Location, lines: int, entries: int) -> np.ndarray:
     with _opened(path) as archive:
-        indptr, indices, data = (_Member(archive, name, path) for name in ("indptr", "indices", "data"))
-        lines = shape[not is_by_row]
-        pointers = checked_pointers(str(path), indptr.read(min(indptr.size, lines + 2)), lines, data.size)
+        indptr = _Member(archive, "indptr", path)
+        return checked_pointers(str(path), indptr.read(min(indptr.size, lines + 2)), lines, entries)
+
+
+@contextlib.contextmanager
+def _open_entries(path: Location) -> Iterator[ReadRange]:
+    with _opened(path) as archive:
+        indices, data = (_Member(archive, name, path) for name in ("indices", "data"))
 
         def read(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+            indices.skip_to(start)
+            data.skip_to(start)
             return indices.read(stop - start), data.read(stop - start)
 
+        yield read
+        # An array's checksum is compared only at its end.
+        read(data.size, data.size)
+
+
+def _compressed_entries(path: Location, pointers: np.ndarray, is_by_row: bool, most: int) -> Iterator[Entries]:
+    with _open_entries(path) as read:
         yield from compressed_entries(pointers, read, is_by_row, most)
 
 
@@ -87,7 +106,7 @@ def _listed_entries(path: Location, most: int) -> Iterator[Entries]:
         has_coords = "coords.npy" in archive.namelist()
         names = ("coords", "coords", "data") if has_coords else ("row", "col", "data")
         rows, columns, data = (_Member(archive, name, path) for name in names)
-        columns.skip(data.size * has_coords)
+        columns.skip_to(data.size * has_coords)
         for start, stop in row_ranges(0, data.size, most):
             yield rows.read(stop - start), columns.read(stop - start), data.read(stop - start)
 

@@ -19,6 +19,7 @@ from oocgbm.readers.source import (
     host_columns,
     is_on_gpu,
 )
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.typed.matrix import MatrixBatch
 from oocgbm.readers.typed.table import SparseBatch, Table, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.readers.values.arrow_columns import as_names, as_numbers, kind_of
@@ -57,6 +58,11 @@ class TypedPart(Part):
     def most_columns(self, limits: ReadLimits) -> int | None:
         return None if self.may_drop_rows else self.table.most_columns(self.start, self.stop, limits)
 
+    def sparse_columns(self, columns: np.ndarray, limits: ReadLimits) -> Iterator[SparseColumns] | None:
+        if self.may_drop_rows or self.rows < self.table.rows:
+            return None
+        return self.table.sparse_columns(self.table.layout.fields[columns], limits)
+
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
         request: _Request | _SparseRequest
         columns, is_sparse = np.asarray(columns, np.int64), self.table.sparse_fields
@@ -69,7 +75,10 @@ class TypedPart(Part):
         row = self.start
         limits = dataclasses.replace(limits, allows_views=not request.is_copied)
         is_read = len(request.fields) or isinstance(request, _SparseRequest)
-        batches = self.table.batches(self.start, self.stop, request.fields, limits) if is_read else self._bare(limits)
+        table = self.table
+        if is_read and is_sparse is not None:
+            table = table.narrowed(np.append(request.fields, table.layout.fields[columns]))
+        batches = table.batches(self.start, self.stop, request.fields, limits) if is_read else self._bare(limits)
         for typed in batches:
             label, weight = (None if v is None else v[row : row + typed.rows] for v in (self.label, self.weight))
             yield request.batch(typed, _place_rows(self.origin, self.first_row + row), label, weight)
@@ -87,7 +96,8 @@ class TypedPart(Part):
             return
         layout.unmeasured.difference_update(unmeasured)
         limits = ReadLimits(_MEASURING_BYTES_PER_FIELD * len(unmeasured), threads=1, allows_views=False)
-        rows = next(self.table.batches(self.start, self.stop, np.array(unmeasured), limits))
+        fields = np.array(unmeasured)
+        rows = next(self.table.narrowed(fields).batches(self.start, self.stop, fields, limits))
         for field in unmeasured:
             if not pa.types.is_dictionary((column := rows.field(field)).type):
                 layout.field_bytes[field] += _COPIES_OF_TEXT * column.nbytes // rows.rows

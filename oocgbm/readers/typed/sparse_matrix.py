@@ -1,4 +1,4 @@
-"""SciPy's sparse matrices and arrays, which are read as `SparseRows` whatever their format."""
+"""SciPy's sparse matrices and arrays, which are read as `SparseRows`, or for CSC also as `SparseColumns`."""
 
 import functools
 import itertools
@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.sparse_rows import SparseRows, starts_of
 from oocgbm.readers.typed.matrix import matrix_layout
 from oocgbm.readers.typed.numpy_vectors import arrow_vector
-from oocgbm.readers.typed.sparse_windows import RowCensus, cut_batches, rows_of_entries
+from oocgbm.readers.typed.sparse_windows import RowCensus, cut_batches, cut_columns, rows_of_entries
 from oocgbm.readers.typed.table import SparseBatch, Table
 from oocgbm_kernels.cpu.threads import compiled
 
@@ -38,6 +39,24 @@ class SparseMatrix(Table):
                 rows = _with_repeats_added(rows, places)
             floats = rows.as_floats()
             yield SparseBatch(floats, functools.partial(_numbers, floats), functools.partial(_field, rows))
+
+    def sparse_columns(self, fields: np.ndarray, limits: ReadLimits) -> Iterator[SparseColumns] | None:
+        if self._matrix.format != "csc":
+            return None
+        self._check_pointers()
+        runs = cut_columns(self._matrix.indptr, fields, self.rows, limits)
+        return None if runs is None else map(self.whole_columns, runs)
+
+    def whole_columns(self, fields: np.ndarray) -> SparseColumns:
+        """Return the ascending `fields` of a CSC matrix."""
+        matrix, starts = self._matrix, self._matrix.indptr[fields[0] : fields[-1] + 2].astype(np.int64)
+        entries = slice(starts[0], starts[-1])
+        rows = self._checked(matrix.indices[entries], axis=0).astype(np.int32, copy=False)
+        turned = SparseRows(starts - starts[0], rows, matrix.data[entries], self.rows)
+        turned = turned if len(turned) == len(fields) else turned[fields - fields[0]]
+        if not _ascends(turned.starts, turned.columns):
+            turned = _with_repeats_added(turned, np.zeros(self.rows, np.int32))
+        return SparseColumns(turned.starts, turned.columns, turned.as_floats().values, self.rows)
 
     def _batches(self, start: int, stop: int, row_bytes: int, limits: ReadLimits) -> Iterator[SparseRows]:
         matrix, width = self._matrix, self._matrix.shape[1]

@@ -1,6 +1,7 @@
 """Cuts a sparse table into batches by its entries.
 
-A table that is not stored by row is first turned into rows, a *window* of many batches at a time.
+A table that is not stored by row is turned into rows a *window* of many batches at a time, unless binning can take its
+columns as they are.
 """
 
 from collections.abc import Iterator
@@ -30,6 +31,20 @@ def cut_batches(
     """
     most_entries = min(limits.memory // 4 // _BYTES_PER_ENTRY, _MOST_BATCH_ENTRIES)
     return cut_by_entries(starts, start, stop, min(rows_to_copy(limits, row_bytes), _MOST_BATCH_ENTRIES), most_entries)
+
+
+def cut_columns(starts: np.ndarray, fields: np.ndarray, rows: int, limits: ReadLimits) -> list[np.ndarray] | None:
+    """Cut the `fields` of a CSC matrix into runs that fit `limits`, with any columns that lie between them.
+
+    Return None if they do not ascend, or if a column might not fit, or the arrays that binning keeps for each row.
+    """
+    fitting = limits.memory // 4 // _BYTES_PER_ENTRY
+    if not 0 < rows <= min(fitting, 2**31 - 1) or not len(fields) or (np.diff(fields) <= 0).any():
+        return None
+    # Each run costs binning some steps for every row.
+    most_entries = min(fitting, max(_MOST_BATCH_ENTRIES, rows))
+    cuts = [stop for _, stop in cut_by_entries(starts, int(fields[0]), int(fields[-1]) + 1, len(starts), most_entries)]
+    return list(filter(len, np.split(fields, fields.searchsorted(cuts))))
 
 
 class RowCensus:

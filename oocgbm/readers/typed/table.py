@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.readers.source import ReadLimits
+from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.readers.typed.field_columns import Layout
 
@@ -75,6 +76,14 @@ class Table(abc.ABC):
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int | None:
         """Return how many columns of rows [start, stop) fit `limits` at a time, or None if whole rows are read."""
         return None
+
+    def sparse_columns(self, fields: np.ndarray, limits: ReadLimits) -> Iterator[SparseColumns] | None:
+        """As `Part.sparse_columns`, for all the rows."""
+        return None
+
+    def narrowed(self, fields: np.ndarray) -> "Table":
+        """Return a sparse table that is quicker to read, since it has the entries of perhaps only these `fields`."""
+        return self
 
 
 class StoredTable(Table):

@@ -217,3 +217,12 @@ def test_workers_elsewhere_read_cells_and_a_joined_table(binned, client, tmp_pat
     OBS[["depth"]].to_csv("labels.csv")
     oocgbm.build_store("cells", "store", {"join": "labels.csv", "label": "depth"}, client=client)
     assert_same_store(Store.open("store"), binned((scipy.sparse.csr_matrix(COUNTS), OBS.depth)))
+
+
+def test_anndata_by_column_is_binned_with_joined_labels_and_no_sorting(binned, tmp_path, monkeypatch):
+    monkeypatch.delattr(entries.SpooledEntries, "_sort")
+    path = write_anndata(tmp_path / "a.h5ad", scipy.sparse.csc_matrix(COUNTS))
+    pd.DataFrame({"obs_names": CELLS, "y": range(400)})[:20:-1].to_csv(tmp_path / "y.csv", index=False)
+    store = binned(path, join=tmp_path / "y.csv", label="y", missing_label="skip", keep_columns="kind")
+    assert_same_store(store, binned((COUNTS[21:], np.arange(21, 400))))
+    assert store.read_kept("obs_names", 0, 1).to_pylist() == [CELLS[21]]
