@@ -267,8 +267,8 @@ class Binning:
 
     def _settings(self, budget: Budget) -> PassSettings:
         row_columns = RowColumns(self._source, self._roles, self._params, self._arrays)
-        bad_rows, may_change = self._params.bad_rows, self._source.may_change
-        return PassSettings(self._roles, row_columns, bad_rows, may_change, budget, self._is_packed)
+        rest = self._source.may_change, budget, self._is_packed, self._source.has_annotated_entries
+        return PassSettings(self._roles, row_columns, self._params.bad_rows, *rest)
 
     @property
     def _is_packed(self) -> np.ndarray:

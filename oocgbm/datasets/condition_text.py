@@ -81,7 +81,7 @@ class _Parser:
         )
 
     def combination(self, operator: str, depth: int) -> Condition:
-        parts = []
+        parts: list[Condition] = []
         while not parts or self._take(operator):
             parts.append(self.combination("and", depth) if operator == "or" else self._operand(depth))
         return parts[0] if len(parts) == 1 else Combination(operator, tuple(parts))
@@ -113,7 +113,7 @@ class _Parser:
         return equality(column, values, is_negated)
 
     def _values(self, stops: tuple[str, ...]) -> tuple[str, ...]:
-        values = []
+        values: list[str] = []
         while not values or self._take(","):
             values.append(self._phrase("a value", stops))
         return tuple(values)

@@ -214,7 +214,7 @@ class Contributions(PredictionKind):
         for raw in batches:
             is_predicted = ~np.isnan(raw[-1])
             totals += np.abs(raw).sum(axis=1, where=is_predicted)
-            rows += np.count_nonzero(is_predicted)
+            rows += int(np.count_nonzero(is_predicted))
         means = np.zeros(self.columns)
         means[self._explainer.columns] = totals / max(rows, 1)
         return means.reshape(-1, self._width)[:, :-1] if rows else None

@@ -278,6 +278,11 @@ class Source:
         return self.schema.names is None and self.schema.kinds is None and self.text_bytes is None
 
     @property
+    def has_annotated_entries(self) -> bool:
+        """Whether the table is a sparse matrix whose rows have annotations beside it, as in AnnData."""
+        return self.is_sparse and self.schema.own_roles is not None
+
+    @property
     def holds_codes(self) -> bool:
         """Whether categories can only be integer codes, not names, as in a bare matrix or a LibSVM file."""
         return self.is_bare_matrix or self.schema.starts_with_label

@@ -75,6 +75,7 @@ class PassSettings:
     may_change: bool  # whether the source might give other values in the second pass
     budget: Budget
     is_packed: np.ndarray  # whether each of `roles.features` is read as `PackedGenotypes`
+    has_annotations: bool = False  # whether a sparse table's row columns can be read without its entries
 
     @property
     def may_skip(self) -> bool:
@@ -159,13 +160,13 @@ class PieceReader:
     def _read_part(self, part: Part, runs: Sequence[np.ndarray]) -> None:
         """Reads `part` once for each array of features in `runs`. The first reading also takes the row columns."""
         part_start, keep, is_packed = self._next_row, None, self.settings.is_packed
-        # Packed genotypes have no room for the row columns, which are then read before them.
-        apart = int(is_packed[runs[0][:1]].any())
-        runs = [runs[0][:0]] * apart + list(runs)
+        # The row columns come first where they have no room beside the features, or would mean copying all entries.
+        apart = int(is_packed[runs[0][:1]].any() or (self.settings.has_annotations and self._rules.bad_rows != "skip"))
+        count, runs = len(runs), [runs[0][:0]] * apart + list(runs)
         for number, run in enumerate(runs):
             if is_packed[run[:1]].any():
                 self._take_genotypes(part, run, number - apart, keep)
-                self._advance(self._next_row * (number + 1) // len(runs) - self._next_row * number // len(runs))
+                self._advance(_share(self._next_row, number - apart, count))
                 continue
             columns, rules = self._roles.columns[run], self._rules
             if number == 0:
@@ -189,8 +190,7 @@ class PieceReader:
                 for rows in self._staying_rows(batch, staying) if number >= apart else ():
                     self._take_features(self._with_codes(rows, run), run, number - apart, part.rows)
                 read, stayed = read + batch.rows, self._next_row - rows_before
-                share = stayed * (number + 1) // len(runs) - stayed * number // len(runs)
-                self._advance(batch.text_bytes if self._counts_bytes else share)
+                self._advance(batch.text_bytes if self._counts_bytes else _share(stayed, number - apart, count))
 
     def _take_genotypes(self, part: Part, run: np.ndarray, number: int, keep: np.ndarray | None) -> None:
         """Reads the packed features `run` from a part that has all the table's rows. `keep` marks those that stay."""
@@ -301,6 +301,11 @@ class PieceReader:
             self._budget.check_gpu()
             self._binners[device_id] = open_gpu_binner(device_id, self._budget.threads)
         return self._binners[device_id]
+
+
+def _share(rows: int, run: int, runs: int) -> int:
+    """Returns how many of `rows` count as done when one of their `runs` has been read."""
+    return rows * (run + 1) // runs - rows * run // runs
 
 
 def _summary_of(genotypes: PackedGenotypes, positions: np.ndarray) -> ColumnSummary:

@@ -21,11 +21,13 @@ class FeaturePicker:
         self._old_positions, self.positions = positions, np.arange(len(positions))
         self._numbers = np.full(width, -1, np.int32)
         self._numbers[positions] = self.positions
-        self._keeps_all = len(positions) == width and bool((positions[1:] > positions[:-1]).all())
+        self._keeps_first = np.array_equal(positions, self.positions)
 
     def pick(self, rows: SparseRows) -> SparseRows:
-        if self._keeps_all:
+        if self._keeps_first and rows.width == len(self.positions):
             return rows
+        if self._keeps_first and rows.nan_fill is None and rows.columns.max(initial=-1) < len(self.positions):
+            return dataclasses.replace(rows, width=len(self.positions))
         starts, columns, values = np.zeros_like(rows.starts), np.empty_like(rows.columns), np.empty_like(rows.values)
         _renumber((rows.starts, rows.columns, rows.values), self._numbers, (starts, columns, values))
         nan_fill = None if rows.nan_fill is None else rows.nan_fill[self._old_positions]

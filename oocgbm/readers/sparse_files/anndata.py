@@ -3,9 +3,9 @@
 Both forms hold the same tree of arrays, which h5py or zarr slices. The library anndata would load whole parts of it.
 """
 
-import contextlib
 import functools
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +78,8 @@ class _Tree:
 
         if is_by_row:
             return StoredRows(origin, shape, values.dtype, pointers, read)
-        entries = functools.partial(contextlib.nullcontext, read)
-        return StoredColumns(origin, shape, values.dtype, pointers, entries, opening, options.scratch)
+        scratch = options.scratch
+        return StoredColumns(origin, shape, values.dtype, pointers, lambda: nullcontext(read), opening, scratch)
 
     def column(self, frame: Any, key: str, rows: int) -> ReadRows:
         """Open the column `key` of `obs` or `var`, which must have so many `rows`."""

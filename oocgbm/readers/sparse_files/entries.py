@@ -15,10 +15,12 @@ from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.matrix import matrix_layout
 from oocgbm.readers.typed.sparse_matrix import SparseMatrix
 from oocgbm.readers.typed.sparse_windows import RowCensus, cut_batches
-from oocgbm.readers.typed.table import PART_BYTES, SparseBatch, StoredTable, row_ranges
+from oocgbm.readers.typed.table import PART_BYTES, SparseBatch, StoredTable, Table, row_ranges, rows_to_copy
 from oocgbm.runtime.progress import task
 
 _STORED_BYTES_PER_ENTRY = 8
+# This is room for a row's id and its other annotations.
+_ANNOTATION_BYTES = 1024
 # A run of entries is sorted by keys that have each entry's place in their low bits.
 _RUN_BITS = 22
 _SORTING_BYTES_PER_ENTRY = 96
@@ -58,12 +60,24 @@ class _SparseFile(StoredTable):
             raise InputError(f"{origin} is damaged: it gives its shape as {shape}")
         self.sparse_fields = np.broadcast_to(True, self._width)
 
+    def narrowed(self, fields: np.ndarray) -> Table:
+        return self if len(fields) else _NoEntries(self._origin, (self.rows, self._width), np.dtype(np.float32))
+
     def _batches_of(self, window: Window, fields: np.ndarray, limits: ReadLimits) -> Iterator[SparseBatch]:
         return self._matrix_of(window).batches(0, window.shape[0], fields, limits)
 
     def _matrix_of(self, window: Window) -> SparseMatrix:
         native = window.data.astype(window.dtype.newbyteorder("="), copy=False)
         return SparseMatrix(window._replace(data=native), self._origin)
+
+
+class _NoEntries(_SparseFile):
+    """The rows of a matrix, for a reader of only their annotations."""
+
+    def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[SparseBatch]:
+        for first, last in row_ranges(start, stop, min(rows_to_copy(limits, _ANNOTATION_BYTES), 1 << _RUN_BITS)):
+            empty = np.empty(0, np.float32), np.zeros(last - first + 1, np.int64), np.empty(0, np.int32)
+            yield from self._batches_of(Window("csr", (last - first, self._width), *empty), fields, limits)
 
 
 def checked_pointers(origin: str, pointers: np.ndarray, lines: int, entries: int) -> np.ndarray:

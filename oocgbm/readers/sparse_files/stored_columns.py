@@ -46,6 +46,8 @@ class StoredColumns(SpooledEntries):
         return None if runs is None else self._whole_columns(runs)
 
     def narrowed(self, fields: np.ndarray) -> Table:
+        if not len(fields):
+            return super().narrowed(fields)
         is_wanted = np.bincount(fields, minlength=self._width) > 0
         if 2 * (count := int(np.diff(self._pointers)[is_wanted].sum())) > self._count:
             return self
@@ -68,8 +70,6 @@ def _entries(
     pointers: np.ndarray, open_entries: OpenEntries, is_wanted: np.ndarray | None, most: int
 ) -> Iterator[Entries]:
     """Yield the entries of all columns, or of those that `is_wanted` marks."""
-    if is_wanted is not None and not is_wanted.any():
-        return
     with open_entries() as read:
         for rows, columns, values in compressed_entries(pointers, read, False, most):
             kept = slice(None) if is_wanted is None else is_wanted[columns]
