@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from oocgbm.boosting.strategies import DroppedRound, RoundEffect, Strategy
 from oocgbm.model import Tree
 from oocgbm.scan.finished_trees import trees_of_rounds
+from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.row_tables import ScoredRows
 
 # Trees are added once they have this many leaves, which take about 100 MB in their several forms.
@@ -93,6 +94,12 @@ class DroppedTrees:
             if self._share:
                 self._share()
             self._is_behind, self.has_new_scores = False, True
+
+    def keep_models(self, remaining: Remaining) -> None:
+        """Add the waiting trees while their lines are still there. Call this before the tables forget any model."""
+        self._training.settle()
+        if self._share:
+            self._rows.keep_models(remaining)
 
     def verify(self) -> None:
         """Run the self-check on a worker's share of the training rows, which nothing else holds."""

@@ -24,6 +24,7 @@ from oocgbm.planning.design import Design
 from oocgbm.runtime.resources import Resources, scratch_folder, thread_count
 from oocgbm.runtime.team import Share
 from oocgbm.scan.losses import ModelLoss
+from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.row_tables import ScoredRows, TrainingRows
 from oocgbm.scan.scan_tables import TableBuffer
 from oocgbm.scan.scanner import Scanner, Workspace
@@ -51,7 +52,7 @@ class CoupledLoss(Protocol):
         """Give the training rows their gradients for round number `index`."""
 
     def state(self) -> ModeState:
-        """Return what a checkpoint must save of the loss."""
+        """Return what a checkpoint must save of the loss. Each value is a list with an entry for each model."""
 
 
 @dataclass
@@ -67,6 +68,14 @@ class Engine:
     metric_constants: dict[Probe, dict[str, Any]] = field(default_factory=dict)
     coupled: CoupledLoss | None = None
     dropped: DroppedTrees | None = None
+
+    def keep_models(self, spec: RunSpec, remaining: Remaining) -> None:
+        """Forget all but the `remaining` models, which are those of `spec`."""
+        for part in filter(None, (self.dropped, self.mode, *self.others)):
+            part.keep_models(remaining)
+        if self.coupled:
+            state = {name: remaining.of(by_model) for name, by_model in self.coupled.state().items()}
+            self.coupled = coupled_loss(spec, self, state)
 
 
 @contextlib.contextmanager
@@ -100,10 +109,8 @@ def open_engine(
             training = TrainingRows(*parts[0], _losses(spec, device), share)
             others = [ScoredRows(*part) for part in parts[1:]]
             mode = _Assembly(spec, design, training, memory, workspace, threads).mode(stored[0])
-            held_out = [model.held_out for model in spec.models if model.held_out is not None]
-            _load_targets(training, spec.targets, [*(model.rows for model in spec.models), *held_out])
-            for rows, validation in zip(others, spec.data.sets[1:], strict=False):
-                _load_targets(rows, [validation.targets], [validation.rows])
+            for number, rows in enumerate([training, *others][: len(spec.data.sets)]):
+                _load_targets(rows, spec.targets(number), spec.selections(number))
             sort_room = None if device.is_host else SortBuffer(device, spare, plan.sort_bytes)
             workplace = Workplace(device, plan.metric_bytes, threads, share.team, sort_room)
             yield Engine(training, others, mode, plan.trees_at_once, workplace)
@@ -140,6 +147,7 @@ def _load_targets(rows: ScoredRows, targets: Sequence[Targets], selections: Sequ
     rows.fill("labels", [own.labels for own in targets])
     if "weights" in rows.state:
         rows.fill("weights", [own.weights or (lambda start, stop: np.ones(stop - start)) for own in targets])
+        rows.unweighted = {model for model, own in enumerate(targets) if not own.weights}
     if "selected" in rows.state:
         rows.fill("selected", [selection.mask for selection in selections])
 
@@ -152,7 +160,7 @@ class _Assembly:
     ) -> None:
         self._spec, self._design, self._plan = spec, design, design.plan
         self._rows, self._memory, self._workspace = rows, memory, workspace
-        self._usable, self._threads = spec.usable_features, threads
+        self._usable, self._threads = [model.usable_features for model in spec.models], threads
 
     def mode(self, stored: StoredBins) -> Mode:
         plan, slots = self._plan, self._design.slots
@@ -183,7 +191,7 @@ class _Assembly:
         if design.samples_rows and design.sizes.rows:
             rows = TrainingRows(table, self._memory, rows.features, copied, rows.losses, rows.share)
             selections = [model.rows for model in self._spec.models]
-            sample = WorkingRows(self._rows, rows, self._spec.targets, selections, design.sizes.rows, self._threads)
+            sample = WorkingRows(self._rows, rows, self._spec.targets(), selections, design.sizes.rows, self._threads)
         scanner = self._scanner(rows, copied, slots.layout() if slots else design.layout, plan.job.leaves)
         return WorkingSets(scanner, copied, self._rows, self._usable, features, sample)
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from oocgbm.boosting.renewal import leaf_quantiles
 from oocgbm.boosting.replay import replay_rounds, share_scores
 from oocgbm.boosting.strategies import take_round
 from oocgbm.boosting.thinning import thin_rows
-from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
+from oocgbm.boosting.training_protocol import Boosted, Probe, RoundSettings, RoundTrees, Scores
 from oocgbm.model import Tree
 from oocgbm.modes.plain import EarlierRounds, ModeState
 from oocgbm.planning.design import WorkingSizes, design_in_team, find_budgets
@@ -25,6 +25,7 @@ from oocgbm.planning.forecast import Expectation, expect
 from oocgbm.runtime.resources import Resources
 from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees
+from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.routing import Junctions
 from oocgbm.scan.row_tables import ScoredRows, TrainingRows
 from oocgbm.scan.scanner import Scanner
@@ -52,7 +53,9 @@ class Trainer:
 
     def __init__(self, spec: RunSpec, resources: Resources, caches: Sequence[TileCache]) -> None:
         """Set up the trainer. `caches` has a cache of bins for the training data and one for each validation set."""
-        self._spec, self._resources, self._caches, self._device = spec, resources, caches, caches[0].device
+        self._whole, self._resources, self._caches, self._device = spec, resources, caches, caches[0].device
+        self._spec, self._numbers = spec, list(range(len(spec.models)))
+        """The run with only the models that have not stopped, and the numbers that they have in the `_whole` run."""
         self.name, self.activate, self.reselecting = self._device.name, self._device.activate, self._device.reselecting
         self._traffic, self._peak_bytes = Traffic(), 0
         self._stack = contextlib.ExitStack()
@@ -64,7 +67,7 @@ class Trainer:
         """Plan from here on for only this worker's `share`. `has_earlier_trees` says if `start` has trees to add."""
         self._share, self._workload = (
             share,
-            self._spec.workload().of_share(share, has_earlier_trees or self._spec.drops_trees),
+            self._whole.workload().of_share(share, has_earlier_trees or self._whole.drops_trees),
         )
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
@@ -81,17 +84,21 @@ class Trainer:
     def expect(self, rounds: int) -> list[Expectation]:
         return [expect(self._resources, self._design, self._budgets, self._caches, rounds)]
 
-    def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:
-        spec, sets = self._spec, self._spec.data.sets
+    def start(self, rounds: Sequence[RoundTrees], mode_state: ModeState) -> None:
+        spec, sets = self._whole, self._whole.data.sets
         scoring_tables = self._workload.tables[len(sets) :]  # See `Workload.of_share`.
         caches = [*self._caches, *(TileCache(table.store, self._device) for table in scoring_tables)]
         opening = open_engine(spec, self._resources, self._share, self._design, caches, self._traffic)
         engine = self._stack.enter_context(opening)
+        self._spec, self._numbers = spec, list(range(len(spec.models)))
         self._strategies, self._round = spec.new_strategies(), len(rounds)
+        self._keep(engine, [not rounds or rounds[-1][model.trees.start] is not None for model in spec.models])
         for rows, number in zip((engine.training, *engine.others), [*range(len(sets)), 0], strict=False):
             rows.fill("scores", list(self._starting_scores(number)))
-        engine.mode.start(self._replay(engine, rounds, mode_state))
-        engine.coupled = coupled_loss(spec, engine, mode_state)
+        lines = [line for number in self._numbers for line in spec.models[number].trees]
+        own_rounds = [cast(list[Tree], [trees[line] for line in lines]) for trees in rounds]
+        engine.mode.start(self._replay(engine, own_rounds, mode_state))
+        engine.coupled = coupled_loss(self._spec, engine, mode_state)
         self._running = engine
 
     def _replay(self, engine: Engine, rounds: Sequence[list[Tree]], mode_state: ModeState) -> EarlierRounds:
@@ -124,7 +131,30 @@ class Trainer:
         self._running, self._peak_bytes = None, self.report()["peak_gpu_bytes"]
         self._stack.close()
 
-    def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
+    def boost(self, settings: RoundSettings, gradients: Sequence[np.ndarray] = ()) -> Boosted:
+        engine = self._engine
+        self._keep(engine, [settings[number] is not None for number in self._numbers])
+        grown = self._grow_round(list(filter(None, settings)), gradients)
+        failed = engine.training.overflowed | engine.mode.scanner.rows.overflowed
+        trees: list[Tree | None] = [None] * self._whole.models[-1].trees.stop
+        for index, (number, model) in enumerate(zip(self._numbers, self._spec.models, strict=True)):
+            if index not in failed:
+                lines = self._whole.models[number].trees
+                trees[lines.start : lines.stop] = grown[model.trees.start : model.trees.stop]
+        overflowed = [self._numbers[index] for index in sorted(failed)]
+        self._keep(engine, [number not in overflowed for number in self._numbers])
+        return Boosted(trees, engine.mode.state() | (engine.coupled.state() if engine.coupled else {}), overflowed)
+
+    def _keep(self, engine: Engine, goes_on: Sequence[bool]) -> None:
+        """Make the `engine` forget the models that do not go on. If none does, it has no more rounds to spare them."""
+        if all(goes_on) or not any(goes_on):
+            return
+        remaining = Remaining(np.flatnonzero(goes_on).tolist(), [model.trees for model in self._spec.models])
+        self._spec = self._spec.with_models(remaining.of(self._spec.models))
+        self._numbers, self._strategies = remaining.of(self._numbers), remaining.of(self._strategies)
+        engine.keep_models(self._spec, remaining)
+
+    def _grow_round(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray]) -> list[Tree]:
         mode, training, models = self._engine.mode, self._engine.training, self._spec.models
         if dropped := self._engine.dropped:
             dropped.drop(self._strategies)
@@ -136,7 +166,7 @@ class Trainer:
         if coupled := self._engine.coupled:
             coupled.begin_round(self._model_round)
         if self._spec.refitted_trees:
-            return Boosted(self._refit(settings), coupled.state() if coupled else {})
+            return self._refit(settings)
         mode.begin_round(settings[0].sampling, self._round, partial(self._batches, settings))
         thin_rows(mode.scanner.rows, settings, self._model_round, self._spec.data.sets[0].queries)
         features = [
@@ -144,8 +174,9 @@ class Trainer:
             for model, own, candidates in zip(models, settings, mode.candidates, strict=True)
             for number in self._tree_numbers(model)
         ]
-        if len(forced := self._spec.constraints.forced_features) and settings[0].sampling.feature_fraction < 1:
-            features = [np.union1d(drawn, forced) for drawn in features]
+        if len(forced := self._spec.constraints.forced_features):
+            draws = (settings[model].sampling.feature_fraction < 1 for model in training.model_of_tree)
+            features = [np.union1d(own, forced) if drew else own for own, drew in zip(features, draws, strict=True)]
         grown: list[GrownTrees] = []
         trees: list[Tree] = []
         for batch in self._batches(settings, mode.scanner.rows, features):
@@ -165,10 +196,10 @@ class Trainer:
         if dropped:
             dropped.end_round(effects)
         self._round += 1
-        return Boosted(trees, mode.state() | (coupled.state() if coupled else {}))
+        return trees
 
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]:
-        place, models, constants = self._engine.workplace, self._spec.models, self._engine.metric_constants
+        place, models, constants = self._engine.workplace, self._whole.models, self._engine.metric_constants
         return [
             self._probed(probe).evaluate(models[probe.model].metrics, place, constants.setdefault(probe, {}))
             for probe in probes
@@ -216,21 +247,22 @@ class Trainer:
         return self._share.rows[number] if self._share.rows else range(self._spec.data.sets[number].store.rows)
 
     def _rows_of(self, probe: Probe) -> LabelledRows:
-        source, model = self._spec.data.sets[probe.validation], self._spec.models[probe.model]
+        model = self._whole.models[probe.model]
         if probe.validation:
-            return source
+            return model.sets[probe.validation]
         rows = model.held_out if probe.held_out and model.held_out is not None else model.rows
-        return source._replace(targets=model.targets, rows=rows)
+        return model.sets[0]._replace(rows=rows)
 
     def _starting_scores(self, number: int) -> Iterator[ColumnReader]:
         """Yield a reader of the initial scores of data set `number` (0 is training), for each class of each model."""
-        for model, strategy in enumerate(self._strategies):
-            targets = self._rows_of(Probe(number, model)).targets
+        for model, strategy in zip(self._spec.models, self._strategies, strict=True):
+            targets = model.sets[number].targets
             for line, score in enumerate(strategy.starting_scores):
                 yield partial(_initial_scores, targets, score, line)
 
     def _probed(self, probe: Probe) -> ProbedRows:
-        engine, (validation, model, held_out, is_for_gradients) = self._engine, probe
+        engine, (validation, number, held_out, is_for_gradients) = self._engine, probe
+        model = self._numbers.index(number)
         if engine.dropped and is_for_gradients:
             engine.dropped.drop(self._strategies)
         if not validation:
@@ -260,7 +292,7 @@ class Trainer:
     def _refit(self, settings: Sequence[TreeSettings]) -> list[Tree]:
         spec, rows, (model,) = self._spec, self._engine.training, self._spec.models
         trees = [spec.refitted_trees[number] for number in self._tree_numbers(model)]
-        batches = self._batches(settings, rows, [spec.usable_features] * len(trees))
+        batches = self._batches(settings, rows, [model.usable_features] * len(trees))
         refitted = refit_round(rows, batches, trees, spec.refit_decay_rate)
         self._round += 1
         return refitted

@@ -15,6 +15,11 @@ from oocgbm.trees.settings import TreeSettings
 Scores = list[tuple[str, float, bool]]
 """Each metric's name and value, and whether higher is better."""
 
+RoundTrees = Sequence[Tree | None]
+"""A round's tree for each class of each model. A model that has stopped has None for each of its classes."""
+RoundSettings = Sequence[TreeSettings | None]
+"""Each model's settings for a round. None stops the model for good: from then on nothing is computed for it."""
+
 
 class Probe(NamedTuple):
     """Rows to evaluate `model` on: validation set number `validation`, or if 0, its training or `held_out` rows."""
@@ -29,9 +34,12 @@ class Probe(NamedTuple):
 class Boosted(NamedTuple):
     """The outcome of one round."""
 
-    trees: list[Tree]
-    """The new tree for each class of each model, before `Strategy.take` adds initial scores to it or drops it."""
+    trees: RoundTrees
+    """The new trees, before `Strategy.take` adds initial scores to them or drops them."""
     mode_state: ModeState
+    """The state of the models that have trees in this round."""
+    overflowed: Sequence[int] = ()
+    """The models that this round has stopped, and left without trees, since a gradient is beyond float32."""
 
 
 class Training(Protocol):
@@ -58,13 +66,13 @@ class Training(Protocol):
     def expect(self, rounds: int) -> list[Expectation]:
         """Forecast the time of `rounds` on each device. For a long run this measures the machine, for some seconds."""
 
-    def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:
+    def start(self, rounds: Sequence[RoundTrees], mode_state: ModeState) -> None:
         """Allocate the planned memory, and rebuild the scores from `rounds`, the trees of each finished round."""
 
-    def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
+    def boost(self, settings: RoundSettings, gradients: Sequence[np.ndarray] = ()) -> Boosted:
         """Run one round, with these settings for each model.
 
-        Under a custom objective, `gradients` has float32 [classes, training rows, 2] for each model.
+        Under a custom objective, `gradients` has float32 [classes, training rows, 2] for each model that goes on.
         """
 
     def scores(self, probe: Probe) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.boosting.model_spec import RunSpec
-from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
+from oocgbm.boosting.training_protocol import Boosted, Probe, RoundSettings, RoundTrees, Scores
 from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.distributed.calling import Remote, WorkersLost, error_of_worker
 from oocgbm.distributed.roster import Roster
@@ -22,7 +22,6 @@ from oocgbm.planning.shares import divide
 from oocgbm.runtime.faults import DamagedCache, UncheckedRounds
 from oocgbm.runtime.resources import Resources
 from oocgbm.runtime.team import Share
-from oocgbm.trees.settings import TreeSettings
 
 _MOST_ATTEMPTS_AT_A_STEP = 6
 _LOST_UNCHECKED = "a worker was lost before the latest rounds were checked"
@@ -39,9 +38,9 @@ class ClusterTrainer:
         self._shares: dict[Remote, Share] = {}
         self._teams_formed = 0
         self._sizes: WorkingSizes | None = None
-        self._rounds: list[list[Tree]] = []
+        self._rounds: list[RoundTrees] = []
         self._mode_state: ModeState = {}
-        self._unchecked: list[tuple[Sequence[TreeSettings], ModeState]] = []
+        self._unchecked: list[tuple[RoundSettings, ModeState]] = []
         """What regrowing each round since the last self-check takes: its tree settings, and the mode's prior state."""
         self._is_planned = self.is_started = False
         self._exchange_seconds = 0.0
@@ -67,12 +66,12 @@ class ClusterTrainer:
             expectations.append(Expectation(device, plan, seconds and seconds + self._exchange_seconds))
         return expectations
 
-    def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:
+    def start(self, rounds: Sequence[RoundTrees], mode_state: ModeState) -> None:
         self._is_planned &= not (rounds or self._rounds)
         self._rounds, self._mode_state, self._unchecked = list(rounds), mode_state, []
         self._call_team(None, needs_start=True)
 
-    def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
+    def boost(self, settings: RoundSettings, gradients: Sequence[np.ndarray] = ()) -> Boosted:
         if self._roster.update():
             try:
                 self._is_planned &= self._divide() == self._shares
@@ -186,5 +185,7 @@ class ClusterTrainer:
         return f"{len(share.features):,} features"
 
 
-def _is_same_tree(one: Tree, other: Tree) -> bool:
+def _is_same_tree(one: Tree | None, other: Tree | None) -> bool:
+    if one is None or other is None:
+        return one is other
     return all(map(np.array_equal, vars(one).values(), vars(other).values()))

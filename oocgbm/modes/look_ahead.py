@@ -6,6 +6,8 @@ tree is grown again, which changes it only from that node down. When every node 
 the one that the plain mode gives, since each node's best split among all features is also its best among those held.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from oocgbm.modes.evidence import DISAGREEMENT, Evidence, has_searched_children
@@ -40,7 +42,7 @@ class LookAhead(Mode):
         guesser: Scanner,
         copied: CopiedBins,
         slots: FeatureSlots,
-        usable: np.ndarray,
+        usable: Sequence[np.ndarray],
         drawn: TreeFeatures | None,
         always: bool,
     ) -> None:
@@ -50,7 +52,10 @@ class LookAhead(Mode):
         """
         super().__init__(plain, usable, drawn)
         self._plain, self._surveyor, self._guesser, self._copied = plain, surveyor, guesser, copied
-        self._slots, self._usable, self._always = slots, usable[slots.is_own[usable]], always
+        is_usable = np.zeros_like(slots.is_own)
+        for own in usable:
+            is_usable[own] = True
+        self._slots, self._usable, self._always = slots, np.flatnonzero(is_usable & slots.is_own), always
         self._team = plain.rows.share.team
         self._device = plain.rows.device
         self._gains = self._device.zeros((1, plain.layout.bands * LANES), np.float32)

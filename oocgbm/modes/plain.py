@@ -8,6 +8,7 @@ import numpy as np
 from oocgbm.modes.tree_features import TreeFeatures
 from oocgbm.scan.finder import ScanningFinder
 from oocgbm.scan.finished_trees import FinishedTrees
+from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scanner import Scanner
 from oocgbm.trees.batch import TreeBatch
@@ -38,12 +39,12 @@ class EarlierRounds(NamedTuple):
 class Mode:
     """The plain mode, which scans the store once for each level of the trees. The other modes extend it."""
 
-    def __init__(self, scanner: Scanner, usable: np.ndarray, drawn: TreeFeatures | None = None) -> None:
-        """With `drawn`, each batch of trees scans only its own features."""
+    def __init__(self, scanner: Scanner, usable: Sequence[np.ndarray], drawn: TreeFeatures | None = None) -> None:
+        """`usable` has the features that each model may split on. With `drawn`, a batch scans only its own features."""
         self._drawn = drawn
         self.scanner = scanner
         """The scanner that grew the latest trees. Its `rows` are all the training rows, or a working set of them."""
-        self.candidates = [usable] * len(scanner.rows.models)
+        self.candidates = list(usable)
         """For each model, the features that its trees choose from."""
 
     def start(self, earlier: EarlierRounds) -> None:
@@ -53,6 +54,11 @@ class Mode:
 
     def state(self) -> ModeState:
         return {}
+
+    def keep_models(self, remaining: Remaining) -> None:
+        """Forget the models that have stopped, between two rounds or before `start`. The others are numbered anew."""
+        self.scanner.rows.keep_models(remaining)
+        self.candidates = remaining.of(self.candidates)
 
     def verify(self) -> None:
         """Raise `DamagedCache` if the training rows' state, or the bins that the mode has copied, are damaged."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.modes.feature_slots import best_of
+from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.routing import Junctions
 from oocgbm.scan.scanner import Scanner
 from oocgbm.scan.survey import Questions, survey
@@ -26,11 +27,11 @@ _FIRST_TURNOVERS, _TURNOVER, _LEAST_NEWCOMERS = (0.25, 0.25), 0.5, 32
 class WorkingFeatures:
     """Chooses working sets of features by their split gains at every node of the last trees, so interactions count."""
 
-    def __init__(self, surveyor: Scanner, usable: np.ndarray, count: int, leaves: int) -> None:
-        """A set has up to `count` `usable` features. `surveyor` scores them on the last trees, cut to `leaves`."""
+    def __init__(self, surveyor: Scanner, usable: Sequence[np.ndarray], count: int, leaves: int) -> None:
+        """A set has up to `count` of its model's `usable` features, scored on the last trees, cut to `leaves`."""
         self._surveyor, self._usable, self._count, self._leaves = surveyor, usable, count, leaves
-        self._model_of_tree, models = surveyor.rows.model_of_tree, len(surveyor.rows.models)
-        self.chosen = [usable[:0]] * models
+        models = len(usable)
+        self.chosen = [usable[0][:0]] * models
         self._state: dict[str, Any] = {
             "refreshes": 0,
             "chosen": [[]] * models,
@@ -47,10 +48,15 @@ class WorkingFeatures:
     def state(self, state: dict[str, Any]) -> None:
         self._state, self.chosen = state, [np.array(features, np.int64) for features in state["chosen"]]
 
+    def keep_models(self, remaining: Remaining) -> None:
+        self._usable, state = remaining.of(self._usable), self._state
+        by_model = {name: remaining.of(state[name]) for name in ("chosen", "used")}
+        self.state = state | by_model | {"latest": remaining.of_trees(state["latest"])}
+
     def note(self, done: Round) -> None:
         used = [set(features) for features in self._state["used"]]
         trees = [(grown.nodes, inner) for grown in done.batches for inner in grown.inner]
-        for model, (nodes, inner) in zip(self._model_of_tree, trees, strict=True):
+        for model, (nodes, inner) in zip(self._surveyor.rows.model_of_tree, trees, strict=True):
             used[model].update(nodes.splits["feature"][inner].tolist())
         latest = [_outline(nodes, inner[: self._leaves - 1]) for nodes, inner in trees]
         self._state = self._state | {"used": list(map(sorted, used)), "latest": latest}
@@ -65,18 +71,20 @@ class WorkingFeatures:
         for batch in batches:
             nodes = self._latest_trees(batch, bins)
             every, lines = np.arange(nodes.count), nodes.links["line"][: nodes.count]
-            models = np.take(self._model_of_tree, batch.trees.start + lines)
+            models = np.take(rows.model_of_tree, batch.trees.start + lines)
             self._surveyor.begin(batch, len(batch.trees) + nodes.count)
             survey(self._surveyor, nodes, Questions(every, lines, len(batch.trees) + every, models), gains)
         scores = self._surveyor.gains_of(gains)
         scores[:, forced := batches[0].constraints.forced_features] = np.inf
         turnover = _FIRST_TURNOVERS[refreshes] if refreshes < len(_FIRST_TURNOVERS) else _TURNOVER
         chosen = []
-        for members, used, own_scores in zip(self.chosen, self._state["used"], scores, strict=True):
+        for usable, members, used, own_scores in zip(
+            self._usable, self.chosen, self._state["used"], scores, strict=True
+        ):
             bonus = np.ones_like(own_scores)
             bonus[members], bonus[used] = _MEMBER_BONUS, _USED_BONUS
             newcomers = max(int(turnover * self._count), _LEAST_NEWCOMERS, len(forced))
-            chosen.append(self._renewed(members, own_scores * bonus, newcomers).tolist())
+            chosen.append(self._renewed(usable, members, own_scores * bonus, newcomers).tolist())
         self.state = self._state | {"refreshes": refreshes + 1, "chosen": chosen, "used": [[]] * len(chosen)}
 
     def _latest_trees(self, batch: TreeBatch, bins: Bins) -> Nodes:
@@ -95,10 +103,10 @@ class WorkingFeatures:
         searches["gradient"], searches["hessian"], _ = totals.T
         return nodes
 
-    def _renewed(self, members: np.ndarray, scores: np.ndarray, newcomers: int) -> np.ndarray:
+    def _renewed(self, usable: np.ndarray, members: np.ndarray, scores: np.ndarray, newcomers: int) -> np.ndarray:
         """Return the next working set: the top features by `scores` among its `members` and `newcomers` outsiders."""
         is_own, team = self._surveyor.layout.feature_lanes >= 0, self._surveyor.rows.share.with_other_features
-        others = np.setdiff1d(self._usable[is_own[self._usable]], members, assume_unique=True)
+        others = np.setdiff1d(usable[is_own[usable]], members, assume_unique=True)
         nominees = np.union1d(members[is_own[members]], best_of(scores, others, newcomers))
         # Each worker has scores only for the features that it owns.
         features, values = map(np.concatenate, zip(*team.gather((nominees, scores[nominees])), strict=True))

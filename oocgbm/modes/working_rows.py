@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.bins import Pages
@@ -167,6 +168,13 @@ class WorkingRows:
         self._selections, self._sizes = selections, sizes
         self.state: dict[str, Any] = {}
         """JSON for a checkpoint, never changed in place: the last draw's round, key, and chances (see `_rules`)."""
+
+    def keep_models(self, remaining: Remaining) -> None:
+        """Forget the other models. Rows that only they drew stay in the table until the next draw, with no weight."""
+        self._targets = remaining.of(self._targets) if len(self._targets) > 1 else self._targets
+        self._selections, self._sizes = remaining.of(self._selections), remaining.of(self._sizes)
+        if self.state:
+            self.state = self.state | {"rules": remaining.of(self.state["rules"])}
 
     def draw(self, round_index: int, key: int, copied: CopiedBins, source: Pages, ranges: BitRanges) -> None:
         """Draw rows by their gradients and the random `key`. Copy their `ranges` from `source` to `copied`."""

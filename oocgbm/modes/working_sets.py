@@ -1,5 +1,7 @@
 """The working-set mode: many trees grow on some of the features, some of the rows, or both, between scans."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from oocgbm.modes.feature_slots import FeatureSlots
@@ -7,6 +9,7 @@ from oocgbm.modes.plain import Batches, EarlierRounds, Mode, ModeState
 from oocgbm.modes.working_features import WorkingFeatures
 from oocgbm.modes.working_rows import WorkingRows
 from oocgbm.scan.finished_trees import FinishedTrees, features_of
+from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scanner import Scanner
 from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy
@@ -25,7 +28,7 @@ class WorkingSets(Mode):
         scanner: Scanner,
         copied: CopiedBins,
         all_rows: TrainingRows,
-        usable: np.ndarray,
+        usable: Sequence[np.ndarray],
         features: tuple[WorkingFeatures, FeatureSlots] | None,
         sample: WorkingRows | None,
     ) -> None:
@@ -66,6 +69,16 @@ class WorkingSets(Mode):
     def state(self) -> ModeState:
         return {"features": self._features and self._features[0].state, "rows": self._sample and self._sample.state}
 
+    def keep_models(self, remaining: Remaining) -> None:
+        super().keep_models(remaining)
+        self._usable = remaining.of(self._usable)
+        self._unapplied = [some._replace(roots=some.roots.take(remaining.trees, 1)) for some in self._unapplied]
+        if self._features:
+            self._features[0].keep_models(remaining)
+        if self._sample:
+            self._all_rows.keep_models(remaining)
+            self._sample.keep_models(remaining)
+
     def verify(self) -> None:
         super().verify()
         self._copied.verify()
@@ -81,7 +94,7 @@ class WorkingSets(Mode):
             rows.advance()
         missing = None
         if self._features:
-            every_feature = batches(rows, [self._usable] * len(rows.trees))
+            every_feature = batches(rows, [self._usable[model] for model in rows.model_of_tree])
             self._features[0].choose(every_feature, rows.bins if self._sample else self._copied)
             wanted, new = self._admit(*self._features)
             missing = wanted if self._sample else new

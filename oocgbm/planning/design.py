@@ -171,8 +171,8 @@ def _cached_if_it_pays(shape: TableShape, workload: Workload, budgets: Budgets) 
 def _scored_state(table: Table, trees: int) -> dict[str, int]:
     if not table.is_validated:
         return state_bytes(scores=trees)
-    is_partial = table.has_rows_besides([table.selections[0].count])
-    return state_bytes(scores=trees, labels=1, weights=int(table.is_weighted), selected=int(is_partial))
+    lines, is_partial = len(table.selections), table.has_rows_besides([rows.count for rows in table.selections])
+    return state_bytes(scores=trees, labels=lines, weights=lines * table.is_weighted, selected=lines * is_partial)
 
 
 def _sort_bytes(workload: Workload, shapes: list[TableShape]) -> int:

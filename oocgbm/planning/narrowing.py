@@ -28,8 +28,9 @@ def plan_narrowing(job: Job, workload: Workload, budgets: Budgets, may_copy: boo
     if share >= 1 or not (pays and workload.may_narrow):
         return whole
 
-    # The classes of a model draw different features, so their trees grow one by one, unless sharing scans reads less.
-    classes = max(model.trees for model in workload.models)
+    # Classes and seeds draw different features, so their trees grow one by one, unless sharing scans reads less.
+    draws = ((model.settings.sampling, model.trees) for model in workload.models)
+    classes = sum(trees for *_, trees in {(own.feature_fraction, own.feature_fraction_seed, n) for own, n in draws})
     is_one_by_one = classes > 1 and (is_resident or classes * share <= 1)
     batch_share = share if is_one_by_one else 1 - (1 - share) ** classes
     # Keeping bins in memory does not pay if the run wants each of them less than once.

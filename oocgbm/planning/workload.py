@@ -25,7 +25,7 @@ class Table(NamedTuple):
 
     store: Store
     selections: Sequence[RowSelection]
-    """The rows that the run uses. Blocks that hold none of them are never read."""
+    """The rows that the run uses, for each model or for all. Blocks that hold none of them are never read."""
     rows: range | None = None
     """This worker's rows, in whole blocks, or None for all. If the range is empty, the plan still has one block."""
     features: range | None = None

@@ -262,7 +262,7 @@ def _idle_parameters(params: Params, spec: RunSpec) -> Iterator[str]:
         yield from ("num_grad_quant_bins", "stochastic_rounding", "quant_train_renew_leaf")
     if params.objective != "rank_xendcg":
         yield "objective_seed"
-    if not spec.targets[0].positions:
+    if not spec.models[0].targets.positions:
         yield "lambdarank_position_bias_regularization"
 
 

@@ -141,7 +141,8 @@ class _FoldsTrainer:
             own = TreeSettings.from_params(self._params_of(fold), fold.spec.data.store.rows)
             boosted.append(fold.trainer.boost([own], gradients[number : number + 1]))
         states = [each.mode_state for each in boosted]
-        return Boosted([tree for each in boosted for tree in each.trees], {"folds": states})
+        overflowed = [number for number, each in enumerate(boosted) if each.overflowed]
+        return Boosted([tree for each in boosted for tree in each.trees], {"folds": states}, overflowed)
 
     def scores(self, probe: Probe) -> np.ndarray:
         return self._trainers[probe.model].scores(own_probe(probe))

@@ -12,7 +12,7 @@ import numpy as np
 from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.strategies import RoundEffect, take_round
 from oocgbm.boosting.training_protocol import Probe, Scores, Training
-from oocgbm.errors import ParameterError
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.origins import Origins
 from oocgbm.model import Model
 from oocgbm.model.outputs import output_transform
@@ -166,7 +166,12 @@ class Session:
             settings = [TreeSettings.from_params(params, self.spec.data.store.rows)] * len(settings)
         gradients = self._users_gradients(objective or self._evaluation.objective)
         with self.clock.timing("growing"):
-            trees, mode_state = self.trainer.boost(settings, gradients)
+            trees, mode_state, overflowed = self.trainer.boost(settings, gradients)
+        if overflowed:
+            raise InputError(
+                "a gradient is beyond the range of float32 (3e38): scale the labels or weights down, "
+                "or lower learning_rate"
+            )
         effects, evaluation = take_round(self._strategies, trees), self._evaluation
         results: Results = []
         if any(effect.kept for effect in effects):

@@ -87,24 +87,23 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
             objective.check_labels(rows.targets, selection)
             metrics.check_labels(rows.targets, selection)
 
+    usable = np.setdiff1d(splittable_features(params, store), data.ignored_features, assume_unique=True)
+    usable = np.union1d(usable, constraints.forced_features) if forced else usable
+    if params.task == "refit":
+        usable = np.unique(np.concatenate([tree.split_feature for tree in input_trees])).astype(np.int64)
     settings, classes, models = TreeSettings.from_params(params, store.rows), objective.classes, []
+    shared = objective, metrics, settings, strategy, params.narrowed(Dropout), usable, data.sets
     for index, (train_rows, held_out) in enumerate(folds or [(data.sets[0].rows, None)]):
         baseline, zeros = find_baseline(objective, targets, train_rows, thread_count(params)), [0.0] * classes
         if (input_trees and not strategy.averages_trees) or targets.init_scores:  # Either replaces the constant.
             baseline = baseline._replace(averages=zeros)
         initial = list(baseline.averages) if params.boost_from_average else zeros
         trees = range(index * classes, (index + 1) * classes)
-        models.append(
-            ModelSpec(objective, metrics, settings, strategy, targets, train_rows, held_out, baseline, initial, trees)
-        )
-    usable = np.setdiff1d(splittable_features(params, store), data.ignored_features, assume_unique=True)
-    usable = np.union1d(usable, constraints.forced_features) if forced else usable
-    mode, dropout = ModeChoice.from_params(params), params.narrowed(Dropout)
+        models.append(ModelSpec(*shared, train_rows, held_out, baseline, initial, trees))
+    run = data, models, constraints, ModeChoice.from_params(params), params.num_iterations
     if params.task == "refit":
-        used = np.unique(np.concatenate([tree.split_feature for tree in input_trees])).astype(np.int64)
-        refit = input_trees, params.refit_decay_rate
-        return RunSpec(data, models, used, constraints, mode, params.num_iterations, dropout, (), *refit)
-    return RunSpec(data, models, usable, constraints, mode, params.num_iterations, dropout, input_trees)
+        return RunSpec(*run, refitted_trees=input_trees, refit_decay_rate=params.refit_decay_rate)
+    return RunSpec(*run, input_trees)
 
 
 def _describe_rows(number: int, index: int, folds: int) -> str:

@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from oocgbm.errors import InputError
 from oocgbm.runtime import progress
 from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees, features_of
 from oocgbm.scan.losses import ModelLoss
+from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.routing import Junctions, Router, RouteStep
 from oocgbm.scan.team_routing import TeamRouter
 from oocgbm.scan.uploads import put_together
@@ -35,6 +36,8 @@ _STATE_TYPES = {
     "selected": np.dtype(np.uint8),
     "row numbers": np.dtype(np.int64),
 }
+# These arrays have lines for the models. Any other array with several lines has one for each tree.
+_OF_MODELS = ("labels", "weights", "selected")
 
 
 def state_bytes(**lines: int) -> dict[str, int]:
@@ -59,7 +62,18 @@ class ScoredRows:
             name: RowArray(name, count, _STATE_TYPES[name], plan, memory) for name, count in self.lines.items()
         }
         self.trees = range(self.lines["scores"])
+        self.unweighted: set[int] = set()
+        """The models that have no weights, though they have a line of "weights" because others do."""
         self._memory, self._staging = memory, np.empty(0, np.uint8)
+
+    def keep_models(self, remaining: Remaining) -> None:
+        """Forget the row state of all but the `remaining` models, which are then numbered from 0."""
+        for name, array in self.state.items():
+            if self.lines[name] > 1:
+                lines = remaining.lines(self.lines[name]) if name in _OF_MODELS else remaining.trees
+                array.keep(lines)
+                self.lines[name] = len(lines)
+        self.trees, self.unweighted = range(len(remaining.trees)), remaining.renumbered(self.unweighted)
 
     def fill(self, name: str, columns: Sequence[ColumnReader]) -> None:
         """Fill the row state's array `name`, such as "labels", reading line i from `columns[i]`."""
@@ -72,7 +86,7 @@ class ScoredRows:
 
     def line(self, name: str, span: int, model: int) -> Buffer | None:
         """Return `model`'s line of the row-state array `name` in one span, or None if the run has no such array."""
-        if name not in self.state:
+        if name not in self.state or (name == "weights" and model in self.unweighted):
             return None
         line = model % self.lines[name]
         return self.state[name].load(span, range(line, line + 1))[0]
@@ -170,14 +184,26 @@ class TrainingRows(ScoredRows):
         If none can, the caller gives each round's gradients to `set_gradients`.
         """
         super().__init__(plan, memory, features, bins)
-        self.losses, self.share = losses, share
-        self.models = range(len(losses))
-        self.model_of_tree = [model for model, loss in enumerate(losses) for _ in loss.trees]
+        self.share = share
+        self._take_losses(losses)
+        self.overflowed: set[int] = set()
+        """The models that have had a gradient beyond the range of float32. All their gradients were then set to 0."""
         self.exponent_counts = np.zeros((len(self.trees), 2, EXPONENTS), np.int64)
         """How many of the current gradients and hessians have each float32 exponent."""
         self._largest = np.zeros((len(self.trees), 2), np.int64)
         self.summed = self.state.get("quantised gradients", self.state["gradients"])
         """The gradients that trees grow on. If they are quantised, `start_trees` writes them."""
+
+    def keep_models(self, remaining: Remaining) -> None:
+        super().keep_models(remaining)
+        pairs = zip(remaining.of(self.losses), remaining.new_trees, strict=True)
+        self._take_losses([loss._replace(trees=trees) for loss, trees in pairs])
+        self.exponent_counts, self._largest = self.exponent_counts[remaining.trees], self._largest[remaining.trees]
+        self.overflowed = remaining.renumbered(self.overflowed)
+
+    def _take_losses(self, losses: Sequence[ModelLoss]) -> None:
+        self.losses, self.models = losses, range(len(losses))
+        self.model_of_tree = [model for model, loss in enumerate(losses) for _ in loss.trees]
 
     def largest_gradients(self) -> np.ndarray:
         """Return the largest size of each tree's current gradients and hessians, as float32 [trees, 2]."""
@@ -305,11 +331,14 @@ class TrainingRows(ScoredRows):
         own = self.device.get(counts)
         self._largest = own[:, :, EXPONENTS].copy()
         self.exponent_counts = self.share.with_other_rows.add(own)[:, :, :EXPONENTS]
-        if self.exponent_counts[:, :, -1].any():
-            raise InputError(
-                "a gradient is beyond the range of float32 (3e38): scale the labels or weights down, "
-                "or lower learning_rate"
-            )
+        if overflowed := {self.model_of_tree[tree] for tree in np.nonzero(self.exponent_counts[:, :, -1])[0]}:
+            self.overflowed |= overflowed
+            self.update_gradients(partial(self._clear_gradients, overflowed))
+
+    def _clear_gradients(self, models: Iterable[int], span: int) -> None:
+        gradients = self.state["gradients"].edit(span)
+        for trees in map(self.trees_of, models):
+            self.device.clear(gradients[trees.start : trees.stop])
 
     def trees_of(self, model: int) -> range:
         return self.losses[model].trees

@@ -4,7 +4,7 @@ import errno
 import io
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -152,6 +152,17 @@ class RowArray:
     def spend(self, span: int, lines: range | None = None) -> Buffer:
         """Returns the word sums of a span's `lines`, for the last kernel that reads them to subtract down to 0."""
         return self._mark(span, lines or self._lines, is_summed=False)
+
+    def keep(self, lines: Sequence[int]) -> None:
+        """Moves `lines`, which ascend, to the front, and forgets the others. `verify` still sees their damage."""
+        kept = range(len(lines))
+        for span in (span for span, flags in enumerate(self._is_summed) if any(flags)):
+            values = self.edit(span)
+            for new, old in enumerate(lines):
+                if new != old:
+                    values[new] = values[old]
+            self.save(span, kept)
+        self._lines = kept
 
     def verify(self) -> None:
         """Raises `DamagedCache` if any value has ever been seen to differ from what was written."""

@@ -1,7 +1,5 @@
 """Models that differ in labels, weights, rows, objective and tree settings share scans, and equal their solo runs."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -11,7 +9,7 @@ from oocgbm.runs.setup import make_spec
 from option_samples import table_for
 from tiny_engine import started_trainer
 
-ROUNDS = 4
+ROUNDS = [3, 4, 2, 5]
 MODELS = [
     {"num_leaves": 5, "lambda_l2": 30, "learning_rate": 0.3},
     {"objective": "multiclass", "num_class": 3, "num_leaves": 9, "bagging_freq": 1, "bagging_fraction": 0.6},
@@ -20,10 +18,15 @@ MODELS = [
 ]
 
 
-def grow(spec, params):
-    """Returns each round's trees, and the number of scans."""
+def grow(spec, params, lasting):
+    """Returns each round's trees, and the number of scans. Model i stops after `lasting[i]` rounds."""
     with started_trainer(spec, params) as trainer:
-        rounds = [trainer.boost([model.settings for model in spec.models]).trees for _ in range(ROUNDS)]
+        rounds = []
+        for index in range(max(lasting)):
+            settings = [
+                model.settings if index < own else None for model, own in zip(spec.models, lasting, strict=True)
+            ]
+            rounds.append(trainer.boost(settings).trees)
         trainer.verify()
     return rounds, trainer.report()["passes"]
 
@@ -38,18 +41,16 @@ def test_unlike_models_grow_side_by_side_as_they_do_alone(device_type, look_ahea
         rows = np.arange(100 * index, 3000)
         data = whole.subset(rows).set_label(labels[rows]).set_weight(weights[rows] if index % 2 else None)
         solo_specs.append(make_spec(Params.parse(common | own), [data]))
-    models, first_tree = [], 0
-    for (model,) in (spec.models for spec in solo_specs):
-        models.append(dataclasses.replace(model, trees=range(first_tree, first_tree + len(model.trees))))
-        first_tree = models[-1].trees.stop
+    joined = solo_specs[0].with_models([spec.models[0] for spec in solo_specs])
 
-    together, shared_scans = grow(dataclasses.replace(solo_specs[0], models=models), Params.parse(common))
+    together, shared_scans = grow(joined, Params.parse(common), ROUNDS)
 
     solo_scans = 0
-    for spec, model in zip(solo_specs, models, strict=True):
-        alone, scans = grow(spec, Params.parse(common))
+    for spec, model, rounds in zip(solo_specs, joined.models, ROUNDS, strict=True):
+        alone, scans = grow(spec, Params.parse(common), [rounds])
+        assert not any(trees[index] for trees in together[rounds:] for index in model.trees)
         solo_scans += scans
-        for trees, expected in zip(together, alone, strict=True):
+        for trees, expected in zip(together[:rounds], alone, strict=True):
             assert all(tree.num_leaves > 2 for tree in expected)
             np.testing.assert_equal([vars(trees[index]) for index in model.trees], list(map(vars, expected)))
     assert shared_scans < solo_scans / 2
