@@ -14,10 +14,11 @@ from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.ranking_rows import Ranking
 from oocgbm.boosting.training_protocol import Probe
 from oocgbm.metrics.row_sums import Workplace
+from oocgbm.modes.feature_scores import FeatureScorer
 from oocgbm.modes.look_ahead import LookAhead
 from oocgbm.modes.plain import Mode, ModeState
 from oocgbm.modes.tree_features import TreeFeatures
-from oocgbm.modes.working_features import WorkingFeatures
+from oocgbm.modes.working_features import Choice, WorkingFeatures
 from oocgbm.modes.working_rows import WorkingRows
 from oocgbm.modes.working_sets import WorkingSets
 from oocgbm.planning.design import Design
@@ -98,8 +99,9 @@ def open_engine(
         try:
             pager, pack_buffer = Pager(device, plan, reader, traffic), PackBuffer(device, plan.pack_bytes)
             stored = [StoredBins(cache, pager, pack_buffer) for cache in caches]
-            for cache, bins in zip(caches, stored, strict=True):
-                cache.load(bins, pager, traffic)
+            with traffic.spending("cache"):
+                for cache, bins in zip(caches, stored, strict=True):
+                    cache.load(bins, pager, traffic)
             workspace = _new_workspace(device, plan)
             spare = workspace.histograms.reshape(-1).view(np.uint8)
             memory = Memory(device, spill, traffic, plan.transfer_bytes, spare, pack_buffer, pager.load_bytes)
@@ -165,7 +167,7 @@ class _Assembly:
     def mode(self, stored: StoredBins) -> Mode:
         plan, slots = self._plan, self._design.slots
         if plan.job.scans_rarely:
-            return self._working_sets()
+            return self._working_sets(stored)
         plain = self._store_scanner(plan.job.leaves)
         features, table, drawn = self._rows.features, plan.tables[0], None
         if plan.job.narrows:
@@ -180,20 +182,25 @@ class _Assembly:
         always = bool(self._spec.choice.look_ahead)
         return LookAhead(plain, surveyor, guesser, copied, slots, self._usable, drawn, always)
 
-    def _working_sets(self) -> WorkingSets:
+    def _working_sets(self, stored: StoredBins) -> WorkingSets:
         design, plan, rows, slots = self._design, self._plan, self._rows, self._design.slots
         table = plan.tables[-1 if design.samples_rows else 0]
         copied = CopiedBins(slots.places() if slots else rows.bins.places, rows.features, table, self._memory)
         features = sample = None
         if slots and design.sizes.features:
-            surveyor = self._store_scanner(plan.job.survey_slots)
-            features = WorkingFeatures(surveyor, self._usable, design.sizes.features, plan.job.survey_slots // 2), slots
+            scorer, leaves = (
+                FeatureScorer(self._store_scanner(plan.job.survey_slots), stored),
+                plan.job.survey_slots // 2,
+            )
+            kept, pairs = design.workload.kept_features, zip(self._usable, self._spec.models, strict=True)
+            choices = [Choice(usable, np.intersect1d(kept, usable), model.rows.count) for usable, model in pairs]
+            features = WorkingFeatures(scorer, choices, design.sizes.features, leaves, self._memory.traffic), slots
         if design.samples_rows and design.sizes.rows:
             rows = TrainingRows(table, self._memory, rows.features, copied, rows.losses, rows.share)
             selections = [model.rows for model in self._spec.models]
             sample = WorkingRows(self._rows, rows, self._spec.targets(), selections, design.sizes.rows, self._threads)
         scanner = self._scanner(rows, copied, slots.layout() if slots else design.layout, plan.job.leaves)
-        return WorkingSets(scanner, copied, self._rows, self._usable, features, sample)
+        return WorkingSets(scanner, copied, self._rows, self._usable, features, sample, self._memory.traffic)
 
     def _store_scanner(self, slots_per_tree: int) -> Scanner:
         return self._scanner(self._rows, self._rows.bins, self._design.layout, slots_per_tree, self._memory.traffic)

@@ -167,7 +167,7 @@ class Trainer:
             coupled.begin_round(self._model_round)
         if self._spec.refitted_trees:
             return self._refit(settings)
-        mode.begin_round(settings[0].sampling, self._round, partial(self._batches, settings))
+        mode.begin_round([own.sampling for own in settings], self._round, partial(self._batches, settings))
         thin_rows(mode.scanner.rows, settings, self._model_round, self._spec.data.sets[0].queries)
         features = [
             own.sampling.features_of_tree(candidates, number)

@@ -71,18 +71,28 @@ def match_columns(
 
 
 def numbered_constraints(params: Params, features: Names) -> dict[str, Any]:
-    """Returns the setting `interaction_constraints` with the numbers of the `features` that it names, or else {}."""
-    if not any(isinstance(members[0], str) for members in params.interaction_constraints):
-        return {}
-    finder = ColumnFinder("the data", [Naming(features)])
-    try:
-        sets = [
-            finder.find_list(",".join(members), params).distinct.tolist() if isinstance(members[0], str) else members
+    """Returns `interaction_constraints` and `working_set_keep` with numbers for the `features` that they name.
+
+    A setting that names none is left out.
+    """
+    settings: dict[str, Any] = {}
+
+    def numbers(parameter: str, names: str) -> list[int]:
+        try:
+            return ColumnFinder("the data", [Naming(features)]).find_list(names, params).distinct.tolist()
+        except ParameterError as error:
+            raise ParameterError(f"{parameter}: {error}") from None
+
+    if any(isinstance(members[0], str) for members in params.interaction_constraints):
+        settings["interaction_constraints"] = [
+            numbers("interaction_constraints", ",".join(members)) if isinstance(members[0], str) else members
             for members in params.interaction_constraints
         ]
-    except ParameterError as error:
-        raise ParameterError(f"interaction_constraints: {error}") from None
-    return {"interaction_constraints": sets}
+    if (kept := params.working_set_keep).startswith(BY_NAME):
+        settings["working_set_keep"] = sorted(numbers("working_set_keep", kept))
+    elif kept and (highest := max(map(int, kept.split(",")))) >= len(features):
+        raise ParameterError(f"working_set_keep names feature {highest}, but the features are 0 to {len(features) - 1}")
+    return settings
 
 
 def find_label(schema: Schema, params: Params, default: int | None) -> int | None:

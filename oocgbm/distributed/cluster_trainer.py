@@ -22,10 +22,17 @@ from oocgbm.planning.shares import divide
 from oocgbm.runtime.faults import DamagedCache, UncheckedRounds
 from oocgbm.runtime.resources import Resources
 from oocgbm.runtime.team import Share
+from oocgbm.streaming.traffic import PURPOSES
 
 _MOST_ATTEMPTS_AT_A_STEP = 6
 _LOST_UNCHECKED = "a worker was lost before the latest rounds were checked"
-_SUMMED = ("bytes_scanned", "bytes_from_disk", "bytes_to_device", "bytes_between_workers")
+_SUMMED = (
+    "bytes_scanned",
+    "bytes_from_disk",
+    "bytes_to_device",
+    "bytes_between_workers",
+    *(f"bytes_for_{purpose}" for purpose in PURPOSES),
+)
 
 
 class ClusterTrainer:

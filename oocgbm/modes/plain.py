@@ -66,7 +66,7 @@ class Mode:
         if self._drawn:
             self._drawn.verify()
 
-    def begin_round(self, sampling: Sampling, index: int, batches: Batches) -> None:
+    def begin_round(self, samplings: Sequence[Sampling], index: int, batches: Batches) -> None:
         pass
 
     def grow(self, batch: TreeBatch) -> GrownTrees:

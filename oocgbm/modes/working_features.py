@@ -1,19 +1,24 @@
-"""Chooses each model's working set of features."""
+"""Chooses each model's working set of features.
 
+With a fixed `working_set_refresh`, each refresh scores every feature on all the rows. With `auto`, it scores the set
+and a *shortlist* on a slice of the rows, and only now and then a *look* at every feature renews the shortlist.
+"""
+
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from oocgbm.modes.feature_scores import FeatureScorer, Trial, outline_of
 from oocgbm.modes.feature_slots import best_of
+from oocgbm.modes.plain import Batches
+from oocgbm.modes.refresh_pace import SHORTLIST_FACTOR, Pace
+from oocgbm.modes.row_slices import ROWS_OF_A_LOOK, ROWS_OF_A_REFRESH, choose_slice, slices_in, weigh_ranges
 from oocgbm.scan.remaining import Remaining
-from oocgbm.scan.routing import Junctions
-from oocgbm.scan.scanner import Scanner
-from oocgbm.scan.survey import Questions, survey
 from oocgbm.streaming.bins import Bins
-from oocgbm.trees.batch import TreeBatch
-from oocgbm.trees.nodes import Nodes, Round
-from oocgbm_kernels.records import LANES
+from oocgbm.streaming.traffic import Traffic
+from oocgbm.trees.nodes import Round
 
 # These factors favour a feature that recent trees split on, whose gain they have used up, and one that is in the set
 # already, which need not be fetched.
@@ -23,120 +28,126 @@ _USED_BONUS, _MEMBER_BONUS = np.float32(2), np.float32(1.125)
 # So a refresh admits only a share of the set: a half, but a quarter in the first two, whose sets last for a few trees.
 _FIRST_TURNOVERS, _TURNOVER, _LEAST_NEWCOMERS = (0.25, 0.25), 0.5, 32
 
+# Noise rarely scores above this many times the median of the set and its shortlist. What new features score beyond that
+# is *much* if it reaches this share of the scores of a whole set.
+_NOISE_FACTOR, _MUCH = 2, 0.05
+
+_BY_MODEL = ("chosen", "used", "shortlists", "paces")
+
+
+class Choice(NamedTuple):
+    """What one model's working set is chosen from. All the features are in ascending order."""
+
+    usable: np.ndarray
+    kept: np.ndarray
+    """The features that are always in the set, beside those that are chosen."""
+    rows: int
+    """The number of the model's training rows."""
+
 
 class WorkingFeatures:
-    """Chooses working sets of features by their split gains at every node of the last trees, so interactions count."""
+    """Keeps each model's working set, and chooses it again at that model's own pace."""
 
-    def __init__(self, surveyor: Scanner, usable: Sequence[np.ndarray], count: int, leaves: int) -> None:
-        """A set has up to `count` of its model's `usable` features, scored on the last trees, cut to `leaves`."""
-        self._surveyor, self._usable, self._count, self._leaves = surveyor, usable, count, leaves
-        models = len(usable)
-        self.chosen = [usable[0][:0]] * models
-        self._state: dict[str, Any] = {
-            "refreshes": 0,
-            "chosen": [[]] * models,
-            "used": [[]] * models,
-            "latest": [[] for _ in surveyor.rows.trees],
-        }
+    def __init__(
+        self, scorer: FeatureScorer, choices: Sequence[Choice], count: int, leaves: int, traffic: Traffic
+    ) -> None:
+        """A set has up to `count` chosen features, which are scored on the last trees, cut to `leaves`."""
+        self._scorer, self._choices, self._count, self._leaves, self._traffic = scorer, choices, count, leaves, traffic
+        none: list[list[int]] = [[]] * len(choices)
+        self.state = {"refreshes": 0, "chosen": none, "used": none, "latest": [[] for _ in scorer.rows.trees]}
 
     @property
     def state(self) -> dict[str, Any]:
-        """JSON for a checkpoint, never changed in place: the working sets, features split on lately, and last trees."""
+        """JSON for a checkpoint, never changed in place. `docs/formats.md` lists its keys."""
         return self._state
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
-        self._state, self.chosen = state, [np.array(features, np.int64) for features in state["chosen"]]
+        models = len(self._choices)
+        self._state = {"shortlists": [[]] * models, "paces": [list(Pace())] * models} | state
+        self.chosen = [np.array(features, np.int64) for features in state["chosen"]]
 
     def keep_models(self, remaining: Remaining) -> None:
-        self._usable, state = remaining.of(self._usable), self._state
-        by_model = {name: remaining.of(state[name]) for name in ("chosen", "used")}
+        self._choices, state = remaining.of(self._choices), self._state
+        by_model = {name: remaining.of(state[name]) for name in _BY_MODEL}
         self.state = state | by_model | {"latest": remaining.of_trees(state["latest"])}
 
     def note(self, done: Round) -> None:
         used = [set(features) for features in self._state["used"]]
         trees = [(grown.nodes, inner) for grown in done.batches for inner in grown.inner]
-        for model, (nodes, inner) in zip(self._surveyor.rows.model_of_tree, trees, strict=True):
+        for model, (nodes, inner) in zip(self._scorer.rows.model_of_tree, trees, strict=True):
             used[model].update(nodes.splits["feature"][inner].tolist())
-        latest = [_outline(nodes, inner[: self._leaves - 1]) for nodes, inner in trees]
+        latest = [outline_of(nodes, inner[: self._leaves - 1]) for nodes, inner in trees]
         self._state = self._state | {"used": list(map(sorted, used)), "latest": latest}
 
-    def choose(self, batches: Sequence[TreeBatch], bins: Bins) -> None:
-        """Score every feature by a scan of the store, and update `chosen`, which is each model's working set.
+    def due(self, index: int, intervals: Sequence[int | None]) -> list[int]:
+        """Return the models that refresh before round `index`. `intervals` has each one's `working_set_refresh`."""
+        paces = (
+            Pace(own, own) if own else Pace(*pace) for own, pace in zip(intervals, self._state["paces"], strict=True)
+        )
+        return [model for model, pace in enumerate(paces) if pace.refreshes(index)]
 
-        `bins` sends the rows down the latest trees first, so it must hold the features that they split on.
-        """
-        rows, layout, refreshes = self._surveyor.rows, self._surveyor.layout, self._state["refreshes"]
-        gains = rows.device.zeros((len(self.chosen), layout.bands * LANES), np.float32)
-        for batch in batches:
-            nodes = self._latest_trees(batch, bins)
-            every, lines = np.arange(nodes.count), nodes.links["line"][: nodes.count]
-            models = np.take(rows.model_of_tree, batch.trees.start + lines)
-            self._surveyor.begin(batch, len(batch.trees) + nodes.count)
-            survey(self._surveyor, nodes, Questions(every, lines, len(batch.trees) + every, models), gains)
-        scores = self._surveyor.gains_of(gains)
-        scores[:, forced := batches[0].constraints.forced_features] = np.inf
+    def refresh(self, index: int, intervals: Sequence[int | None], batches: Batches, bins: Bins) -> None:
+        """Choose again the sets of the models that are `due`. `bins` must hold the features of the latest trees."""
+        due, old = self.due(index, intervals), self._state
+        paces = {model: Pace(*old["paces"][model]) for model in due if not intervals[model]}
+        pools = {model: np.union1d(self.chosen[model], np.array(old["shortlists"][model], np.int64)) for model in paces}
+        weights = {model: self._weigh_ranges(model) for model in paces}
+
+        def trial(model: int, features: np.ndarray, is_look: bool) -> Trial:
+            slices = slices_in(self._choices[model].rows, ROWS_OF_A_LOOK if is_look else ROWS_OF_A_REFRESH)
+            own = weights.get(model) if slices > 1 else None
+            return Trial(features, None if own is None else choose_slice(own, slices, index, is_look))
+
+        looking = [model for model in due if model not in paces or paces[model].looks(index)]
+        looks = {model: trial(model, self._choices[model].usable, True) for model in looking}
+        with self._traffic.spending("looks"):
+            scores = self._scorer.score(looks, batches, old["latest"], bins)
+        for model in paces.keys() & looks.keys():
+            before, pools[model] = pools[model], self._renewed_pool(model, pools[model], scores[model])
+            paces[model] = paces[model].after_look(index, self._is_much(scores[model], pools[model], before))
+        # A look at all the rows has scored the shortlist already.
+        unscored = [model for model in paces if model not in looks or looks[model].ranges is not None]
+        with self._traffic.spending("shortlists"):
+            trials = {model: trial(model, pools[model], False) for model in unscored}
+            scores |= self._scorer.score(trials, batches, old["latest"], bins)
+
+        new = {name: list(old[name]) for name in _BY_MODEL}
+        for model in due:
+            members = self._renewed_set(model, pools.get(model, self._choices[model].usable), scores[model])
+            new["chosen"][model], new["used"][model] = members.tolist(), []
+            if model in paces:
+                is_much = self._is_much(scores[model], pools[model], self.chosen[model])
+                new["paces"][model] = list(paces[model].after_refresh(index, is_much))
+                new["shortlists"][model] = np.setdiff1d(pools[model], members).tolist()
+        self.state = old | new | {"refreshes": old["refreshes"] + 1}
+
+    def _weigh_ranges(self, model: int) -> np.ndarray | None:
+        is_sliced = slices_in(self._choices[model].rows, ROWS_OF_A_LOOK) > 1
+        return weigh_ranges(self._scorer.rows, model) if is_sliced else None
+
+    def _renewed_pool(self, model: int, pool: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Return the working set together with its next shortlist, given a look's `scores`."""
+        members, favoured = np.union1d(self.chosen[model], self._choices[model].kept), scores.copy()
+        favoured[pool] *= _MEMBER_BONUS
+        others = np.setdiff1d(self._choices[model].usable, members, assume_unique=True)
+        size = (1 + SHORTLIST_FACTOR) * self._count + len(self._choices[model].kept) - len(members)
+        return np.union1d(members, best_of(favoured, others, size))
+
+    def _renewed_set(self, model: int, candidates: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Return the next working set: the top features by `scores` among its members and the best few `candidates`."""
+        refreshes, kept, bonus = self._state["refreshes"], self._choices[model].kept, np.ones_like(scores)
+        members = np.setdiff1d(self.chosen[model], kept)
+        bonus[members], bonus[self._state["used"][model]] = _MEMBER_BONUS, _USED_BONUS
         turnover = _FIRST_TURNOVERS[refreshes] if refreshes < len(_FIRST_TURNOVERS) else _TURNOVER
-        chosen = []
-        for usable, members, used, own_scores in zip(
-            self._usable, self.chosen, self._state["used"], scores, strict=True
-        ):
-            bonus = np.ones_like(own_scores)
-            bonus[members], bonus[used] = _MEMBER_BONUS, _USED_BONUS
-            newcomers = max(int(turnover * self._count), _LEAST_NEWCOMERS, len(forced))
-            chosen.append(self._renewed(usable, members, own_scores * bonus, newcomers).tolist())
-        self.state = self._state | {"refreshes": refreshes + 1, "chosen": chosen, "used": [[]] * len(chosen)}
+        scores, others = scores * bonus, np.setdiff1d(candidates, np.union1d(members, kept), assume_unique=True)
+        challengers = best_of(scores, others, max(int(turnover * self._count), _LEAST_NEWCOMERS))
+        return np.union1d(kept, best_of(scores, np.union1d(members, challengers), self._count))
 
-    def _latest_trees(self, batch: TreeBatch, bins: Bins) -> Nodes:
-        """Return the last round's trees for `batch`, with each node's current gradient sums. `bins` routes the rows."""
-        rows, nodes = self._surveyor.rows, Nodes(batch, draws=False)
-        for root, tree in enumerate(batch.trees):
-            _rebuild(nodes, root, self._state["latest"][tree])
-        rows.start_trees(batch, is_bagged=False)
-        links, searches = nodes.links[: nodes.count], nodes.searches[: nodes.count]
-        junctions = Junctions.of(nodes, np.flatnonzero(links["left"]))
-        own_numbers = np.tile(np.arange(nodes.widest, dtype=np.int32), (len(batch.trees), 1))
-        sums = rows.sum_leaves(rows.router(bins), junctions, batch.trees, own_numbers, batch.scale_table("histogram"))
-        totals = sums[links["line"], links["number"]]
-        for level in reversed(nodes.levels()[1:]):
-            np.add.at(totals, links["parent"][level], totals[level])
-        searches["gradient"], searches["hessian"], _ = totals.T
-        return nodes
-
-    def _renewed(self, usable: np.ndarray, members: np.ndarray, scores: np.ndarray, newcomers: int) -> np.ndarray:
-        """Return the next working set: the top features by `scores` among its `members` and `newcomers` outsiders."""
-        is_own, team = self._surveyor.layout.feature_lanes >= 0, self._surveyor.rows.share.with_other_features
-        others = np.setdiff1d(usable[is_own[usable]], members, assume_unique=True)
-        nominees = np.union1d(members[is_own[members]], best_of(scores, others, newcomers))
-        # Each worker has scores only for the features that it owns.
-        features, values = map(np.concatenate, zip(*team.gather((nominees, scores[nominees])), strict=True))
-        scores[features] = values
-        challengers = best_of(scores, np.setdiff1d(features, members), newcomers)
-        return np.sort(best_of(scores, np.union1d(members, challengers), self._count))
-
-
-def _outline(nodes: Nodes, inner: np.ndarray) -> list[list[Any]]:
-    """Return the splits of `inner` as JSON. Split k makes nodes 2k + 1 and 2k + 2.
-
-    Each is [node, its children's values, feature, threshold, missing left, the categories' bins that go left].
-    """
-    links, splits = nodes.links.take(inner), nodes.splits.take(inner)
-    parents = nodes.links.take(links["parent"])
-    numbers = np.where(links["parent"] < 0, 0, 2 * parents["place"] + 1 + inner - parents["left"])
-    outputs = nodes.searches["output"][links["left"][:, None] + (0, 1)]
-    columns = (numbers, outputs, splits["feature"], splits["threshold"], splits["missing_left"])
-    outline: list[list[Any]] = [[*split, []] for split in zip(*(column.tolist() for column in columns), strict=True)]
-    for index in np.flatnonzero(links["left_set"]).tolist():
-        outline[index][-1] = nodes.categories_of(inner[index]).tolist()
-    return outline
-
-
-def _rebuild(nodes: Nodes, root: int, outline: list[list[Any]]) -> None:
-    """Add to `nodes` the tree below `root`, from its `_outline`."""
-    own = [root]
-    for number, outputs, *cut, categories in outline:
-        parent = np.array([own[number]])
-        nodes.splits[["feature", "threshold", "missing_left"]][own[number]] = tuple(cut)
-        nodes.set_categories(parent, np.array([len(categories)]), np.array(categories, np.int32))
-        nodes.add_children(parent, outputs)
-        own += nodes.newest
+    def _is_much(self, scores: np.ndarray, pool: np.ndarray, known: np.ndarray) -> bool:
+        """Return whether the features of `pool` that are not among those `known` stand well out of the noise."""
+        if not len(pool):
+            return False
+        ascending = np.sort(scores[pool]).astype(np.float64)
+        excess = scores[np.setdiff1d(pool, known)] - _NOISE_FACTOR * ascending[len(pool) // 2]
+        return math.fsum(excess[excess > 0]) > _MUCH * math.fsum(ascending[-self._count :])

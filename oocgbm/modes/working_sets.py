@@ -6,6 +6,7 @@ import numpy as np
 
 from oocgbm.modes.feature_slots import FeatureSlots
 from oocgbm.modes.plain import Batches, EarlierRounds, Mode, ModeState
+from oocgbm.modes.refresh_pace import FIXED_INTERVAL
 from oocgbm.modes.working_features import WorkingFeatures
 from oocgbm.modes.working_rows import WorkingRows
 from oocgbm.scan.finished_trees import FinishedTrees, features_of
@@ -13,11 +14,9 @@ from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scanner import Scanner
 from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy
+from oocgbm.streaming.traffic import Traffic
 from oocgbm.trees.nodes import Round
 from oocgbm.trees.sampling import Sampling
-
-# Features are also chosen anew before these rounds, since the first choice saw only a root, and early gains shift most.
-EARLY_REFRESHES = (1, 4)
 
 
 class WorkingSets(Mode):
@@ -31,9 +30,10 @@ class WorkingSets(Mode):
         usable: Sequence[np.ndarray],
         features: tuple[WorkingFeatures, FeatureSlots] | None,
         sample: WorkingRows | None,
+        traffic: Traffic,
     ) -> None:
         super().__init__(scanner, usable)
-        self._copied, self._all_rows, self._usable = copied, all_rows, usable
+        self._copied, self._all_rows, self._traffic = copied, all_rows, traffic
         self._features, self._sample = features, sample
         self._unapplied: list[FinishedTrees] = []
         """The trees grown on the working set of rows that have not yet been added to the full table's scores."""
@@ -85,8 +85,10 @@ class WorkingSets(Mode):
         if self._sample:
             self._all_rows.verify()
 
-    def begin_round(self, sampling: Sampling, index: int, batches: Batches) -> None:
-        if index % sampling.working_set_refresh and not (self._features and index in EARLY_REFRESHES):
+    def begin_round(self, samplings: Sequence[Sampling], index: int, batches: Batches) -> None:
+        intervals, sampling = [own.working_set_refresh for own in samplings], samplings[0]
+        draws_rows = self._sample and index % (sampling.working_set_refresh or FIXED_INTERVAL) == 0
+        if not (draws_rows or (self._features and self._features[0].due(index, intervals))):
             return
         rows = self._all_rows
         if self._sample:
@@ -94,17 +96,17 @@ class WorkingSets(Mode):
             rows.advance()
         missing = None
         if self._features:
-            every_feature = batches(rows, [self._usable[model] for model in rows.model_of_tree])
-            self._features[0].choose(every_feature, rows.bins if self._sample else self._copied)
+            self._features[0].refresh(index, intervals, batches, rows.bins if self._sample else self._copied)
             wanted, new = self._admit(*self._features)
             missing = wanted if self._sample else new
         source, ranges = self._copied.reading(rows.bins, missing)
-        if self._sample:
-            self._sample.draw(index, sampling.working_rows_key(index), self._copied, source, ranges)
-            self.scanner.rows.advance()
-        else:
-            self._copied.copy(source, ranges)
-            self._copied.entries.fill(rows.bins, self._copied.places)
+        with self._traffic.spending("working_set"):
+            if self._sample:
+                self._sample.draw(index, sampling.working_rows_key(index), self._copied, source, ranges)
+                self.scanner.rows.advance()
+            else:
+                self._copied.copy(source, ranges)
+                self._copied.entries.fill(rows.bins, self._copied.places)
 
     def end_round(self, done: Round) -> None:
         super().end_round(done)

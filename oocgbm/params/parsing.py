@@ -86,9 +86,13 @@ class Params(Table):
         """Return the parameters that decide the trees, as the `parameters:` section of a model file has them."""
         roles = (Role.OBJECTIVE, Role.BOOSTING, Role.SAMPLING, Role.EVALUATION, Role.BINNING)
         names = [name for name in _names_with(*roles) if name not in (*_ONLY_REPORTING, FORCED_BINS, FORCED_SPLITS)]
+        values = {name: getattr(self, name) for name in names}
         if self.working_set_features or self.working_set_rows:
-            names += ["working_set_features", "working_set_rows", "working_set_refresh"]
-        return {name: as_text(getattr(self, name)) for name in names if getattr(self, name) is not None}
+            values |= {name: getattr(self, name) for name in ("working_set_features", "working_set_rows")}
+            values["working_set_refresh"] = self.working_set_refresh or ("auto" if self.working_set_features else 25)
+        if self.working_set_features and self.working_set_keep:
+            values["working_set_keep"] = self.working_set_keep
+        return {name: as_text(value) for name, value in values.items() if value is not None}
 
     def without_credentials(self) -> "Params":
         """Return a copy that is safe to save: it has no `storage_options`, and its URLs have no secrets."""

@@ -173,8 +173,10 @@ class Table:
     """Grow trees on only this many features, which stay in memory. auto takes what fits. This changes the model."""
     working_set_rows: int | float | Literal["auto"] | None = Role.SCANS(None, kinds.WORKING_SET)
     """Grow trees on a sample of this many rows, which stays in memory. auto takes what fits. This changes the model."""
-    working_set_refresh: int = Role.SCANS(25, integer(1))
-    """The number of rounds between the scans that choose a new working set of features or rows."""
+    working_set_refresh: int | None = Role.SCANS(None, or_auto(integer(1)))
+    """The rounds between the scans that choose a new working set. auto reads far less, and is 25 for rows."""
+    working_set_keep: str = Role.SCANS("", kinds.COLUMNS)
+    """The features that are always in the working set, beside those that are chosen, such as age and sex."""
 
     rows: str | None = Role.ROWS(None, kinds.ROWS)
     """Train on or predict these rows only, counted from 0. By default all the rows are used."""

@@ -14,6 +14,7 @@ from oocgbm.modes.feature_slots import FeatureSlots, best_of
 from oocgbm.modes.working_rows import sample_capacity
 from oocgbm.planning.narrowing import plan_narrowing
 from oocgbm.planning.planner import make_plan
+from oocgbm.planning.refreshes import expected_reads
 from oocgbm.planning.workload import Table, Workload, scanned_features
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import Resources, format_bytes, host_budget, memory_of_features, thread_count
@@ -136,13 +137,12 @@ def _design(workload: Workload, job: Job, layout: HistogramLayout, budgets: Budg
     samples_rows = any(size < model.rows for size, model in zip(sizes.rows or (), models, strict=False))
     slots = None
     if sizes.features is not None and sizes.features < len(features):
-        if sizes.features < (forced := len(workload.constraints.forced_features)):
-            raise ParameterError(
-                f"a working set of {sizes.features:,} feature(s) cannot hold the {forced:,} of the forced splits"
-            )
-        slots = FeatureSlots(features, layout, len(models) * sizes.features, keeps_sparse=True)
+        count = len(models) * sizes.features + len(workload.kept_features)
+        slots = FeatureSlots(features, layout, count, keeps_sparse=True)
         survey_slots = 2 * min(job.leaves, _MOST_SURVEYED_LEAVES)
         job = replace(_with_copies(job, slots, workload.store), survey_slots=survey_slots, scans_rarely=True)
+        if not (samples_rows or budgets.is_warm or _is_worth_caching(workload, sizes.features)):
+            job = replace(job, tables=(replace(job.tables[0], is_cached=False), *job.tables[1:]))
     if sizes.rows and samples_rows:
         job = _with_sample(job, workload.label_lines, sizes.rows)
     if job.scans_rarely:
@@ -159,6 +159,12 @@ def _design(workload: Workload, job: Job, layout: HistogramLayout, budgets: Budg
         if may_look_ahead and not plan.job.tables[0].has_copies:
             plan, slots = _look_ahead_if_it_pays(plan, store, layout, budgets)
     return Design(workload, plan, layout, slots, sizes, samples_rows)
+
+
+def _is_worth_caching(workload: Workload, count: int) -> bool:
+    """Return whether a run with working sets of `count` features wants the store's bins more than once on average."""
+    reads = expected_reads(workload.models, workload.rounds, count / len(workload.store.features))
+    return sum(reads) >= 1 or workload.store.nbytes <= _ALWAYS_CACHED_BYTES
 
 
 def _cached_if_it_pays(shape: TableShape, workload: Workload, budgets: Budgets) -> TableShape:

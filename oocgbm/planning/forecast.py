@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from oocgbm.modes.working_sets import EARLY_REFRESHES
+from oocgbm.modes.refresh_pace import FIXED_INTERVAL, usual_counts
 from oocgbm.planning.design import Design
 from oocgbm.planning.rates import Rates, measure_kernel, measure_pcie, measure_read
+from oocgbm.planning.refreshes import expected_reads
 from oocgbm.runtime import progress
 from oocgbm.runtime.resources import Resources, format_bytes
 from oocgbm.streaming.plan import Budgets, Plan, TablePlan, Tier
@@ -84,9 +85,7 @@ class _Forecaster:
         job, training, rounds = self._job, self._training, self._design.workload.rounds
         sample = self._plan.tables[-1] if self._design.samples_rows else None
         if job.scans_rarely:
-            early = sum(index < rounds for index in EARLY_REFRESHES) if self._design.slots else 0
-            refreshes = math.ceil(rounds / self._sampling.working_set_refresh) + early
-            cost = self._trees(sample or training, copied=True) + self._refresh() * (refreshes / rounds)
+            cost = self._trees(sample or training, copied=True) + self._refreshes() * (1 / rounds)
         elif self._design.slots:
             plain_share = min(_PLAIN_TREES_FIRST / rounds, 1)
             guess = (self._trees(training, copied=True) + self._survey()) * _CONFIRMING_SCANS
@@ -138,13 +137,21 @@ class _Forecaster:
         work = job.tree_share * (sums + job.survey_slots * int(job.cell_starts[-1]) * self._cell_cost) * job.trees
         return self._scan(self._training, False, job.tree_share, work / self._batches, _SCAN_TRIPS) * self._batches
 
-    def _refresh(self) -> Cost:
+    def _refreshes(self) -> Cost:
+        """Return the cost of all the refreshes of the run."""
+        (workload, slots), count = (self._design.workload, self._design.slots), self._design.sizes.features
+        interval, cost = self._sampling.working_set_refresh or FIXED_INTERVAL, Cost()
+        if slots and count:
+            reads = expected_reads(workload.models, workload.rounds, count / len(workload.store.features))
+            cost = self._survey() * (reads.looks + reads.shortlists)
+            if not self._design.samples_rows:
+                return cost + self._scan(self._training, False, reads.working_set, 0, {})
+        draws = usual_counts(workload.rounds, interval)[0] if slots else math.ceil(workload.rounds / interval)
+        return cost + self._draw(interval) * draws
+
+    def _draw(self, interval: int) -> Cost:
         training, slots, cost = self._training, self._design.slots, Cost()
-        if slots:
-            cost += self._survey()
-        if not self._design.samples_rows and slots:
-            return cost + self._scan(training, False, self._touched(training, slots.count / 2), 0, {})
-        splits = self._sampling.working_set_refresh * self._job.trees * (self._job.leaves - 1)
+        splits = interval * self._job.trees * (self._job.leaves - 1)
         cost += self._scan(training, False, self._touched(training, splits), 0, _ROUND_TRIPS)
         cost += self._scan(training, False, self._touched(training, slots.count) if slots else 1, 0, {})
         return cost + Cost(seconds=training.shape.rows * _SECONDS_PER_DRAW)

@@ -230,7 +230,8 @@ class _Planner:
         """Return the bytes that a row of a resident table needs in the buffer that pages are packed into."""
         if len(table.places.sparse) or table.copied_entry_bytes:
             return _SPARSE_PACKED_BYTES
-        return table.widest_group if self.job.narrows or not table.is_cached else WORD_BYTES
+        is_repacked = self.job.narrows or self.job.scans_rarely or not table.is_cached
+        return table.widest_group if is_repacked else WORD_BYTES
 
     def _pack_bytes(self, buffers: _Buffers) -> int:
         if buffers.streams:

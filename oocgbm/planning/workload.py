@@ -98,6 +98,8 @@ class ModeChoice:
     working_set_features: float | Literal["auto"] | None
     working_set_rows: float | Literal["auto"] | None
     tree_learner: str
+    working_set_keep: str
+    """The numbers of features, as `numbered_constraints` gives them."""
 
     @classmethod
     def from_params(cls, params: Params) -> Self:
@@ -160,6 +162,12 @@ class Workload:
     @property
     def store(self) -> Store:
         return self.tables[0].store
+
+    @property
+    def kept_features(self) -> np.ndarray:
+        """The features that are always in a working set: those of `working_set_keep`, and of forced splits."""
+        listed = np.array(self.choice.working_set_keep.split(",") if self.choice.working_set_keep else [], np.int64)
+        return np.union1d(listed, self.constraints.forced_features)
 
     @property
     def held_out(self) -> Sequence[RowSelection]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.columns.names import numbered_constraints
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.freezing import rows_to_plan
@@ -97,6 +98,7 @@ def assess(data: Dataset, params: Params) -> Outlook:
     workers = with_a_worker_for_each_gpu(params, None).num_workers or 1
     params = params.updated({"num_workers": 0})
     (store, rows, is_weighted), *validation_sets = rows_to_plan(data, params)
+    params = params.updated(numbered_constraints(params, store.features.names))
     tables = [Table(store, [rows]), *(Table.to_validate(*own) for own in validation_sets)]
     resources, sorts_scores = Resources.from_params(params), any(metric in SORTING_METRICS for metric in params.metric)
     used = used_features(store, params)

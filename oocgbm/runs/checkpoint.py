@@ -18,6 +18,7 @@ from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.columns.names import numbered_constraints
 from oocgbm.errors import InputError
 from oocgbm.files.folder_lock import folder_lock
+from oocgbm.files.locations import locate
 from oocgbm.files.origins import CHECKPOINT_NAME, Origins
 from oocgbm.files.output import remove_partial_files, rename, write_whole
 from oocgbm.model import Tree
@@ -185,6 +186,21 @@ class Checkpoints:
                 path.with_suffix(f".{copy}.set-aside" if copy else ".set-aside").name for copy in itertools.count()
             )
             rename(path, next(name for name in names if name not in existing))
+
+
+def with_interval_of_checkpoint(params: Params) -> Params:
+    """Return `params` with the `working_set_refresh` that the run began with, unless they give one.
+
+    The default was 25 in 0.1.0, and its runs must go on as they began.
+    """
+    if "working_set_refresh" in params.given or not (params.working_set_features and params.checkpoint_dir):
+        return params
+    paths = [path for path in locate(params.checkpoint_dir, params).iterdir() if CHECKPOINT_NAME.fullmatch(path.name)]
+    # `Checkpoints.load` reports a file that cannot be used.
+    with contextlib.suppress(InputError, ValueError, KeyError, TypeError, RecursionError):
+        if _read(min(paths, key=lambda path: path.name))[1]["identity"]["parameters"]["working_set_refresh"] == "25":
+            return params.updated({"working_set_refresh": 25})
+    return params
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from oocgbm.runs.recovery import Recovery
 from oocgbm.runs.session import Session
 from oocgbm.runtime import progress
 from oocgbm.runtime.stopping import TIME_LIMIT, Stop
+from oocgbm.streaming.traffic import PURPOSES
 from oocgbm_storage import StoreError
 
 
@@ -55,6 +56,8 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback], show
         "round_seconds": loop.round_seconds,
         "metrics": metrics,
     }
+    if session.spec.choice.has_working_set:
+        _log_reads(report["reads"])
     if session.params.report:
         try:
             path = locate(session.params.report, session.params)
@@ -62,6 +65,12 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback], show
         except (OSError, InputError, StoreError) as error:
             progress.log.warning("the model is finished, but its report cannot be written: %s", error)
     return Outcome(best_iteration, results, loop.history, report)
+
+
+def _log_reads(reads: Mapping[str, float]) -> None:
+    parts = [f"{share:.2g} on {PURPOSES.get(purpose, 'the rest')}" for purpose, share in reads.items() if share]
+    if parts:
+        progress.log.info("Spent %.3g reads of the store: %s", sum(reads.values()), ", ".join(parts))
 
 
 class _Loop:

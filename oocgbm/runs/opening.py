@@ -18,7 +18,7 @@ from oocgbm.files.locations import locate
 from oocgbm.files.origins import Origins, origins_of_files, origins_of_settings, stand_in
 from oocgbm.params import Params
 from oocgbm.planning.design import find_budgets
-from oocgbm.runs.checkpoint import Checkpoints, Identity, identify, locked_folder
+from oocgbm.runs.checkpoint import Checkpoints, Identity, identify, locked_folder, with_interval_of_checkpoint
 from oocgbm.runs.run_stores import RunStores
 from oocgbm.runs.separate_folds import FoldsSession, SeparateFold, joined_identity, own_probe
 from oocgbm.runs.session import Evaluation, Session
@@ -61,7 +61,7 @@ def open_session(
     params: Params, datasets: Sequence[Dataset], evaluation: Evaluation, clock: Stopwatch, folds: Sequence[Fold] = ()
 ) -> Iterator[Session]:
     """Yield a `Session` that trains on `datasets[0]`: on the enclosing `long_run`'s cluster, or else on one device."""
-    device = _device_of(params)
+    device, params = _device_of(params), with_interval_of_checkpoint(params)
     datasets, spec = _specified(params, datasets, clock, folds)
     evaluation, origins = _with_labels_of_run(evaluation, spec, datasets), _origins(params, datasets)
     checkpoints = _checkpoints(params, [spec], functools.partial(identify, params, spec), evaluation, origins)

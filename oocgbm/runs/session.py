@@ -27,6 +27,7 @@ from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.faults import DamagedCache
 from oocgbm.runtime.resources import thread_count
 from oocgbm.runtime.stopwatch import Stopwatch
+from oocgbm.streaming.traffic import PURPOSES
 from oocgbm.trees.settings import TreeSettings
 
 _FIXED = (
@@ -34,6 +35,7 @@ _FIXED = (
     *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.OBJECTIVE, Role.BINNING)),
     *("boosting", "monotone_constraints", "interaction_constraints", "feature_pre_filter", "bagging_by_query"),
     "use_quantized_grad",
+    "working_set_keep",
     *("working_set_features", "working_set_rows", "metric", "eval_at", "multi_error_top_k", "auc_mu_weights"),
 )
 # Unless the user gave `checkpoint_interval`, the interval is at least this many times a checkpoint's duration.
@@ -262,12 +264,15 @@ class Session:
         del self.records[self.position.rounds :]
 
     def report(self) -> dict[str, Any]:
-        seconds = self.clock.read()
+        seconds, traffic, store_bytes = self.clock.read(), self.trainer.report(), self.spec.data.store.nbytes
+        spent = {purpose: traffic.pop(f"bytes_for_{purpose}") for purpose in PURPOSES}
+        spent["other"] = traffic["bytes_from_disk"] - sum(spent.values())
         return {
             "rounds": self.rounds,
             "resumed_from": self._resumed_from,
-            "store_bytes": self.spec.data.store.nbytes,
-            **self.trainer.report(),
+            "store_bytes": store_bytes,
+            **traffic,
+            "reads": {purpose: size / max(store_bytes, 1) for purpose, size in spent.items()},
             "checkpoint_seconds": seconds.get("checkpoints", 0.0),
             "seconds": seconds,
         }

@@ -100,7 +100,7 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
         initial = list(baseline.averages) if params.boost_from_average else zeros
         trees = range(index * classes, (index + 1) * classes)
         models.append(ModelSpec(*shared, train_rows, held_out, baseline, initial, trees))
-    run = data, models, constraints, ModeChoice.from_params(params), params.num_iterations
+    run = data, models, constraints, ModeChoice.from_params(numbered), params.num_iterations
     if params.task == "refit":
         return RunSpec(*run, refitted_trees=input_trees, refit_decay_rate=params.refit_decay_rate)
     return RunSpec(*run, input_trees)

@@ -72,8 +72,12 @@ class Scanner:
         self._prepared_gains: Buffer = None
         self.use(bins, layout)
 
-    def use(self, bins: Bins, layout: HistogramLayout) -> None:
-        """Scan `bins` from now on, whose features lie in a histogram as `layout` says."""
+    def use(self, bins: Bins, layout: HistogramLayout, spans: Sequence[int] | None = None) -> None:
+        """Scan `bins` from now on, whose features lie in a histogram as `layout` says.
+
+        If `spans` are given, the others must have no rows in the bag, and no splits can be applied.
+        """
+        self._spans = spans
         self.bins, self.layout, self.router = bins, layout, self.rows.router(bins)
         self._runs, cells, self.slots = self._cut_panels(layout.cell_starts, bins.page_groups)
         self.holds_whole_histograms = len(self._runs) == 1
@@ -90,6 +94,10 @@ class Scanner:
     @functools.cached_property
     def _tables(self) -> LayoutTables:
         return self.layout.placed(self._device.put)
+
+    @property
+    def _scanned_spans(self) -> Sequence[int]:
+        return self.rows.spans if self._spans is None else self._spans
 
     def begin(self, batch: TreeBatch, mask_count: int) -> None:
         """Prepare to scan for `batch`: list the pages with its features, and allocate `mask_count` feature masks."""
@@ -157,7 +165,7 @@ class Scanner:
         requests = [
             PageRequest(span, *request[1:])
             for index, (_, own) in enumerate(self._pages)
-            for span in self.rows.spans
+            for span in self._scanned_spans
             for request in ([step.request(0) for step in steps] if index == 0 and not rides_along else []) + own
         ]
         with self.bins.pages(requests) as pages:
@@ -204,7 +212,7 @@ class Scanner:
         rides_along: bool = False,
     ) -> Iterator[Callable[[], None]]:
         """Yield the kernel calls of a scan. Unless all is resident, each must be made before the next is taken."""
-        device, kernels, spans, histograms = self._device, self._kernels, self.rows.spans, self._histograms
+        device, kernels, spans, histograms = self._device, self._kernels, self._scanned_spans, self._histograms
         lists, team, call = self._workspace.lists, self.rows.share.with_other_rows, functools.partial
         sums = None if order.sums is None else device.put(order.sums)
         for index, (panel, own) in enumerate(self._pages):

@@ -33,6 +33,8 @@ class PageRequest(NamedTuple):
     """A page without groups has the entries of the sparse features whose numbers are in this range."""
     into: "Callable[[], BinPage] | None" = None
     """If given, returns the page that the groups are packed into. Only a store's bins take this."""
+    blocks: np.ndarray | None = None
+    """If given, whether each block of the store is wanted. The page may hold anything in the other rows."""
 
 
 class Entries(NamedTuple):

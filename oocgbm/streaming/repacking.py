@@ -35,13 +35,19 @@ class PackBuffer:
 
 
 class Repacked:
-    """The `Bins` of `source`, in other `places`."""
+    """The `Bins` of `source`, in other `places`, and perhaps only in some `blocks` (see `PageRequest`)."""
 
-    def __init__(self, source: Bins, places: Places, page_groups: int) -> None:
-        self._source, self.places, self.page_groups = source, places, page_groups
+    def __init__(self, source: Bins, places: Places, page_groups: int, blocks: np.ndarray | None = None) -> None:
+        self._source, self.places, self.page_groups, self._blocks = source, places, page_groups, blocks
+
+    def within(self, blocks: np.ndarray) -> "Repacked":
+        return Repacked(self._source, self.places, self.page_groups, blocks)
 
     def pages(self, requests: Sequence[PageRequest]) -> AbstractContextManager[Iterator[BinPage]]:
-        own = [request._replace(places=self.places) if request.places is None else request for request in requests]
+        own = [
+            request._replace(places=self.places, blocks=self._blocks) if request.places is None else request
+            for request in requests
+        ]
         return self._source.pages(own)
 
     def narrowed(self, features: np.ndarray) -> Pages:

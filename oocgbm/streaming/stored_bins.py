@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.runtime import progress
+from oocgbm.selection import runs_of_true
 from oocgbm.streaming.bins import NO_GROUPS, BinPage, Entries, PackTarget, PageRequest, Pages
 from oocgbm.streaming.chunks import Chunks, Located, cut_by_size, distinct_chunks, runs_of_kind
 from oocgbm.streaming.loads import Arrival, Load
@@ -124,7 +125,7 @@ class StoredBins:
 
     def _size_of(self, request: PageRequest) -> int:
         """Returns the bytes of a page, roughly, for the progress bar."""
-        span, groups, _, sparse, _ = request
+        span, groups, _, sparse, *_ = request
         widths = len(groups) and len(groups) * int(self._places_of(request).group_widths[groups[0]])
         return int(self._plan.span_rows[span] * (widths + len(sparse) * self._sparse_cell_bytes))
 
@@ -150,14 +151,16 @@ class StoredBins:
 
     def _steps(self, request: PageRequest) -> _Steps:
         span, groups, places = request.span, request.groups, self._places_of(request)
-        is_repeated, key = places is self.places and not request.into, (span, groups.tobytes(), request.sparse)
+        is_plain, key = places is self.places and not request.into, (span, groups.tobytes(), request.sparse)
+        is_repeated = is_plain and request.blocks is None
         if is_repeated and key in self._remembered:
             return self._remembered[key]
         if request.sparse:
-            steps = _Steps(groups, [], *self._entry_steps(span, places, request.sparse))
+            steps = _Steps(groups, [], *self._entry_steps(span, places, request.sparse, request.blocks))
         else:
-            groups = groups[self._cache.pages.starts[span, groups] < 0] if is_repeated else groups
-            steps = _Steps(groups, list(self._pack_steps(span, places.contents(groups))) if len(groups) else [], [], [])
+            groups = groups[self._cache.pages.starts[span, groups] < 0] if is_plain else groups
+            packs = self._pack_steps(span, places.contents(groups), request.blocks) if len(groups) else ()
+            steps = _Steps(groups, list(packs), [], [])
         if is_repeated and (loads := steps.loads()):
             host_bytes = sum(_LOAD_BYTES + REMEMBERED_BYTES * load.table.size for load in loads)
             if self._pager.may_remember(
@@ -166,7 +169,7 @@ class StoredBins:
                 self._remembered[key] = steps
         return steps
 
-    def _pack_steps(self, span: int, contents: PageContents) -> Iterator[_PackStep]:
+    def _pack_steps(self, span: int, contents: PageContents, wanted: np.ndarray | None) -> Iterator[_PackStep]:
         """Yields the steps that write `contents`: from pages on the device, from dense chunks, and from sparse ones."""
         # While the cache is still loading, its pages have no locations.
         is_listed = self._has_directory and not (self._has_pages and self._cache.pages.starts[span].min() < 0)
@@ -189,8 +192,14 @@ class StoredBins:
         # Sparse chunks come in loads of their own, which keeps their entries aligned.
         for chosen in (~(is_packed | is_sparse), is_sparse):
             if chosen.any():
-                yield from self._chunk_steps(span, self._plan.span_blocks[span], contents.take(chosen), adds)
+                for blocks in self._runs_of_blocks(span, wanted):
+                    yield from self._chunk_steps(span, blocks, contents.take(chosen), adds)
                 adds = True
+
+    def _runs_of_blocks(self, span: int, wanted: np.ndarray | None) -> list[range]:
+        blocks = self._plan.span_blocks[span]
+        runs = [range(len(blocks))] if wanted is None else runs_of_true(wanted[blocks.start : blocks.stop])
+        return [blocks[run.start : run.stop] for run in runs]
 
     def _chunk_steps(self, span: int, blocks: range, contents: PageContents, adds: bool) -> Iterator[_PackStep]:
         """Yields the steps that write `contents` in `blocks` from their chunks, each of which fits one load."""
@@ -261,7 +270,9 @@ class StoredBins:
                 directory[:, features] = load.table
         return directory
 
-    def _entry_steps(self, span: int, places: Places, features: range) -> tuple[list[Load], list[Entries]]:
+    def _entry_steps(
+        self, span: int, places: Places, features: range, wanted: np.ndarray | None = None
+    ) -> tuple[list[Load], list[Entries]]:
         """Returns the loads for the sparse `features` of `places`, or their entries if all are resident."""
         store, resident = self._store, self._resident_entries.setdefault(places, {})
         if (features, span) in resident:
@@ -278,6 +289,8 @@ class StoredBins:
         if len(table) and not Load(chunks, self._cache.chunks, table).absent_bytes:
             resident[features, span] = Entries(table, self._device.put(table))
             return [], [resident[features, span]]
+        if wanted is not None:
+            chunks, table = chunks.take(wanted[chunks.blocks]), table[wanted[chunks.blocks]]
         runs = cut_by_size(chunks.sizes, self._pager.load_bytes, self._pager.load_chunks)
         return [Load(chunks.take(run), self._cache.chunks, table[run]) for run in runs], []
 

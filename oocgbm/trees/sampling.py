@@ -40,7 +40,7 @@ class Sampling:
     feature_fraction_seed: int
     extra_trees: bool
     extra_seed: int
-    working_set_refresh: int
+    working_set_refresh: int | None
 
     @classmethod
     def from_params(cls, params: Params) -> Self:

@@ -112,7 +112,7 @@ def store(tmp_path_factory):
     [
         MULTICLASS | {"bagging_fraction": 0.8, "bagging_freq": 1},
         {"feature_fraction": 0.1, "use_quantized_grad": True, "num_grad_quant_bins": 64},
-        {"working_set_features": 12, "working_set_refresh": 2},
+        {"working_set_features": 2, "working_set_refresh": 2},
         {"working_set_rows": 0.8, "working_set_refresh": 2},
     ],
     ids=["classes", "drawn features", "working features", "working rows"],
@@ -167,7 +167,6 @@ def test_names_serve_too_and_a_split_that_no_bin_allows_ends_the_forced_ones(imp
         (split("size", 1), {}, "no feature named 'size'"),
         (split(0, "old"), {}, "is not a finite number"),
         (split(0, 1), {"ignore_column": "age"}, "'age' is ignored"),
-        (split(0, 9, left=split(1, 0)), {"working_set_features": 1}, "cannot hold the 2 of the forced splits"),
         ({}, {"forcedsplits_filename": "absent.json"}, r"absent\.json"),
         ({}, {"feature_contri": [1, 2]}, "feature_contri has 2 entries for 3 features"),
     ],

@@ -55,7 +55,7 @@ class Nodes:
         self.built = list(itertools.product(range(3), (0, 2, 3)))
         self.node_buckets, self.buckets = np.full((3, 4), -1, np.int32), np.zeros(9, BUCKET)
         for index, (tree, node) in enumerate(self.built):
-            self.node_buckets[tree, node], self.buckets[index] = index, (9 - index, 2.0 ** (20 + tree), 2.0**40)
+            self.node_buckets[tree, node], self.buckets[index] = index, (9 - index, 2.0 ** (20 + tree), 2.0**40, 0)
 
     def add(self, device, chunks, layout, panel):
         """Adds to 11 histograms of 99s, each with 5 cells to spare. Returns what was added."""

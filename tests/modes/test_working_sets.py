@@ -63,7 +63,7 @@ def test_sizes_are_recorded_as_counts_and_auto_can_be_repeated_from_them():
     data = oocgbm.Dataset(X, y, params={"max_bin": 15, "chunk_rows": 1024})
     params = QUIET | {"objective": "binary", "num_leaves": 7, "device_type": "cpu"}
     fraction = oocgbm.train(params | {"working_set_features": 0.02, "working_set_rows": 0.5}, data, 2)
-    assert recorded(fraction) == {"working_set_features": 60, "working_set_rows": 3000, "working_set_refresh": 25}
+    assert recorded(fraction) == {"working_set_features": 60, "working_set_rows": 3000, "working_set_refresh": "auto"}
     assert lightgbm.Booster(model_str=fraction.model_to_string()).predict(X) == pytest.approx(
         fraction.predict(X), abs=1e-9
     )

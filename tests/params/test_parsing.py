@@ -88,7 +88,7 @@ def test_the_model_records_a_working_set_only_when_there_is_one():
     plain = Params.parse().for_model()
     assert Params.parse({"working_set_rows": 0, "working_set_refresh": 5, "look_ahead": True}).for_model() == plain
     recorded = Params.parse({"working_set_features": 40}).for_model()
-    assert recorded == plain | {"working_set_features": "40", "working_set_refresh": "25"}
+    assert recorded == plain | {"working_set_features": "40", "working_set_refresh": "auto"}
 
 
 @pytest.mark.parametrize(("given", "kept"), [("f1", ()), (["f1", "AUC"], ("auc",)), ("mae, f1", ("l1",))])

@@ -1,0 +1,35 @@
+"""Expects how much of a store the refreshes of working sets of features will want."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from oocgbm.modes.refresh_pace import SHORTLIST_FACTOR, usual_counts
+from oocgbm.modes.row_slices import ROWS_OF_A_LOOK, ROWS_OF_A_REFRESH, slices_in
+from oocgbm.planning.workload import ModelShape
+
+# A refresh usually replaces this share of a working set.
+_USUAL_TURNOVER = 0.4
+
+
+class Reads(NamedTuple):
+    """The bins that a whole run wants, as multiples of the store, by purpose. A cache may serve some of them."""
+
+    looks: float
+    shortlists: float
+    working_set: float
+
+
+def expected_reads(models: Sequence[ModelShape], rounds: int, share: float) -> Reads:
+    """`share` is the part of the features in one model's working set. Models are taken to want unrelated features."""
+    refresh, rows = models[0].settings.sampling.working_set_refresh, min(model.rows for model in models)
+    refreshes, looks = usual_counts(rounds, refresh)
+
+    def of_all_models(own_share: float) -> float:
+        return 1 - (1 - min(own_share, 1)) ** len(models)
+
+    fetched = refreshes * of_all_models(_USUAL_TURNOVER * share) * (1 - of_all_models(share) / 2)
+    if refresh:
+        return Reads(looks, 0, fetched)
+    look_slices, slices = slices_in(rows, ROWS_OF_A_LOOK), slices_in(rows, ROWS_OF_A_REFRESH)
+    scorings = refreshes - looks * (look_slices == 1)
+    return Reads(looks / look_slices, scorings * of_all_models((1 + SHORTLIST_FACTOR) * share) / slices, fetched)

@@ -1,0 +1,88 @@
+"""Long runs on a working set of features, with `working_set_refresh=auto`: what they read, and what they lose."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import oocgbm
+from benchmarks.harness import (
+    AUC_TOLERANCE,
+    Bench,
+    array_library,
+    bytes_read,
+    folder_bytes,
+    gpu_name,
+    isolated,
+    measured_run,
+    planned_seconds,
+    test_auc,
+)
+from benchmarks.polygenic import Polygenic
+from benchmarks.workloads import TREE_SHAPES
+
+_ROUNDS = 1000
+_PARAMS = TREE_SHAPES["31 leaves"] | {"working_set_features": 0.01}
+_PLAIN = Polygenic("polygenic", 4_000_000, 50_000, 2_000)
+# Each table, with the most reads that it may take.
+_TABLES = {
+    "polygenic": (_PLAIN, 1),
+    "sorted": (replace(_PLAIN, name="sorted", is_sorted=True), 1.5),
+    "late-feature": (replace(_PLAIN, name="late-feature", has_late_feature=True), 1.5),
+}
+_PAIRS, _INTERACTION_ROUNDS = 12, 300
+
+
+def long_runs(bench: Bench, names: list[str]) -> None:
+    jobs = {name: partial(_polygenic, name) for name in _TABLES} | {"interactions": _interactions}
+    bench.run_jobs(jobs, names or jobs)
+
+
+def _polygenic(name: str, bench: Bench) -> None:
+    """`--scale` shrinks the features, since the slices depend on the rows."""
+    table, most_reads = _TABLES[name]
+    table = replace(table, features=int(table.features * bench.scale), useful=int(table.useful * bench.scale))
+    figures = isolated(_train_polygenic, table, bench.device, bench.folder)
+    bench.show(name, **({"card": gpu_name()} if bench.device == "cuda" else {}), features=table.features, **figures)
+    bench.target(f"{name}, reads", figures["reads"], most=most_reads)
+    bench.target(f"{name}, test AUC", figures["auc"], least=figures["true_features_auc"] - AUC_TOLERANCE)
+
+
+def _train_polygenic(table: Polygenic, device: str, folder: Path) -> dict[str, Any]:
+    store = table.store(folder, array_library(device))
+    test, params = table.test_set().store(folder, array_library(device), store), _PARAMS | {"device_type": device}
+    planned, before = planned_seconds(store, params, _ROUNDS), bytes_read()
+    run = measured_run(oocgbm.Dataset(store), params, _ROUNDS)
+    reads = (bytes_read() - before) / folder_bytes(store)
+    told = params | {"working_set_features": 0, "use_columns": [f"Column_{column}" for column in table.columns]}
+    return {
+        "reads": reads,
+        **{f"reads_for_{purpose}": share for purpose, share in run.booster.report["reads"].items()},
+        "seconds": run.setup_seconds + sum(run.seconds),
+        "planned_seconds": planned * _ROUNDS,
+        "auc": test_auc(run.booster, test),
+        "true_features_auc": test_auc(measured_run(oocgbm.Dataset(store), told, _ROUNDS).booster, test),
+    }
+
+
+def _interactions(bench: Bench) -> None:
+    figures = isolated(_train_interactions, int(40_000 * bench.scale), bench.device)
+    bench.show("interactions", **figures)
+    for rival in ("fixed", "exact"):
+        bench.target(f"interactions, test AUC beside {rival}", figures["auto"], least=figures[rival] - AUC_TOLERANCE)
+
+
+def _train_interactions(rows: int, device: str) -> dict[str, float]:
+    """Each pair's second feature has no effect alone. The pairs weaken, so that their first features emerge in turn."""
+    from sklearn.metrics import roc_auc_score
+
+    random = np.random.default_rng(0)
+    X = 2 * random.integers(0, 2, (2 * rows, 5_000), np.int8) - 1
+    firsts, seconds = random.choice(X.shape[1], (2, _PAIRS), replace=False)
+    y = (X[:, firsts] * (0.5 + X[:, seconds])) @ 0.8 ** np.arange(_PAIRS) + random.logistic(size=len(X)) > 0
+    data, params = oocgbm.Dataset(X[:rows], y[:rows]), _PARAMS | {"device_type": device}
+    ways = {"auto": {}, "fixed": {"working_set_refresh": 25}, "exact": {"working_set_features": 0}}
+    boosters = {name: measured_run(data, params | own, _INTERACTION_ROUNDS).booster for name, own in ways.items()}
+    return {name: float(roc_auc_score(y[rows:], booster.predict(X[rows:]))) for name, booster in boosters.items()}
