@@ -250,7 +250,7 @@ def test_cupy_arrays_give_cupy_results(booster, options):
         expected, given = booster.predict(table, device_type="cpu", **options), cupy.asarray(table)
         for data, params, rows in [
             (given, {}, slice(None)),
-            (cupy.asfortranarray(given), {"host_memory": "8MB", "gpu_memory": "3MB"}, slice(None)),
+            (cupy.asfortranarray(given), {"host_memory": "16MB", "gpu_memory": "3MB"}, slice(None)),
             (given[::2], {"device_type": "cuda"}, slice(None, None, 2)),
             (given[:7], {"device_type": "cpu"}, slice(7)),
             (given, {"rows": "5:20"}, slice(5, 20)),

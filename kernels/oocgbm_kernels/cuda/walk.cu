@@ -100,7 +100,7 @@ extern "C" __global__ void mark_stopped(const double* scores, i64 line_step, int
                                         double* has_stopped) {
   FOR_GRID(row, rows) {
     double best = fabs(scores[row]), second = -best;
-    if (classes > 1) best = scores[row], second = __longlong_as_double(0xfffull << 52);
+    if (classes > 1) best = scores[row], second = -__longlong_as_double(0x7ffll << 52);
     for (int line = 1; line < classes; line++) {
       double score = scores[line * line_step + row];
       second = fmax(second, fmin(best, score));
