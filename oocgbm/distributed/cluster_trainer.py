@@ -68,9 +68,9 @@ class ClusterTrainer:
 
     def expect(self, rounds: int) -> list[Expectation]:
         answers, expectations = self._call_team("expect", rounds), []
-        for (remote, share), [(_, plan, seconds)] in zip(self._shares.items(), answers, strict=True):
+        for (remote, share), [(_, plan, seconds, shortcuts)] in zip(self._shares.items(), answers, strict=True):
             device = f"{remote.name}, with {self._describe(share)}"
-            expectations.append(Expectation(device, plan, seconds and seconds + self._exchange_seconds))
+            expectations.append(Expectation(device, plan, seconds and seconds + self._exchange_seconds, shortcuts))
         return expectations
 
     def start(self, rounds: Sequence[RoundTrees], mode_state: ModeState) -> None:

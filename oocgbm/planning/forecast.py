@@ -1,18 +1,22 @@
-"""Predicts a run's traffic and time per round from the machine's rates, and logs that forecast when the run starts.
+"""Predicts a run's traffic and time per round from the machine's rates.
 
 The constants that depend on the data are those of the benchmark workloads; docs/performance.md compares the
 predictions with runs.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from oocgbm.errors import ParameterError
 from oocgbm.modes.refresh_pace import FIXED_INTERVAL, usual_counts
-from oocgbm.planning.design import Design
+from oocgbm.planning.design import Design, design_run
 from oocgbm.planning.rates import Rates, measure_kernel, measure_pcie, measure_read
 from oocgbm.planning.refreshes import expected_reads
+from oocgbm.planning.shortcuts import LONG_RUN_SECONDS, WORTHWHILE_SPEEDUP, working_set_modes
+from oocgbm.planning.workload import Workload
 from oocgbm.runtime import progress
 from oocgbm.runtime.resources import Resources, format_bytes
 from oocgbm.streaming.plan import Budgets, Plan, TablePlan, Tier
@@ -185,12 +189,20 @@ class _Forecaster:
         return Cost(host + disk, busy + _SECONDS_PER_SCAN, read, pcie, kernel)
 
 
+class Shortcut(NamedTuple):
+    """Parameters that would spare a long run most of its reading, and the share of its time that would be left."""
+
+    settings: dict[str, Any]
+    share: float
+
+
 class Expectation(NamedTuple):
     """The forecast for one device: its name, its plan in words, and a round's seconds (None if the run is short)."""
 
     device: str
     plan: str
     round_seconds: float | None
+    shortcuts: Sequence[Shortcut] = ()
 
 
 def expect(
@@ -206,17 +218,20 @@ def expect(
     room = max(min(budgets.device_bytes, budgets.host_bytes) - held, _LEAST_ROOM_TO_MEASURE)
     with progress.task("Measuring the machine's rates"):
         rates = find_rates(resources, device, design, replace(budgets, host_bytes=room))
-    return short._replace(round_seconds=forecast(design, rates).seconds)
+    cost = forecast(design, rates)
+    is_waiting = cost.limit != "kernel" and cost.seconds * rounds > LONG_RUN_SECONDS
+    shortcuts = _shortcuts(design.workload, budgets, rates, cost) if is_waiting else []
+    return short._replace(round_seconds=cost.seconds, shortcuts=shortcuts)
 
 
-def log_expectations(expectations: Sequence[Expectation], rounds: int) -> None:
-    for device, plan, _ in expectations:
-        progress.log.info("Training on %s: %s", device, plan)
-    if seconds := max(expectation.round_seconds or 0 for expectation in expectations):
-        total = progress.format_seconds(seconds * rounds)
-        progress.log.info("Expecting %.3g s a round, and %s for %s rounds", seconds, total, f"{rounds:,}")
-    else:
-        progress.log.info("Expecting under a minute for %s rounds", f"{rounds:,}")
+def _shortcuts(workload: Workload, budgets: Budgets, rates: Rates, cost: Cost) -> list[Shortcut]:
+    """Return the working sets that would cut `cost` by much, with those that change the model least first."""
+    shortcuts = []
+    for settings in working_set_modes(workload.choice, workload.store).values():
+        with contextlib.suppress(ParameterError):
+            design = design_run(replace(workload, choice=replace(workload.choice, **settings)), budgets)
+            shortcuts.append(Shortcut(settings, forecast(design, rates).seconds / cost.seconds))
+    return [shortcut for shortcut in shortcuts if shortcut.share * WORTHWHILE_SPEEDUP < 1]
 
 
 def find_rates(resources: Resources, device: Device, design: Design, budgets: Budgets) -> Rates:

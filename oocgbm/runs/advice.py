@@ -1,7 +1,6 @@
 """Forecasts a run in each mode of growing trees, for `oocgbm plan`, and advises on what would make it faster."""
 
 import contextlib
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,18 +18,14 @@ from oocgbm.planning.design import Design, design_run, find_budgets
 from oocgbm.planning.forecast import Cost, find_rates, forecast
 from oocgbm.planning.rates import Rates
 from oocgbm.planning.shares import Division, Offer, divide
-from oocgbm.planning.workload import Table, Workload, features_at_hand
+from oocgbm.planning.shortcuts import LONG_RUN_SECONDS, WORTHWHILE_SPEEDUP, working_set_modes
+from oocgbm.planning.workload import ModeChoice, Table, Workload, features_at_hand
 from oocgbm.runs.setup import splittable_features
 from oocgbm.runtime.devices import GPU_ROW_LIST_BYTES, check_device, choose_device
 from oocgbm.runtime.resources import Resources, format_bytes, host_budget, thread_count
 from oocgbm.streaming.plan import Budgets, Tier
 from oocgbm_storage import Store
 
-_DEFAULT_FEATURE_SHARE, _DEFAULT_ROW_SHARE = 0.02, 0.05
-# Smaller working sets than these are likely to cost accuracy, so they are not offered.
-_LEAST_WORKING_FEATURES, _LEAST_WORKING_ROWS = 200, 500_000
-# A mode that changes the model is recommended only if it turns a long run into a much shorter one.
-_LONG_RUN_SECONDS, _WORTHWHILE_SPEEDUP = 600, 3
 _PLAIN = {"look_ahead": False, "working_set_features": 0, "working_set_rows": 0}
 
 
@@ -68,8 +63,8 @@ class Outlook:
         fastest = by_time[0]
         # A working set may fit a budget that the exact modes do not.
         exact = next((mode for mode in by_time if mode.is_exact), fastest)
-        is_long = exact.cost.seconds * self.rounds > _LONG_RUN_SECONDS
-        return fastest if is_long and fastest.cost.seconds * _WORTHWHILE_SPEEDUP < exact.cost.seconds else exact
+        is_long = exact.cost.seconds * self.rounds > LONG_RUN_SECONDS
+        return fastest if is_long and fastest.cost.seconds * WORTHWHILE_SPEEDUP < exact.cost.seconds else exact
 
     def remedies(self) -> list[str]:
         """Return suggestions for speeding up the run as given, beginning with those for its bottleneck."""
@@ -140,20 +135,8 @@ def assess(data: Dataset, params: Params) -> Outlook:
 
 def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:
     """Return the parameters that select each mode worth forecasting, by the mode's name."""
-    features = params.working_set_features or max(
-        math.ceil(_DEFAULT_FEATURE_SHARE * len(store.features)), _LEAST_WORKING_FEATURES
-    )
-    rows = params.working_set_rows or max(math.ceil(_DEFAULT_ROW_SHARE * store.rows), _LEAST_WORKING_ROWS)
-    modes: dict[str, dict[str, Any]] = {
-        "plain": {"look_ahead": False},
-        "look-ahead": {"look_ahead": params.look_ahead or "auto"},
-        "working set of features": {"working_set_features": features},
-        "working set of rows": {"working_set_rows": rows},
-    }
-    is_large = len(store.features) >= 10 * _LEAST_WORKING_FEATURES and store.rows >= 4 * _LEAST_WORKING_ROWS
-    if is_large or (params.working_set_features and params.working_set_rows):
-        modes["both working sets"] = {"working_set_features": features, "working_set_rows": rows}
-    return modes
+    exact = {"plain": {"look_ahead": False}, "look-ahead": {"look_ahead": params.look_ahead or "auto"}}
+    return exact | working_set_modes(ModeChoice.from_params(params), store)
 
 
 def _describes_absent_gpu(params: Params) -> bool:

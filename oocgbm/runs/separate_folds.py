@@ -122,8 +122,8 @@ class _FoldsTrainer:
         """Forecast from the first fold alone, as if every fold took as long."""
         folds = len(self._folds)
         return [
-            Expectation(device, plan, seconds and seconds * folds)
-            for device, plan, seconds in self._trainers[0].expect(rounds * folds)
+            Expectation(device, plan, seconds and seconds * folds, shortcuts)
+            for device, plan, seconds, shortcuts in self._trainers[0].expect(rounds * folds)
         ]
 
     def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:

@@ -18,8 +18,8 @@ from oocgbm.model import Model
 from oocgbm.model.outputs import output_transform
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.params.table import DART_PARAMETERS
-from oocgbm.planning.forecast import log_expectations
 from oocgbm.runs.checkpoint import Checkpoints, Record, Results, Saved
+from oocgbm.runs.expectations import log_expectations
 from oocgbm.runs.model_state import ModelState
 from oocgbm.runs.setup import empty_models
 from oocgbm.runs.user_functions import UserFunction, call_metrics, call_objective
@@ -153,7 +153,7 @@ class Session:
         if not self.trainer.is_started:
             if self.params.verbosity > 0 and not self.spec.refitted_trees:
                 rounds = self.params.num_iterations - len(self.records)
-                log_expectations(self.trainer.expect(rounds), rounds)
+                log_expectations(self.trainer.expect(rounds), rounds, self.params)
             with self.clock.timing("loading"):
                 self.trainer.start([record.trees for record in self.records], self.position.mode_state)
             self._verified_at = time.monotonic()

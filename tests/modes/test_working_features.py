@@ -124,3 +124,16 @@ def test_kept_features_stay_in_the_set_beside_the_chosen_ones(refresh, is_sparse
 def test_a_kept_feature_must_exist(kept, message):
     with pytest.raises(oocgbm.ParameterError, match=f"working_set_keep.*{message}"):
         oocgbm.train(PARAMS | {"working_set_keep": kept}, oocgbm.Dataset(*sparse_signal(100, 40, seed=0)))
+
+
+@pytest.mark.parametrize(("read_rate", "is_advised"), [(1e-5, True), (100, False)])
+def test_a_run_that_would_read_for_hours_names_the_working_set_at_its_start(read_rate, is_advised, caplog):
+    def stop():
+        raise KeyError
+
+    data = oocgbm.Dataset(*sparse_signal(4000, 3000, seed=4), params={"max_bin": 15}).construct()
+    params = {"device_type": "cpu", "host_memory": "5MB", "read_rate": read_rate, "kernel_rate": 1, "num_leaves": 4}
+    with pytest.raises(KeyError):
+        oocgbm.train(params, data, 100_000, callbacks=[before_round(1, stop)])
+    assert "for 100,000 rounds" in caplog.text
+    assert ("With working_set_features=200 it would take" in caplog.text) == is_advised
