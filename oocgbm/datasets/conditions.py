@@ -97,30 +97,34 @@ def _reader(table: TestedTable, condition: Condition, subject: str) -> ColumnRea
     """Return a function from a row range to the mask of its rows that meet `condition`."""
     if isinstance(condition, Comparison):
         column = table.column(condition.column, subject)
-        return column.matcher(condition.values) if condition.operator == "==" else _ordered(column, condition, subject)
+        if condition.operator == "==":
+            return column.matcher(condition.values)
+        return _ordered(column, condition, table.date_order, subject)
     parts = [_reader(table, part, subject) for part in condition.parts]
     if condition.operator == "not":
         return lambda start, stop: ~parts[0](start, stop)
     return lambda start, stop: functools.reduce(_OPERATIONS[condition.operator], (part(start, stop) for part in parts))
 
 
-def _ordered(column: TestedColumn, comparison: Comparison, subject: str) -> ColumnReader:
+def _ordered(column: TestedColumn, comparison: Comparison, date_order: str | None, subject: str) -> ColumnReader:
     """Compare numbers with a number, or dates with a date. A missing value is in no order."""
     name, operator, (value,) = comparison
-    (bound,), is_no_number = as_numbers(pa.array([value]), expected=ColumnKind.NUMBER)
+    (bound,), is_no_number = as_numbers(pa.array([value]), expected=ColumnKind.NUMBER, date_order=date_order)
     if np.isnan(bound):
         raise InputError(f"{subject}: {operator} needs a number, or a date such as 2020-12-31, and not {quote(value)}")
     kind, noun = (ColumnKind.DATE, "date") if is_no_number else (ColumnKind.NUMBER, "number")
 
     def selects(start: int, stop: int) -> np.ndarray:
         cells = column.read(start, stop)
-        numbers, is_bad = as_numbers(cells, expected=kind)
+        numbers, is_bad = as_numbers(cells, expected=kind, date_order=date_order)
         if is_bad is None:
             is_bad = ~np.isnan(numbers) & ((kind_of(cells.type) == ColumnKind.DATE) != (kind == ColumnKind.DATE))
         for row in np.flatnonzero(is_bad)[:1].tolist():
             raise InputError(
                 f"{subject}: {quote(value)} is a {noun}, but {quote(name)} has {quote(str(cells[row]))} in row "
-                f"{start + row:,} (counting from 0); a word for a missing value belongs in missing_values"
+                f"{start + row:,} (counting from 0); missing_values names words for missing"
+                + ", and date_order says how to read 01/02/2020"
+                * (kind == ColumnKind.DATE)
             )
         # NumPy rounds a Python float to the type of a float32 column, in which 0.1 then equals 0.1.
         with np.errstate(over="ignore"):

@@ -158,7 +158,7 @@ def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> Row
     subject = f"{parameter}={text}"
     if not names_condition(text):
         return data._rows_in_store().take(stored_rows(*_numbered_rows(data, text, subject, params), subject))
-    rows = matching_rows(TestedTable.of_dataset(data, params.missing_values), text, subject)
+    rows = matching_rows(TestedTable.of_dataset(data, params), text, subject)
     if data._rows_in_store().count < data._constructed().rows:
         rows &= data._rows_in_store()
     if not rows.count:

@@ -12,6 +12,8 @@ from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.kept_columns import KeptReader, kept_missing_values, kept_reader
 from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord
+from oocgbm.params import Params
+from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.values.arrow_columns import as_names, as_numbers
 from oocgbm.runtime.user_text import quote
 from oocgbm.training_data.targets import ColumnReader
@@ -84,11 +86,12 @@ class TestedTable:
     columns: Mapping[str, Callable[[], TestedColumn]]
     missing: Sequence[str]
     explain: Callable[[str], str]
+    date_order: str | None  # of the columns that are text
 
     @classmethod
-    def of_dataset(cls, data: DatasetBase, missing_values: Sequence[str]) -> "TestedTable":
-        """Return all the rows of the store of `data`. `missing_values` are the run's."""
-        store = data._constructed()
+    def of_dataset(cls, data: DatasetBase, params: Params) -> "TestedTable":
+        """Return all the rows of the store of `data`. `params` are the run's."""
+        store, missing_values = data._constructed(), params.missing_values
 
         def of_role(role: str) -> TestedColumn:
             if role == "label" and (kept := data._kept_label()):  # Its missing labels must read as NaN.
@@ -108,12 +111,15 @@ class TestedTable:
             stored = partial(store.read_column, "label"), store.binning.get("label_classes", [])
             columns.setdefault(store.binning["label_name"], partial(_NumberColumn.of, *stored))
         columns |= {name: partial(of_kept, name) for name in store.kept_names}
-        return cls(store.rows, columns, [*missing_values, *ColumnRecord.of_store(store).missing_values], explain)
+        missing = [*missing_values, *ColumnRecord.of_store(store).missing_values]
+        date_order = params.date_order or store.binning.get("text", {}).get("date_order")
+        return cls(store.rows, columns, missing, explain, date_order)
 
     def column(self, name: str, subject: str) -> TestedColumn:
-        if name not in self.columns:
+        """Open the column `name`, which may be spelt a little differently, as in the other parameters."""
+        if (index := int(match_names([name], names := list(self.columns))[0])) == ABSENT:
             raise InputError(f"{subject}: {quote(name)} {self.explain(name)}")
-        return self.columns[name]()
+        return self.columns[names[index]]()
 
 
 def spells_missing(value: str) -> bool:

@@ -71,7 +71,8 @@ def _rows_of_table(model: Model, data: Any, params: Params) -> RowSelection:
     openers = {
         name: partial(TestedColumn, partial(read, copy), missing) for name, copy in zip(columns, copies, strict=True)
     }
-    table = TestedTable(rows, openers, missing, lambda name: f"is not a column of {opened.source.schema.origin}")
+    origin, date_order = opened.source.schema.origin, params.date_order or opened.source.text_options.get("date_order")
+    table = TestedTable(rows, openers, missing, lambda name: f"is not a column of {origin}", date_order)
     if not (chosen := matching_rows(table, text, subject)).count:
         raise InputError(f"{subject} selects no rows")
     return chosen

@@ -79,7 +79,7 @@ FRAME = pd.DataFrame(
 KEPT = {"label": "y", "keep_columns": "age,dose,state,visit day"}
 CONDITIONS = {
     "age>=40": FRAME.age >= 40,
-    " age > 40 AND age<=5e1 ": (FRAME.age > 40) & (FRAME.age <= 50),
+    " Age > 40 AND age<=5e1 ": (FRAME.age > 40) & (FRAME.age <= 50),
     "not age<40": ~(FRAME.age < 40),
     "age!=NA and not age<40": FRAME.age >= 40,
     "dose<=0.1": ROWS % 3 < 2,
@@ -137,3 +137,16 @@ def test_a_condition_selects_the_rows_that_pandas_does(table, text):
 def test_a_faulty_condition_is_refused_with_its_place(table, text, message):
     with pytest.raises(InputError, match=message):
         oocgbm.train({"rows": text}, Dataset(table[1]))
+
+
+def test_dates_that_could_be_either_need_their_order(written, binned):
+    path = written("d.csv", "y,x,day\n1,1,01/02/2020\n2,2,02/01/2020\n")
+
+    def chosen(store, **params):
+        return (
+            rows_of_run(Dataset(store.path), Params.parse(params | {"rows": "day>2020-01-15"}))[0].get_label().tolist()
+        )
+
+    with pytest.raises(InputError, match="date_order says how to read 01/02/2020"):
+        chosen(store := binned(path, keep_columns="day"))
+    assert (chosen(store, date_order="mdy"), chosen(binned(path, keep_columns="day", date_order="dmy"))) == ([2], [1])

@@ -60,7 +60,7 @@ def kind_of(arrow_type: pa.DataType) -> ColumnKind:
 
 
 def as_numbers(
-    column: pa.Array, missing: tuple[str, ...] = (), expected: ColumnKind | None = None
+    column: pa.Array, missing: tuple[str, ...] = (), expected: ColumnKind | None = None, date_order: str | None = None
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a column as numbers (NaN if null or a word in `missing`), and a mask of bad values (None unless text).
 
@@ -68,12 +68,12 @@ def as_numbers(
     """
     column = storage_of(column)
     if pa.types.is_dictionary(column.type):
-        return as_numbers(_without_views(column.dictionary).take(column.indices), missing, expected)
+        return as_numbers(_without_views(column.dictionary).take(column.indices), missing, expected, date_order)
     kind = kind_of(column.type)
     if kind == ColumnKind.TEXT:
         from oocgbm.readers.values.strings import Spelling, read_values
 
-        numbers, kinds = read_values(_spell(column).fill_null(""), Spelling(missing=missing))
+        numbers, kinds = read_values(_spell(column).fill_null(""), Spelling(missing=missing, date_order=date_order))
         is_bad = kinds == ColumnKind.TEXT
         if expected is not None:
             is_bad |= (kinds != ColumnKind.EMPTY) & ((kinds == ColumnKind.DATE) != (expected == ColumnKind.DATE))
