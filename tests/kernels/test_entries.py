@@ -66,7 +66,7 @@ class Nodes:
 
     def expected(self, table):
         cells = np.zeros((11, len(table.panel.cells), 2), np.int64)
-        for (tree, node), (slot, *scales) in zip(self.built, self.buckets.tolist(), strict=True):
+        for (tree, node), (slot, *scales, _) in zip(self.built, self.buckets.tolist(), strict=True):
             values = np.rint(self.gradients[tree].astype(float) * scales).astype(np.int64)
             cells[slot] = table.histogram(np.flatnonzero(self.words[tree] == 2 * node), values)
         cells[:, : table.layout.tables.groups["cells"].sum()] = 0

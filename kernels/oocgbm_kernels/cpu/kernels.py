@@ -56,6 +56,7 @@ from oocgbm_kernels.records import (
     empty_key_buckets,
     no_splits,
 )
+from oocgbm_kernels.rules import rule_records
 
 Result = TypeVar("Result")
 
@@ -262,7 +263,9 @@ class CpuKernels:
     def find_splits(
         self, layout: LayoutTables, panel: Panel, histograms: Buffer, searches: Searches, best: BestSplits
     ) -> None:
-        table, bucket_rows, rules, splittable, allowed = searches
+        table, bucket_rows, named_rules, splittable, allowed = searches
+        # numba finds the type of a record far sooner than that of a named tuple.
+        rules = rule_records(named_rules)[0]
         gains, allowed = _or_empty(best.feature_gains, np.float32, 2), _or_empty(allowed, np.uint32, 2)
         # Searches raise the same feature gains, so all the searches of one band must then stay with one thread.
         searches_per_item = 1 if best.feature_gains is None else len(table)
@@ -276,11 +279,11 @@ class CpuKernels:
             )
             split_search.search_bands(*arguments)
             if best.categories is not None:
-                category_search.search_categories(*arguments, rules.for_many_categories())
+                category_search.search_categories(*arguments, rule_records(named_rules.for_many_categories())[0])
             return candidates
 
         items = len(panel.bands) * len(table) // searches_per_item
-        steps = 4 * searches_per_item * len(panel.cells) // len(panel.bands)
+        steps = 2 * searches_per_item * len(panel.cells) // len(panel.bands)
         # Rare sparse features have few bins, and drop out of the search in small nodes.
         for candidates in run_uneven(self._threads, items, steps, search):
             split_search.merge_candidates(candidates, best.splits)

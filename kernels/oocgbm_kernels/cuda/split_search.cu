@@ -209,11 +209,14 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 2)
   if (threadIdx.x == 0) search = searches[blockIdx.y], node = node_sums(search, bucket_rows, rules);
   __syncthreads();
 
+  // The histogram of a node that is too small to split is never read again, and so needs no subtraction or check.
+  bool is_large = node.rows >= 2 * rules.min_rows;
+  if (!is_large) thread_best = {0.0, 0, 0, 0, search.gradient, search.hessian, node.rows, NO_FEATURE};
   Team team(segments);
   int lane_index = threadIdx.x % WARP, bands_at_once = SEARCH_THREADS / WARP / segments;
   for (int first = first_band + blockIdx.x * bands_at_once; first < end_band; first += gridDim.x * bands_at_once) {
     int band = first + threadIdx.x / WARP / segments;
-    bool is_searched = band < end_band && masks[search.parent_mask * mask_words + band] >> lane_index & 1;
+    bool is_searched = is_large && band < end_band && masks[search.parent_mask * mask_words + band] >> lane_index & 1;
     bool splittable = false;
     if (team.anyone(is_searched)) {
       FeatureLane lane = is_searched ? lanes[(i64)band * WARP + lane_index] : FeatureLane{NO_FEATURE, 0, 0, 0, -1};
