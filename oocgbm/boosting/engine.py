@@ -1,6 +1,7 @@
 """Allocates the device memory that a `Design` plans, loads the caches of bins, and builds the chosen mode."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ from oocgbm.modes.feature_scores import FeatureScorer
 from oocgbm.modes.look_ahead import LookAhead
 from oocgbm.modes.plain import Mode, ModeState
 from oocgbm.modes.tree_features import TreeFeatures
+from oocgbm.modes.working_copy import WorkingCopy
 from oocgbm.modes.working_features import Choice, WorkingFeatures
 from oocgbm.modes.working_rows import WorkingRows
 from oocgbm.modes.working_sets import WorkingSets
@@ -187,20 +189,24 @@ class _Assembly:
         table = plan.tables[-1 if design.samples_rows else 0]
         copied = CopiedBins(slots.places() if slots else rows.bins.places, rows.features, table, self._memory)
         features = sample = None
-        if slots and design.sizes.features:
-            scorer, leaves = (
-                FeatureScorer(self._store_scanner(plan.job.survey_slots), stored),
-                plan.job.survey_slots // 2,
-            )
-            kept, pairs = design.workload.kept_features, zip(self._usable, self._spec.models, strict=True)
-            choices = [Choice(usable, np.intersect1d(kept, usable), model.rows.count) for usable, model in pairs]
-            features = WorkingFeatures(scorer, choices, design.sizes.features, leaves, self._memory.traffic), slots
         if design.samples_rows and design.sizes.rows:
             rows = TrainingRows(table, self._memory, rows.features, copied, rows.losses, rows.share)
             selections = [model.rows for model in self._spec.models]
             sample = WorkingRows(self._rows, rows, self._spec.targets(), selections, design.sizes.rows, self._threads)
-        scanner = self._scanner(rows, copied, slots.layout() if slots else design.layout, plan.job.leaves)
+        new_scanner = functools.partial(self._scanner, rows, slots_per_tree=plan.job.leaves)
+        if slots:
+            regions = [model % design.regions for model in rows.models]
+            features = self._working_features(stored), WorkingCopy(copied, slots, regions, new_scanner)
+        scanner = features[1].scanner_of(0) if features else new_scanner(copied, design.layout)
         return WorkingSets(scanner, copied, self._rows, self._usable, features, sample, self._memory.traffic)
+
+    def _working_features(self, stored: StoredBins) -> WorkingFeatures:
+        design, survey_slots = self._design, self._plan.job.survey_slots
+        assert design.sizes.features is not None
+        scorer = FeatureScorer(self._store_scanner(survey_slots), stored)
+        kept, pairs = design.workload.kept_features, zip(self._usable, self._spec.models, strict=True)
+        choices = [Choice(usable, np.intersect1d(kept, usable), model.rows.count) for usable, model in pairs]
+        return WorkingFeatures(scorer, choices, design.sizes.features, survey_slots // 2, self._memory.traffic)
 
     def _store_scanner(self, slots_per_tree: int) -> Scanner:
         return self._scanner(self._rows, self._rows.bins, self._design.layout, slots_per_tree, self._memory.traffic)

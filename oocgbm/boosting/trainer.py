@@ -179,7 +179,7 @@ class Trainer:
             features = [np.union1d(own, forced) if drew else own for own, drew in zip(features, draws, strict=True)]
         grown: list[GrownTrees] = []
         trees: list[Tree] = []
-        for batch in self._batches(settings, mode.scanner.rows, features):
+        for batch in self._batches(settings, mode.scanner.rows, features, mode.shares_scans):
             grown.append(mode.grow(batch))
             trees += self._export(grown[-1])
 
@@ -273,8 +273,9 @@ class Trainer:
         return ProbedRows(rows, lines, model, selected_line, self._own_rows(validation), self._rows_of(probe), divisor)
 
     def _batches(
-        self, settings: Sequence[TreeSettings], rows: TrainingRows, features: Sequence[np.ndarray]
+        self, settings: Sequence[TreeSettings], rows: TrainingRows, features: Sequence[np.ndarray], shares: bool = True
     ) -> list[TreeBatch]:
+        """Unless it `shares` scans, a batch has the trees of only one model."""
         constraints, specs, is_quantised = self._spec.constraints, [], settings[0].quantisation is not None
         scales = [] if is_quantised else choose_scales(rows.exponent_counts)
         largest = rows.largest_gradients() if is_quantised else np.empty(0)
@@ -286,8 +287,9 @@ class Trainer:
                     specs.append(TreeSpec(own, quantised_scales(rule), features[tree], bag, number, rule))
                 else:
                     specs.append(TreeSpec(own, scales[tree], features[tree], bag, number))
-        step = self._engine.trees_at_once
-        return [TreeBatch(rows.trees[first : first + step], specs, constraints) for first in rows.trees[::step]]
+        step, runs = self._engine.trees_at_once, [rows.trees] if shares else map(rows.trees_of, rows.models)
+        cuts = (run[first : first + step] for run in runs for first in range(0, len(run), step))
+        return [TreeBatch(trees, specs, constraints) for trees in cuts]
 
     def _refit(self, settings: Sequence[TreeSettings]) -> list[Tree]:
         spec, rows, (model,) = self._spec, self._engine.training, self._spec.models

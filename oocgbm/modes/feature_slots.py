@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.streaming.places import Places, place_features
 from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import NO_FEATURE
@@ -44,11 +43,11 @@ class FeatureSlots:
         lanes = map(self._store_layout.lanes_of, (self._holders, self._sparse if sparse is None else sparse))
         return self._geometry.with_features(next(lanes), next(lanes), len(self._features))
 
-    def admit(self, wanted: np.ndarray, worth: np.ndarray, copied: CopiedBins) -> np.ndarray:
+    def admit(self, wanted: np.ndarray, worth: np.ndarray) -> np.ndarray:
         """Hold the `wanted` features (at most `count`) that this worker scans. Return those newly given a slot.
 
         To make room it evicts features that are not wanted, starting with the lowest `worth[feature]`. The bins of the
-        new features, and all the entries, are then still to be copied into `copied`.
+        new features, and all the entries, are then still to be copied, to the new `places`.
         """
         wanted = np.unique(wanted)
         self._sparse = wanted[self.is_sparse[wanted]]
@@ -61,7 +60,6 @@ class FeatureSlots:
             slots = np.sort(slots[cheapest[: len(arriving)]])
             self.is_held[self._holders[slots][self._holders[slots] != NO_FEATURE]] = False
             self._holders[slots], self.is_held[arriving] = arriving, True
-        copied.places = self.places()
         return new
 
 

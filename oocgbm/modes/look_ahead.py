@@ -126,7 +126,8 @@ class LookAhead(Mode):
 
     def _fetch(self, winners: np.ndarray, gains: np.ndarray, share: float) -> None:
         promising = self._promising(gains, self._slots.count - len(winners), share)
-        new = self._slots.admit(np.concatenate([winners, promising]), gains, self._copied)
+        new = self._slots.admit(np.concatenate([winners, promising]), gains)
+        self._copied.places = self._slots.places()
         if len(new):
             self._copied.copy(*self._copied.reading(self._plain.bins, new))
             self._guesser.use(self._copied, self._slots.layout())

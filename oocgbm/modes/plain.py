@@ -39,6 +39,9 @@ class EarlierRounds(NamedTuple):
 class Mode:
     """The plain mode, which scans the store once for each level of the trees. The other modes extend it."""
 
+    shares_scans = True
+    """Whether a batch may have trees of several models."""
+
     def __init__(self, scanner: Scanner, usable: Sequence[np.ndarray], drawn: TreeFeatures | None = None) -> None:
         """`usable` has the features that each model may split on. With `drawn`, a batch scans only its own features."""
         self._drawn = drawn

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oocgbm.modes.feature_slots import FeatureSlots
 from oocgbm.modes.plain import Batches, EarlierRounds, Mode, ModeState
 from oocgbm.modes.refresh_pace import FIXED_INTERVAL
+from oocgbm.modes.working_copy import WorkingCopy
 from oocgbm.modes.working_features import WorkingFeatures
 from oocgbm.modes.working_rows import WorkingRows
 from oocgbm.scan.finished_trees import FinishedTrees, features_of
@@ -15,7 +15,8 @@ from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scanner import Scanner
 from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy
 from oocgbm.streaming.traffic import Traffic
-from oocgbm.trees.nodes import Round
+from oocgbm.trees.batch import TreeBatch
+from oocgbm.trees.nodes import GrownTrees, Round
 from oocgbm.trees.sampling import Sampling
 
 
@@ -28,13 +29,14 @@ class WorkingSets(Mode):
         copied: CopiedBins,
         all_rows: TrainingRows,
         usable: Sequence[np.ndarray],
-        features: tuple[WorkingFeatures, FeatureSlots] | None,
+        features: tuple[WorkingFeatures, WorkingCopy] | None,
         sample: WorkingRows | None,
         traffic: Traffic,
     ) -> None:
         super().__init__(scanner, usable)
         self._copied, self._all_rows, self._traffic = copied, all_rows, traffic
         self._features, self._sample = features, sample
+        self.shares_scans = not features or features[1].is_shared
         self._unapplied: list[FinishedTrees] = []
         """The trees grown on the working set of rows that have not yet been added to the full table's scores."""
 
@@ -46,14 +48,16 @@ class WorkingSets(Mode):
             if not sample:
                 rows.advance()
             return
-        wanted = self._copied.places.features
         if self._features:
             self._features[0].state = earlier.state["features"]
-            wanted, _ = self._admit(*self._features)
+            new = self._admit(*self._features)
         scored_rounds = earlier.state["rows"]["round"] if sample else earlier.rounds
-        trees = earlier.trees_before(scored_rounds)
-        bins = rows.gather(np.union1d(features_of(trees), wanted))
-        ranges = BitRanges.of_features(wanted, rows.features.bits, bins.places, self._copied.places)
+        trees, places = earlier.trees_before(scored_rounds), self._copied.places
+        bins = rows.gather(np.union1d(features_of(trees), places.features))
+        if self._features:
+            ranges = self._features[1].ranges(new, bins.places)
+        else:
+            ranges = BitRanges.of_features(places.features, rows.features.bits, bins.places, places)
         spans = rows.adding_trees(trees, bins)
         if sample:
             sample.draw_again(earlier.state["rows"], spans, self._copied, ranges)
@@ -71,10 +75,10 @@ class WorkingSets(Mode):
 
     def keep_models(self, remaining: Remaining) -> None:
         super().keep_models(remaining)
-        self._usable = remaining.of(self._usable)
         self._unapplied = [some._replace(roots=some.roots.take(remaining.trees, 1)) for some in self._unapplied]
         if self._features:
-            self._features[0].keep_models(remaining)
+            for part in self._features:
+                part.keep_models(remaining)
         if self._sample:
             self._all_rows.keep_models(remaining)
             self._sample.keep_models(remaining)
@@ -94,19 +98,27 @@ class WorkingSets(Mode):
         if self._sample:
             self.update_training_scores()
             rows.advance()
-        missing = None
+        readings = [self._copied.reading(rows.bins)]
         if self._features:
-            self._features[0].refresh(index, intervals, batches, rows.bins if self._sample else self._copied)
-            wanted, new = self._admit(*self._features)
-            missing = wanted if self._sample else new
-        source, ranges = self._copied.reading(rows.bins, missing)
+            chooser, copy = self._features
+            chooser.refresh(index, intervals, batches, rows.bins if self._sample else self._copied)
+            new = self._admit(chooser, copy)
+            missing = copy.held(chooser.chosen) if self._sample else new
+            readings = [copy.reading(rows.bins, region, features) for region, features in missing.items()]
         with self._traffic.spending("working_set"):
             if self._sample:
-                self._sample.draw(index, sampling.working_rows_key(index), self._copied, source, ranges)
+                (reading,) = readings
+                self._sample.draw(index, sampling.working_rows_key(index), self._copied, *reading)
                 self.scanner.rows.advance()
             else:
-                self._copied.copy(source, ranges)
+                for reading in readings:
+                    self._copied.copy(*reading)
                 self._copied.entries.fill(rows.bins, self._copied.places)
+
+    def grow(self, batch: TreeBatch) -> GrownTrees:
+        if self._features:
+            self.scanner = self._features[1].scanner_of(self.scanner.rows.model_of_tree[batch.trees.start])
+        return super().grow(batch)
 
     def end_round(self, done: Round) -> None:
         super().end_round(done)
@@ -119,10 +131,6 @@ class WorkingSets(Mode):
         self._all_rows.add_trees(self._unapplied)
         self._unapplied = []
 
-    def _admit(self, chooser: WorkingFeatures, slots: FeatureSlots) -> tuple[np.ndarray, np.ndarray]:
-        """Put `chooser`'s features in `slots`. Return those that have a slot, and those that were newly given one."""
+    def _admit(self, chooser: WorkingFeatures, copy: WorkingCopy) -> dict[int, np.ndarray]:
         self.candidates = chooser.chosen
-        wanted = np.unique(np.concatenate(self.candidates))
-        new = slots.admit(wanted, np.zeros(len(self._all_rows.features)), self._copied)
-        self.scanner.use(self._copied, slots.layout())
-        return wanted[slots.is_held[wanted]], new
+        return copy.admit(chooser.chosen)

@@ -69,6 +69,8 @@ class Design:
     """Which features' bins are copied out of the store, and to where. None unless the mode copies some features."""
     sizes: WorkingSizes
     samples_rows: bool
+    regions: int = 1
+    """How many copies of `slots` lie side by side: one for all the models, or one for each. See `WorkingCopy`."""
 
 
 def histogram_layout(features: FeatureTable, places: Places, constraints: Constraints | None = None) -> HistogramLayout:
@@ -135,18 +137,18 @@ def design_in_team(share: Share, workload: Workload, budgets: Budgets, sizes: Wo
 def _design(workload: Workload, job: Job, layout: HistogramLayout, budgets: Budgets, sizes: WorkingSizes) -> Design:
     features, models, look_ahead = workload.store.features, workload.models, workload.choice.look_ahead
     samples_rows = any(size < model.rows for size, model in zip(sizes.rows or (), models, strict=False))
-    slots = None
+    slots, regions = None, len(models) if workload.label_lines > 1 and not samples_rows else 1
     if sizes.features is not None and sizes.features < len(features):
-        count = len(models) * sizes.features + len(workload.kept_features)
+        count = len(models) // regions * sizes.features + len(workload.kept_features)
         slots = FeatureSlots(features, layout, count, keeps_sparse=True)
         survey_slots = 2 * min(job.leaves, _MOST_SURVEYED_LEAVES)
-        job = replace(_with_copies(job, slots, workload.store), survey_slots=survey_slots, scans_rarely=True)
-        if not (samples_rows or budgets.is_warm or _is_worth_caching(workload, sizes.features)):
+        job = replace(_with_copies(job, slots, workload.store, regions), survey_slots=survey_slots, scans_rarely=True)
+        if not (samples_rows or budgets.is_warm or _is_worth_caching(workload, sizes.features, regions)):
             job = replace(job, tables=(replace(job.tables[0], is_cached=False), *job.tables[1:]))
     if sizes.rows and samples_rows:
         job = _with_sample(job, workload.label_lines, sizes.rows)
     if job.scans_rarely:
-        return Design(workload, make_plan(job, budgets), layout, slots, sizes, samples_rows)
+        return Design(workload, make_plan(job, budgets), layout, slots, sizes, samples_rows, regions)
     may_look_ahead, store = look_ahead is not False and 3 <= job.leaves <= MAX_BUCKETS, workload.store
     if may_look_ahead and look_ahead:
         # This is planned first, so that a refusal names a budget that is enough for look-ahead.
@@ -161,9 +163,9 @@ def _design(workload: Workload, job: Job, layout: HistogramLayout, budgets: Budg
     return Design(workload, plan, layout, slots, sizes, samples_rows)
 
 
-def _is_worth_caching(workload: Workload, count: int) -> bool:
+def _is_worth_caching(workload: Workload, count: int, regions: int) -> bool:
     """Return whether a run with working sets of `count` features wants the store's bins more than once on average."""
-    reads = expected_reads(workload.models, workload.rounds, count / len(workload.store.features))
+    reads = expected_reads(workload.models, workload.rounds, count / len(workload.store.features), regions)
     return sum(reads) >= 1 or workload.store.nbytes <= _ALWAYS_CACHED_BYTES
 
 
@@ -232,18 +234,19 @@ def _plain_job(workload: Workload, shapes: list[TableShape], layout: HistogramLa
     )
 
 
-def _with_copies(job: Job, slots: FeatureSlots, store: Store) -> Job:
-    """Return `job` with room for the features in `slots`, even if they are the largest sparse ones."""
+def _with_copies(job: Job, slots: FeatureSlots, store: Store, regions: int = 1) -> Job:
+    """Return `job` with room for `regions` times the features in `slots`, even if they are the largest sparse ones."""
     sparse, source = np.flatnonzero(slots.is_sparse), job.tables[0]
     layout = slots.layout(np.sort(best_of(store.features.num_bins, sparse, slots.count)))
-    entry_bytes = store.feature_bytes[best_of(store.feature_bytes, sparse, slots.count)].sum() if len(sparse) else 0
+    largest = best_of(store.feature_bytes, sparse, regions * slots.count) if len(sparse) else sparse
+    entry_bytes, widths = store.feature_bytes[largest].sum() if len(sparse) else 0, np.tile(slots.group_widths, regions)
     entry_bytes = min(math.ceil(entry_bytes * source.rows / store.rows), source.entry_bytes)
     return replace(
         job,
-        tables=(replace(source, copied_widths=slots.group_widths, copied_entry_bytes=entry_bytes), *job.tables[1:]),
+        tables=(replace(source, copied_widths=widths, copied_entry_bytes=entry_bytes), *job.tables[1:]),
         copied_cell_starts=layout.cell_starts,
         group_cells=int(np.diff(layout.cell_starts).max(initial=job.group_cells)),
-        layout_bytes=2 * job.layout_bytes + 2 * layout.table_bytes + job.trees * job.bands * 128,
+        layout_bytes=2 * job.layout_bytes + (1 + regions) * layout.table_bytes + job.trees * job.bands * 128,
     )
 
 

@@ -106,7 +106,9 @@ class _Forecaster:
         return cost
 
     def _trees(self, table: TablePlan, copied: bool) -> Cost:
-        job, at_once = self._job, self._plan.trees_at_once
+        job, regions = self._job, self._design.regions
+        at_once = min(self._plan.trees_at_once, math.ceil(job.trees / regions))
+        batches = math.ceil(job.trees / at_once)
         is_slotted = copied and job.copied_cell_starts is not None
         share, shape = 1 if is_slotted else job.tree_share, table.shape
         cell_starts = job.cell_starts[: math.ceil(share * (len(job.cell_starts) - 1)) + 1]
@@ -115,8 +117,9 @@ class _Forecaster:
         page_groups = table.copied_page_groups if copied else table.page_groups
         panels = self._plan.panels(cell_starts, job.leaves, page_groups)
         subtracts = len(panels.runs) == 1 and panels.slots >= at_once * job.leaves
-        scans = max(self._levels, job.leaves * at_once / panels.slots) * self._batches
+        scans = max(self._levels, job.leaves * at_once / panels.slots) * batches
         widths = shape.copied_widths if copied else shape.group_widths[: math.ceil(share * len(shape.group_widths))]
+        widths = widths[: len(widths) // regions]
         entry_bytes = shape.copied_entry_bytes if copied else share * shape.entry_bytes
         bag_share = self._sampling.bagging_fraction if self._sampling.bagging_freq > 0 else 1
         listed = 1 + (self._balanced_depth + self._levels - 2) / 2 * (_SMALLER_CHILD if subtracts else 1)
@@ -124,15 +127,17 @@ class _Forecaster:
         searches = job.leaves * int(cell_starts[-1]) * self._cell_cost
         work = sums + searches + self._levels * table.shape.rows * self._row_cost
         cost = (
-            self._scan(table, copied, 1 if copied else share, job.trees * work / scans, _SCAN_TRIPS, 1 / self._batches)
+            self._scan(
+                table, copied, 1 / regions if copied else share, job.trees * work / scans, _SCAN_TRIPS, 1 / batches
+            )
             * scans
         )
         # If a page holds whole rows, only the last level's splits need a read of their own; otherwise each level's do.
         rides_along = len(panels.runs) == 1 and len(widths) <= page_groups and not entry_bytes
         levels = 1 if rides_along else self._levels
         touched = self._touched(table, at_once * (job.leaves - 1) / (2 if rides_along else levels), copied)
-        routing = self._scan(table, copied, touched, 0, _SCAN_TRIPS if rides_along else {}, 1 / self._batches)
-        cost += routing * (levels * self._batches)
+        routing = self._scan(table, copied, touched, 0, _SCAN_TRIPS if rides_along else {}, 1 / batches)
+        cost += routing * (levels * batches)
         return cost + self._scan(table, copied, 0, job.trees * table.shape.rows * self._row_cost, _ROUND_TRIPS)
 
     def _survey(self) -> Cost:
@@ -146,7 +151,9 @@ class _Forecaster:
         (workload, slots), count = (self._design.workload, self._design.slots), self._design.sizes.features
         interval, cost = self._sampling.working_set_refresh or FIXED_INTERVAL, Cost()
         if slots and count:
-            reads = expected_reads(workload.models, workload.rounds, count / len(workload.store.features))
+            reads = expected_reads(
+                workload.models, workload.rounds, count / len(workload.store.features), self._design.regions
+            )
             cost = self._survey() * (reads.looks + reads.shortlists)
             if not self._design.samples_rows:
                 return cost + self._scan(self._training, False, reads.working_set, 0, {})

@@ -19,15 +19,19 @@ class Reads(NamedTuple):
     working_set: float
 
 
-def expected_reads(models: Sequence[ModelShape], rounds: int, share: float) -> Reads:
-    """`share` is the part of the features in one model's working set. Models are taken to want unrelated features."""
+def expected_reads(models: Sequence[ModelShape], rounds: int, share: float, regions: int) -> Reads:
+    """`share` is the part of the features in one model's working set. See `Design.regions`.
+
+    Models with regions of their own are taken to want unrelated features, and the others to share half of theirs.
+    """
     refresh, rows = models[0].settings.sampling.working_set_refresh, min(model.rows for model in models)
     refreshes, looks = usual_counts(rounds, refresh)
 
     def of_all_models(own_share: float) -> float:
-        return 1 - (1 - min(own_share, 1)) ** len(models)
+        return 1 - (1 - min(own_share, 1)) ** max(regions, (1 + len(models)) / 2)
 
-    fetched = refreshes * of_all_models(_USUAL_TURNOVER * share) * (1 - of_all_models(share) / 2)
+    turnover = _USUAL_TURNOVER * share
+    fetched = refreshes * (regions * turnover if regions > 1 else of_all_models(turnover))
     if refresh:
         return Reads(looks, 0, fetched)
     look_slices, slices = slices_in(rows, ROWS_OF_A_LOOK), slices_in(rows, ROWS_OF_A_REFRESH)

@@ -79,6 +79,12 @@ class BinPage:
             return self
         return BinPage(self._device, self.locations[np.searchsorted(self.groups, groups)], groups, self.rows)
 
+    def renumbered(self, groups: np.ndarray) -> "BinPage":
+        """Returns the same page, as one of other `groups`."""
+        if np.array_equal(groups, self.groups):
+            return self
+        return BinPage(self._device, self.locations, groups, self.rows, self.entries)
+
     def pack_columns(self, target: PackTarget, columns: Buffer) -> None:
         """Writes `target` into this page. `columns`, COLUMN [ranges, features] on the device, says from where."""
         self._device.kernels.pack_columns(
