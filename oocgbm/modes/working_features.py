@@ -64,7 +64,7 @@ class WorkingFeatures:
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
         models = len(self._choices)
-        self._state = {"shortlists": [[]] * models, "paces": [list(Pace())] * models} | state
+        self._state: dict[str, Any] = {"shortlists": [[]] * models, "paces": [list(Pace())] * models} | state
         self.chosen = [np.array(features, np.int64) for features in state["chosen"]]
 
     def keep_models(self, remaining: Remaining) -> None:

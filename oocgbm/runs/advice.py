@@ -135,7 +135,8 @@ def assess(data: Dataset, params: Params) -> Outlook:
 
 def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:
     """Return the parameters that select each mode worth forecasting, by the mode's name."""
-    exact = {"plain": {"look_ahead": False}, "look-ahead": {"look_ahead": params.look_ahead or "auto"}}
+    exact: dict[str, dict[str, Any]] = {"plain": {"look_ahead": False}}
+    exact["look-ahead"] = {"look_ahead": params.look_ahead or "auto"}
     return exact | working_set_modes(ModeChoice.from_params(params), store)
 
 

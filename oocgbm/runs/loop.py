@@ -57,7 +57,7 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback], show
         "metrics": metrics,
     }
     if session.spec.choice.has_working_set:
-        _log_reads(report["reads"])
+        _log_reads(session.report()["reads"])
     if session.params.report:
         try:
             path = locate(session.params.report, session.params)
