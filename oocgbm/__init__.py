@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from oocgbm.dask import *  # noqa: F403
     from oocgbm.datasets.dataset import Dataset
     from oocgbm.datasets.sequence import Sequence
+    from oocgbm.many_models import cv_many, train_many
     from oocgbm.plotting import *  # noqa: F403
     from oocgbm.sklearn import *  # noqa: F403
     from oocgbm.training import train
@@ -44,12 +45,14 @@ __all__ = [
     "__version__",
     "build_store",
     "cv",
+    "cv_many",
     "early_stopping",
     "log_evaluation",
     "record_evaluation",
     "register_logger",
     "reset_parameter",
     "train",
+    "train_many",
 ]
 
 _PLOTS = ("create_tree_digraph", "plot_importance", "plot_metric", "plot_split_value_histogram", "plot_tree")
@@ -69,6 +72,7 @@ _HEAVY_EXPORTS = {
     "build_store": "oocgbm.binning.build",
     "cv": "oocgbm.cross_validation",
     "train": "oocgbm.training",
+    **dict.fromkeys(("cv_many", "train_many"), "oocgbm.many_models"),
     **dict.fromkeys(_PLOTS, "oocgbm.plotting"),
     **dict.fromkeys(_ESTIMATORS, "oocgbm.sklearn"),
     **dict.fromkeys(("DaskLGBMClassifier", "DaskLGBMRanker", "DaskLGBMRegressor"), "oocgbm.dask"),

@@ -4,6 +4,7 @@ A callback is called with a `CallbackEnv` after each round, or before it if its 
 run by ascending `order`.
 """
 
+import copy
 import math
 import operator
 import sys
@@ -164,6 +165,18 @@ def watched_metrics(callback: Callback, metrics: Sequence[str]) -> Sequence[str]
 def is_repeated(callback: Callback) -> bool:
     """Return whether a resumed run must call `callback` again for each earlier round, to rebuild its state."""
     return isinstance(callback, _EarlyStopping | _RecordEvaluation | _ResetParameter)
+
+
+def copy_for_one_of_many(callback: Callback, recorded: set[int]) -> Callback:
+    """Return `callback` for one model of several. `recorded` collects the ids of the dictionaries that they fill."""
+    if isinstance(callback := adopt(callback), _RecordEvaluation):
+        if id(callback.eval_result) in recorded:
+            raise ParameterError(
+                "record_evaluation would mix several models' metrics: read each one's report['metrics'], or give "
+                "callbacks a list for each model"
+            )
+        recorded.add(id(callback.eval_result))
+    return copy.copy(callback) if is_early_stopping(callback) else callback
 
 
 def stop_exceptions() -> tuple[type[EarlyStopException], ...]:

@@ -27,6 +27,7 @@ from benchmarks import (
     jobs,
     limits,
     long_runs,
+    many_models,
     options,
     peers,
     prediction,
@@ -47,6 +48,7 @@ SUITES = {
     "scaling": limits.scaling,
     "sizes": sizes.proofs,
     "few-reads": few_reads.long_runs,
+    "many": many_models.shared_scans,
     "columns": columns.reads,
     "sparse": sparse.against_peers,
     "baseline": baseline.against_other_version,
@@ -80,7 +82,7 @@ def main() -> int:
         "--device",
         choices=["cpu", "cuda"],
         default="cuda" if importlib.util.find_spec("cupy") else "cpu",
-        help="jobs, cold-start, columns, sparse, biology, survival, baseline: by default the GPU, with CuPy",
+        help="jobs, cold-start, columns, sparse, biology, survival, many, baseline: by default the GPU, with CuPy",
     )
     parser.add_argument(
         "--corpus", type=Path, help="sparse: a folder that has a folder of texts for each of two classes"

@@ -85,6 +85,13 @@ class RunSpec:
         pairs = zip(models, tree_ranges(len(model.trees) for model in models), strict=True)
         return replace(self, models=[replace(model, trees=trees) for model, trees in pairs])
 
+    def sharing_features(self, known: list[np.ndarray]) -> Self:
+        """Return the run with an equal array of `known` as its models' usable features. A new one is added there."""
+        own = self.usable_features
+        if (usable := next((other for other in known if np.array_equal(other, own)), None)) is None:
+            known.append(usable := own)
+        return replace(self, models=[replace(model, usable_features=usable) for model in self.models])
+
     def targets(self, number: int = 0) -> list[Targets]:
         """Return each model's labels and weights in data set `number`, or just one entry if they all share theirs."""
         targets = [model.sets[number].targets for model in self.models]

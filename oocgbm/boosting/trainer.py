@@ -141,12 +141,11 @@ class Trainer:
             if index not in failed:
                 lines = self._whole.models[number].trees
                 trees[lines.start : lines.stop] = grown[model.trees.start : model.trees.stop]
-        overflowed = [self._numbers[index] for index in sorted(failed)]
-        self._keep(engine, [number not in overflowed for number in self._numbers])
-        return Boosted(trees, engine.mode.state() | (engine.coupled.state() if engine.coupled else {}), overflowed)
+        self._keep(engine, [index not in failed for index in range(len(self._numbers))])
+        return Boosted(trees, engine.mode.state() | (engine.coupled.state() if engine.coupled else {}))
 
     def _keep(self, engine: Engine, goes_on: Sequence[bool]) -> None:
-        """Make the `engine` forget the models that do not go on. If none does, it has no more rounds to spare them."""
+        """Make the `engine` forget the models that do not go on. If none goes on, the run is over anyway."""
         if all(goes_on) or not any(goes_on):
             return
         remaining = Remaining(np.flatnonzero(goes_on).tolist(), [model.trees for model in self._spec.models])

@@ -35,11 +35,10 @@ class Boosted(NamedTuple):
     """The outcome of one round."""
 
     trees: RoundTrees
-    """The new trees, before `Strategy.take` adds initial scores to them or drops them."""
+    """The new trees, before `Strategy.take` adds initial scores to them or drops them. A model with a gradient beyond
+    the range of float32 gets none, and has stopped."""
     mode_state: ModeState
     """The state of the models that have trees in this round."""
-    overflowed: Sequence[int] = ()
-    """The models that this round has stopped, and left without trees, since a gradient is beyond float32."""
 
 
 class Training(Protocol):

@@ -75,7 +75,8 @@ COMMANDS = {
         Command(
             "train",
             "Train a model",
-            "DATA is a store, or a file, folder or glob that is binned first. MODEL is written in LightGBM's format.",
+            "DATA is a store, or a file, folder or glob that is binned first. MODEL is written in LightGBM's format. "
+            "With labels or grid, MODEL is a folder, which gets a file for each model and summary.csv.",
             inputs=("DATA",),
             output="MODEL",
             roles=_TRAINING_ROLES,
@@ -105,7 +106,8 @@ COMMANDS = {
             "predict",
             "Predict from a store or from files",
             "OUT has a line for each row, as LightGBM writes it, or is Parquet if its name ends in .parquet. "
-            "If id_column or the store gives the rows ids, each row's id comes first.",
+            "If id_column or the store gives the rows ids, each row's id comes first. "
+            "If MODEL is a folder of models, OUT has a header and a column for each.",
             inputs=("MODEL", "DATA"),
             output="OUT",
             roles=(Role.PREDICTION, Role.TEXT, Role.COLUMNS, Role.MACHINE),

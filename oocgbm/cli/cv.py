@@ -2,7 +2,8 @@
 
 from oocgbm.callback import log_evaluation
 from oocgbm.cli.arguments import Arguments, check_distinct, check_inputs
-from oocgbm.cli.train import check_finished, stoppable
+from oocgbm.cli.long_runs import check_finished, stoppable
+from oocgbm.cli.many import cross_validate
 from oocgbm.cross_validation import cv
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import ParameterError
@@ -12,8 +13,11 @@ def run(arguments: Arguments) -> None:
     (data,), params = arguments.inputs, arguments.params
     check_inputs(data, params.reference, params.input_model, params.fold_file, params.group_file)
     check_distinct(params.oof, params.report, params.checkpoint_dir)
-    if not (params.metric or params.oof):
+    if not (params.metric or params.oof or params.grid):
         raise ParameterError("metric=None leaves cv nothing to measure")
+    if params.labels or params.grid:
+        cross_validate(data, params)
+        return
     with stoppable(params):
         results = cv(
             params,

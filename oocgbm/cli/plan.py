@@ -5,12 +5,16 @@ import math
 from typing import Any
 
 from oocgbm.cli.arguments import Arguments
+from oocgbm.cli.many import validation_sets
 from oocgbm.cli.tables import format_table
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.files.locations import locate
 from oocgbm.inspection.facts import format_duration
+from oocgbm.many_models import trials_to_plan
+from oocgbm.params.spellings import without
 from oocgbm.planning.forecast import bytes_by_tier
 from oocgbm.runs.advice import ModeOutlook, Outlook, assess
+from oocgbm.runs.members import Members
 from oocgbm.runtime.resources import format_bytes
 from oocgbm.streaming.plan import Tier
 from oocgbm_storage import Store
@@ -21,7 +25,11 @@ _LINKS = {"read": "reading the store", "pcie": "PCIe", "kernel": "the kernels"}
 def run(arguments: Arguments) -> None:
     (path,) = arguments.inputs
     Store.open(locate(path, arguments.params))  # Refuse what is not a store, which a Dataset would bin.
-    facts = describe(assess(Dataset(path), arguments.params))
+    data, params, trials = Dataset(path), arguments.params, []
+    if params.labels or params.grid:
+        members = Members(without(params.settings, "checkpoint_dir", "report"), data, params.num_iterations)
+        trials = trials_to_plan(members, validation_sets(data, params))
+    facts = describe(assess(data, trials[0].params if trials else params, trials))
     print(json.dumps(facts, indent=2) if "json" in arguments.switches else _summary(facts))
 
 
@@ -54,6 +62,8 @@ def describe(outlook: Outlook) -> dict[str, Any]:
         "memory": memory,
         "rates": {f"{name}_rate": rate / 1e9 for name, rate in outlook.rates._asdict().items() if math.isfinite(rate)},
         "rounds": outlook.rounds,
+        "models": sum(outlook.turns),
+        "turns": len(outlook.turns),
         **figures(outlook.given),
         "would_help": outlook.remedies(),
         "modes": {
@@ -94,4 +104,9 @@ def _summary(facts: dict[str, Any]) -> str:
         format_table([["Mode", "Scans a round", "A round", "Whole run", "Limit", "Trees"], *modes]),
         f"Recommended: {facts['recommended']} ({settings or 'the default'})",
     ]
+    if facts["models"] > 1:
+        turns = (
+            f"in {facts['turns']} turns, of which the first has this memory" if facts["turns"] > 1 else "side by side"
+        )
+        sections[0] += f"\n{facts['models']:,} models train {turns}. The scans and times are for them all."
     return "\n\n".join(sections)

@@ -1,4 +1,4 @@
-"""`oocgbm predict`: writes a model's predictions for a store or for files."""
+"""`oocgbm predict`: writes the predictions of a model, or of a folder of them, for a store or for files."""
 
 import contextlib
 
@@ -11,6 +11,7 @@ from oocgbm.files.origins import origins_of_data, origins_of_files
 from oocgbm.files.output import atomic_output, check_writable
 from oocgbm.files.shard_names import ALL_SUFFIXES, SUFFIXES
 from oocgbm.model.text_reader import read_model
+from oocgbm.prediction.model_folder import SUMMARY_NAME, ManyPredictor, model_files
 from oocgbm.prediction.output_files import write_predictions
 from oocgbm.prediction.predictor import Predictor
 from oocgbm.runtime.progress import log
@@ -27,7 +28,10 @@ def run(arguments: Arguments) -> None:
     # Raw scores may be written to DATA.init: that file is meant to hold them, and `predict` does not read it.
     scores = SUFFIXES["init_score"] if params.predict_raw_score else None
     origins = origins_of_data(data, tuple(suffix for suffix in ALL_SUFFIXES if suffix != scores))
-    origins |= origins_of_files(model_file, *params.join) | origins_of_files(params.config).without_access()
+    source = locate(model_file, params)
+    files = model_files(source) if source.is_dir() else {}
+    read = [*files.values(), source / SUMMARY_NAME] if files else [model_file]
+    origins |= origins_of_files(*read, *params.join) | origins_of_files(params.config).without_access()
     try:
         check_writable(output := locate(arguments.output, params), origins)
     except InputError as refusal:
@@ -35,10 +39,12 @@ def run(arguments: Arguments) -> None:
             refusal.add_note("To write initial scores, give raw_score=true")
         raise
     with atomic_output(output, origins) as path:
-        model = read_model(locate(model_file, params))
-        predictor = Predictor(model.select_rounds(params.start_iteration_predict, params.num_iteration_predict))
+        rounds = params.start_iteration_predict, params.num_iteration_predict
+        models = {name: read_model(file).select_rounds(*rounds) for name, file in (files or {"": source}).items()}
+        predictor = ManyPredictor(models) if files else Predictor(models[""])
+        header = predictor.column_names if isinstance(predictor, ManyPredictor) else ()
         columns = predictor.kind_for(params).columns
         with contextlib.closing(predictor.batches(data, params, with_ids=True)) as batches:
             as_list = _CONTRIBUTIONS if params.predict_contrib else _LEAVES if params.predict_leaf_index else None
-            rows = write_predictions(batches, columns, arguments.output, path, as_list)
+            rows = write_predictions(batches, columns, arguments.output, path, as_list, header)
     log.info("Wrote predictions for %s rows to %s", f"{rows:,}", arguments.output)

@@ -1,17 +1,13 @@
-"""`oocgbm train`: trains and saves a model and its report. `oocgbm cv` also uses `stoppable` and `check_finished`."""
+"""`oocgbm train`: trains and saves a model and its report."""
 
-import contextlib
 import functools
 import os
-import time
-from collections.abc import Iterator, Mapping
-from typing import Any
 
-import psutil
-
-from oocgbm.booster import Booster, booster_of
+from oocgbm.booster import booster_of
 from oocgbm.callback import Callback, CallbackEnv, log_evaluation
 from oocgbm.cli.arguments import Arguments, check_distinct, check_inputs
+from oocgbm.cli.long_runs import check_finished, save_model, stoppable
+from oocgbm.cli.many import train_into_folder
 from oocgbm.cli.saved_stores import SUFFIX, saved_stores
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.files.locations import locate
@@ -21,7 +17,6 @@ from oocgbm.inspection.report_file import REPORT_SUFFIX, keep_report
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
 from oocgbm.runs.refitting import objective_settings, refit
-from oocgbm.runtime import stopping
 from oocgbm.runtime.progress import log
 from oocgbm.training import train
 from oocgbm_storage.locations import Location
@@ -34,6 +29,9 @@ def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
     That is what LightGBM's command line does.
     """
     (data,), params = arguments.inputs, arguments.params
+    if params.labels or params.grid:
+        train_into_folder(data, arguments.output, params)
+        return
     params.check_complete()
     _check_outputs(data, output := locate(arguments.output, params), params)
     check_inputs(data, *params.valid, params.reference, params.input_model)
@@ -57,7 +55,7 @@ def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
             booster.best_iteration = 0
         rounds = booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
         with scope.shielded():
-            _save(booster, output, rounds, params)
+            save_model(booster, output, rounds, params)
             keep_report(booster, arguments.output, params)
         log.info("Wrote %d rounds to %s", rounds, arguments.output)
     check_finished(booster.report)
@@ -72,7 +70,7 @@ def refit_file(data: str, params: Params) -> None:
     with stoppable(params) as scope:
         booster = booster_of(refit(model, Dataset(data), objective_settings(model) | dict(params.settings)))
         with scope.shielded():
-            _save(booster, output, model.rounds, params)
+            save_model(booster, output, model.rounds, params)
             keep_report(booster, params.output_model, params)
         log.info("Wrote %d refitted rounds to %s", model.rounds, params.output_model)
 
@@ -103,27 +101,4 @@ def _write_snapshot(output: Location, params: Params, env: CallbackEnv) -> None:
     """After every `snapshot_freq` rounds, save the model as `output`.snapshot_iter_N. N counts only new rounds."""
     rounds = env.iteration - env.begin_iteration + 1
     if rounds % params.snapshot_freq == 0:
-        _save(env.model, _snapshot(output, rounds), env.iteration + 1, params)
-
-
-def _save(booster: Booster, path: Location, rounds: int, params: Params) -> None:
-    booster.save_model(path, rounds, importance_type=("split", "gain")[params.saved_feature_importance_type])
-
-
-@contextlib.contextmanager
-def stoppable(params: Params) -> Iterator[stopping.Scope]:
-    """Let SIGINT, SIGTERM or `time_limit` stop training in the `with` body, which can then still save its results.
-
-    The signal is delivered again once the body ends. `time_limit` counts from the start of the process.
-    """
-    age = time.time() - psutil.Process().create_time()
-    # A process over a minute old is a program that calls `main` itself, so its age does not count.
-    with stopping.scope(params.time_limit, time.monotonic() - (age if 0 < age < 60 else 0)) as scope:
-        scope.wants_signals = True
-        yield scope
-
-
-def check_finished(report: Mapping[str, Any]) -> None:
-    """Raise `OutOfTime` if `time_limit` ended the run, so that the exit status says so."""
-    if report["stopped_by"] == stopping.TIME_LIMIT:
-        raise stopping.OutOfTime
+        save_model(env.model, _snapshot(output, rounds), env.iteration + 1, params)

@@ -19,6 +19,7 @@ from oocgbm.params.recorded import recorded_binning, show_history, show_setting
 from oocgbm.params.table import COLUMN_PARAMETERS, FORCED_BINS, KEEPING_PARAMETERS, LISTS_OF_COLUMNS
 from oocgbm.readers.source import Schema, has_own_names
 from oocgbm.runtime.resources import host_budget, scratch_folder
+from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.targets import ColumnReader
 from oocgbm_storage import Names, Store
@@ -146,6 +147,19 @@ class StoreColumns:
             return self._label
         named = self._find(params, "label_column", None)
         return named[0] if named else self._label
+
+    def labels(self, params: Params) -> list[str]:
+        """Return the names of the columns that `labels` lists. Each must be kept, or be the store's own label."""
+        store, names = self._store, []
+        for column in self._match(params, "labels", None).distinct.tolist():
+            name = store.binning.get("label_name") if column == self._label else self._others.get(column)
+            if not name:
+                listed = self._schema.names[column] if self._schema.names else str(column)
+                raise ParameterError(
+                    f"labels lists {quote(listed)}, which is no kept column: {store.path} {describe_kept(store)}"
+                )
+            names.append(name)
+        return names
 
     def kept_name(self, params: Params, parameter: str) -> str | None:
         """Return the name of the kept column that `parameter`, such as "label_column", names in `params`, or None."""

@@ -216,7 +216,7 @@ def origins_of_binning(data: Any, params: Params) -> Origins:
 
 
 def _name_files(params: Params) -> list[str]:
-    paths = (*files_of_lists(params), params.forcedbins_filename, params.forcedsplits_filename)
+    paths = (*files_of_lists(params), params.forcedbins_filename, params.forcedsplits_filename, params.grid)
     return [path for path in paths if path and os.path.isfile(path)]
 
 

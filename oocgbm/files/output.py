@@ -166,12 +166,16 @@ def store_output(path: Location, origins: Origins, params: Params) -> Iterator[N
 
 def write_report(report: Mapping[str, Any], path: Location, origins: Origins) -> None:
     """Write a run's report as JSON. A metric that is NaN or infinite is written as null, since JSON has neither."""
-    metrics = {
-        name: {metric: [value if math.isfinite(value) else None for value in curve] for metric, curve in curves.items()}
-        for name, curves in report["metrics"].items()
-    }
     with atomic_output(path, origins) as temporary:
-        temporary.write_text(json.dumps({**report, "metrics": metrics}, indent=1) + "\n", encoding="utf-8")
+        temporary.write_text(json.dumps(_with_nulls(report), indent=1) + "\n", encoding="utf-8")
+
+
+def _with_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_nulls(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_nulls, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def rename(path: Location, name: str) -> None:

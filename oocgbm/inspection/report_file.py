@@ -86,7 +86,7 @@ def model_digest(model: Model) -> str:
     return digest.hexdigest()
 
 
-def keep_report(booster: Booster, model_path: str, params: Params) -> None:
+def keep_report(booster: Booster, model_path: str | Location, params: Params) -> None:
     """Write the JSON report of `booster`'s run, with its `model_digest`, to `params.report` or beside `model_path`.
 
     The model is saved already, so a failure only logs a warning.

@@ -150,6 +150,19 @@ class ColumnRecord:
 NOT_RECORDED = ColumnRecord()
 
 
+def merged_record(records: Sequence[ColumnRecord], features: int) -> ColumnRecord:
+    """Return the record for a model that uses the features of several, which are of one table with `features`."""
+    sets = {name: np.unique(np.concatenate([getattr(own, name) for own in records])) for name in _FEATURE_SETS}
+    variants, covered = None, _no_features()
+    for own in filter(None, (record.variants for record in records)):
+        if len(np.setdiff1d(own.features, covered, assume_unique=True)):
+            both = VariantRecord.join([(0, variants), (features, own)] if variants else [(0, own)])
+            assert both is not None
+            covered, places = np.unique(both.features % features, return_index=True)
+            variants = both.renumbered(both.features[places], covered)
+    return dataclasses.replace(records[0], variants=variants, **sets)
+
+
 def join_records(stores: Sequence[Store]) -> dict[str, Any]:
     """Return the `column_record` of `stores` joined side by side. Columns that are not features come from the first."""
     records = [ColumnRecord.of_store(store) for store in stores]

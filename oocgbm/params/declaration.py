@@ -18,6 +18,7 @@ class Role(enum.Enum):
     ROWS = "Part of the data"
     EVALUATION = "Evaluation"
     FOLDS = "Cross-validation"
+    MANY = "Many models"
     LONG_RUNS = "Long runs"
     TEXT = "Text files"
     COLUMNS = "Columns of the input"

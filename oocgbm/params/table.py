@@ -235,6 +235,11 @@ class Table:
     oof: str | None = Role.FOLDS(None, PATH)
     """Write each row's out-of-fold prediction to this file, with its id, as `oocgbm predict` would."""
 
+    labels: str = Role.MANY("", kinds.COLUMNS)
+    """Kept columns, with a model for each. A row that has no value for a label is left out of that model only."""
+    grid: str | None = Role.MANY(None, PATH)
+    """A TOML or JSON file of parameters, in which a list gives the values to try. Every combination is trained."""
+
     input_model: str | None = Role.LONG_RUNS(None, PATH, "model_in model_input")
     """A model file. Training continues it, `bin` makes its thresholds bin edges, and the other tasks apply it."""
     checkpoint_dir: str | None = Role.LONG_RUNS(None, PATH)
@@ -416,6 +421,7 @@ class Table:
 
 
 PARAMETERS: dict[str, Parameter] = {field.name: field.metadata["parameter"] for field in dataclasses.fields(Table)}
+MANY_MODELS = ("labels", "grid")
 # These keep one column for a purpose, beside `keep_columns`.
 KEEPING_PARAMETERS = ("event_column", "fold_column", "fold_group")
 # The parameters that give columns their roles.

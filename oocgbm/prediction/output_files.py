@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,22 +31,32 @@ _FORMULA_START = re.compile(
 
 
 def write_predictions(
-    batches: Iterable[ValueBatch], columns: int, name: str, path: Path, as_list: pa.Field | None = None
+    batches: Iterable[ValueBatch],
+    columns: int,
+    name: str,
+    path: Path,
+    as_list: pa.Field | None = None,
+    header: Sequence[str] = (),
 ) -> int:
-    """Write to `path` in the format that the output's `name` asks for. Return the number of rows."""
-    is_parquet = name.lower().endswith(".parquet")
-    return write_parquet(batches, columns, path, as_list) if is_parquet else write_text(batches, columns, path)
+    """Write to `path` in the format that the output's `name` asks for, under any `header`. Return the row count."""
+    if name.lower().endswith(".parquet"):
+        return write_parquet(batches, columns, path, as_list, header)
+    return write_text(batches, columns, path, header)
 
 
-def write_text(batches: Iterable[ValueBatch], columns: int, path: Path) -> int:
+def write_text(batches: Iterable[ValueBatch], columns: int, path: Path, header: Sequence[str] = ()) -> int:
     """Write predictions, `columns` values to a row, to `path` in LightGBM's format. Return the number of rows.
 
     That format has tabs, 17 significant digits and no header. If the rows have ids, each line starts with its id.
+    With a `header`, which names the values, the first line has those names.
     """
     line = b"\t".join([b"%.17g"] * columns) + b"\n"
     rows = 0
     with path.open("wb") as file:
         for values, ids, _ in _small_batches(batches, columns, _VALUES_PER_TEXT_WRITE):
+            if header and not rows:
+                names = [*(() if ids is None else ids.column_names[:1]), *header]
+                file.write(b"\t".join(spell_ids(pa.chunked_array([names]))) + b"\n")
             # One formatting call for the whole batch is several times faster than one for each row.
             if ids is None:
                 file.write(line * len(values) % tuple(values.ravel().tolist()))
@@ -57,15 +67,18 @@ def write_text(batches: Iterable[ValueBatch], columns: int, path: Path) -> int:
     return rows
 
 
-def write_parquet(batches: Iterable[ValueBatch], columns: int, path: Path, as_list: pa.Field | None = None) -> int:
+def write_parquet(
+    batches: Iterable[ValueBatch], columns: int, path: Path, as_list: pa.Field | None = None, header: Sequence[str] = ()
+) -> int:
     """Write predictions, `columns` values to a row, to `path` as Parquet. Return the number of rows.
 
     The rows' ids, if any, are the first column. With `as_list`, a row's values go into that one list column. Otherwise
-    they go into `prediction`, or into `prediction_0`, `prediction_1`, ... for several classes.
+    they go into `prediction`, or into `prediction_0`, `prediction_1`, ... for several classes, unless `header`
+    names them.
     """
     import pyarrow.parquet as pq
 
-    names = ["prediction"] if columns == 1 else [f"prediction_{index}" for index in range(columns)]
+    names = header or (["prediction"] if columns == 1 else [f"prediction_{index}" for index in range(columns)])
     schema = pa.schema([(name, pa.float64()) for name in names] if as_list is None else [as_list])
     groups = _row_groups(batches, columns, schema)
     first = next(groups, None) or schema.empty_table()

@@ -1,6 +1,7 @@
 """Forecasts a run in each mode of growing trees, for `oocgbm plan`, and advises on what would make it faster."""
 
 import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +21,10 @@ from oocgbm.planning.rates import Rates
 from oocgbm.planning.shares import Division, Offer, divide
 from oocgbm.planning.shortcuts import LONG_RUN_SECONDS, WORTHWHILE_SPEEDUP, working_set_modes
 from oocgbm.planning.workload import ModeChoice, Table, Workload, features_at_hand
+from oocgbm.runs.opening import joined_spec
 from oocgbm.runs.setup import splittable_features
+from oocgbm.runs.trial import Trial
+from oocgbm.runs.turns import divide_into_turns
 from oocgbm.runtime.devices import GPU_ROW_LIST_BYTES, check_device, choose_device
 from oocgbm.runtime.resources import Resources, format_bytes, host_budget, thread_count
 from oocgbm.streaming.plan import Budgets, Tier
@@ -56,6 +60,8 @@ class Outlook:
     modes: list[ModeOutlook]
     division: Division
     """How the workers share the store. `budgets` and each mode's memory plan describe only the first worker."""
+    turns: list[int]
+    """How many models each turn has. A memory plan describes the first turn, and a cost is that of all."""
 
     @property
     def recommended(self) -> ModeOutlook:
@@ -87,18 +93,15 @@ class Outlook:
         return remedies
 
 
-def assess(data: Dataset, params: Params) -> Outlook:
-    """Forecast a run in each mode, measuring any speeds that `params` omit. Workers are assumed to match this host."""
+def assess(data: Dataset, params: Params, trials: Sequence[Trial] = ()) -> Outlook:
+    """Forecast a run in each mode, measuring any speeds that `params` omit. Workers are assumed to match this host.
+
+    For a run of many models, give its `trials` too, and the `params` of the first.
+    """
     params.refuse(["scheduler"], "plan, which takes the number of workers as num_workers")
     workers = with_a_worker_for_each_gpu(params, None).num_workers or 1
     params = params.updated({"num_workers": 0})
-    (store, rows, is_weighted), *validation_sets = rows_to_plan(data, params)
-    params = params.updated(numbered_constraints(params, store.features.names))
-    tables = [Table(store, [rows]), *(Table.to_validate(*own) for own in validation_sets)]
-    resources, sorts_scores = Resources.from_params(params), any(metric in SORTING_METRICS for metric in params.metric)
-    used = used_features(store, params)
-    usable = np.intersect1d(splittable_features(params, store), used, assume_unique=True)
-    usable = features_at_hand(store.features, usable, used)
+    resources, workloads = Resources.from_params(params), [] if trials else [_workload_of_one(data, params)]
     absent_gpu = _describes_absent_gpu(params)
     device = choose_device(params.updated({"device_type": "cpu"}) if absent_gpu else params)
     with device.activate():
@@ -107,30 +110,53 @@ def assess(data: Dataset, params: Params) -> Outlook:
             host_bytes = params.host_memory or host_budget(params)
             budgets = Budgets(params.gpu_memory, host_bytes, thread_count(params), GPU_ROW_LIST_BYTES)
 
-        def design(settings: dict[str, Any]) -> tuple[Design, Division]:
-            workload = Workload.from_params(params.updated(settings), tables, usable, is_weighted, sorts_scores)
-            division = divide(workload, [Offer(budgets)] * workers)
-            return design_run(workload.of_share(division.shares[0]), budgets), division
+        turns = divide_into_turns(trials, budgets, is_sure=workers == 1)
+        workloads += [joined_spec(turn).workload() for turn in turns]
+        store, rounds = workloads[0].store, max(workload.rounds for workload in workloads)
 
-        given, division = design({})
-        rates = find_rates(resources, device, given, budgets)
+        def design(settings: dict[str, Any]) -> Iterator[tuple[Design, Division]]:
+            """Yield the plan of each turn, with `settings` in place of those parameters of the mode."""
+            changed, *_ = (own.updated(settings) for own in (params, *(trial.params for trial in trials)))
+            chosen = {name: getattr(changed, name) for name in settings}
+            for workload in (replace(own, choice=replace(own.choice, **chosen)) for own in workloads):
+                division = divide(workload, [Offer(budgets)] * workers)
+                yield design_run(workload.of_share(division.shares[0]), budgets), division
 
-    def cost(design: Design, division: Division) -> Cost:
-        share, shares = forecast(design, rates), len(division.shares)
-        return replace(share, scanned=share.scanned * shares, seconds=share.seconds + division.exchange_seconds)
+        given = list(design({}))
+        rates = find_rates(resources, device, given[0][0], budgets)
+
+    def cost(designs: Sequence[tuple[Design, Division]]) -> Cost:
+        total = Cost()
+        for design, division in designs:
+            share, shares = forecast(design, rates), len(division.shares)
+            own = replace(share, scanned=share.scanned * shares, seconds=share.seconds + division.exchange_seconds)
+            total += own * (design.workload.rounds / rounds)
+        return total
 
     modes = []
     for name, settings in _alternatives(params, store).items():
         with contextlib.suppress(ParameterError):
-            variant, its_division = design(_PLAIN | settings)
+            variant = (designs := list(design(_PLAIN | settings)))[0][0]
             if name == "plain" or variant.slots or variant.samples_rows:
                 shown = settings if settings.get("look_ahead") != "auto" else {}
-                modes.append(ModeOutlook(name, shown, variant, cost(variant, its_division)))
+                modes.append(ModeOutlook(name, shown, variant, cost(designs)))
     if modes and not any(mode.name == "look-ahead" for mode in modes) and modes[0].name == "plain":
         modes[0] = replace(modes[0], settings={})
     name = "an absent GPU" if absent_gpu else device.name
-    as_given = ModeOutlook("as given", {}, given, cost(given, division))
-    return Outlook(name, budgets, store, rates, params.num_iterations, as_given, modes, division)
+    as_given = ModeOutlook("as given", {}, given[0][0], cost(given))
+    return Outlook(name, budgets, store, rates, rounds, as_given, modes, given[0][1], list(map(len, turns)) or [1])
+
+
+def _workload_of_one(data: Dataset, params: Params) -> Workload:
+    """Describe the run of one model. Unlike a trial, that needs no label."""
+    (store, rows, is_weighted), *validation_sets = rows_to_plan(data, params)
+    params = params.updated(numbered_constraints(params, store.features.names))
+    tables = [Table(store, [rows]), *(Table.to_validate(*own) for own in validation_sets)]
+    sorts_scores = any(metric in SORTING_METRICS for metric in params.metric)
+    used = used_features(store, params)
+    usable = np.intersect1d(splittable_features(params, store), used, assume_unique=True)
+    usable = features_at_hand(store.features, usable, used)
+    return Workload.from_params(params, tables, usable, is_weighted, sorts_scores)
 
 
 def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from oocgbm.boosting.model_spec import RunSpec
+from oocgbm.boosting.training_protocol import RoundTrees
 from oocgbm.columns.names import numbered_constraints
 from oocgbm.errors import InputError
 from oocgbm.files.folder_lock import folder_lock
@@ -45,12 +46,6 @@ _TREE_TYPES = {
     "cat_boundaries": np.int64,
     "cat_threshold": np.uint32,
 }
-# The key under which each field of a `Position` is saved.
-_POSITION_KEYS = {
-    "mode_state": "growth",
-    "reset_parameters": "reset_parameters",
-    "is_ended_by_callback": "is_ended_by_callback",
-}
 _BINNED_ANEW = "if the data is the same, it is now binned differently: bin it with 0.1.0, and resume from that store"
 _MOST_NAMED = 4
 _TREE_FIELDS = ("split_feature", "threshold", "decision_type", "left_child", "right_child", "leaf_value")
@@ -72,21 +67,32 @@ Results = Sequence[Any]
 
 
 class Record(NamedTuple):
-    """One finished round: the tree that was grown for each class of each model, and the metrics."""
+    """One finished round: the tree that was grown for each class of each model, and each trial's metrics."""
 
-    trees: list[Tree]
-    results: Results
+    trees: RoundTrees
+    results: Sequence[Results]
+
+
+@dataclasses.dataclass(frozen=True)
+class Standing:
+    """What a trial's callbacks have done to it, and whether it has failed. The fields' names are part of the format."""
+
+    reset_parameters: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The parameters that callbacks have changed, with their new values."""
+    is_ended_by_callback: bool = False
+    best: tuple[int, Results] | None = None
+    """If a user's own callback ended the trial while others went on: the round that it chose, and those metrics."""
+    failure: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """A run's state between two rounds, apart from its trees: the rounds done, and the mode's and callbacks' state."""
+    """A run's state between two rounds, apart from its trees: the rounds done, and the mode's and trials' state."""
 
     rounds: int = 0
     mode_state: ModeState = dataclasses.field(default_factory=dict)
-    reset_parameters: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The parameters that callbacks have changed, with their new values."""
-    is_ended_by_callback: bool = False
+    standings: Mapping[int, Standing] = dataclasses.field(default_factory=dict)
+    """By the number of the trial. One that is absent has the default."""
 
 
 class Saved(NamedTuple):
@@ -124,11 +130,13 @@ class Checkpoints:
                 if content["previous"] != self._last_checksum:
                     raise ValueError("the checkpoint before it is missing")
                 new = [
-                    Record(list(map(_tree_of, trees)), list(map(tuple, results)))
-                    for trees, results in content["rounds"]
+                    Record([tree and _tree_of(tree) for tree in trees], [list(map(tuple, own)) for own in results])
+                    for trees, *results in content["rounds"]
                 ]
-                fields = {name: content["position"][key] for name, key in _POSITION_KEYS.items()}
-                later = Position(len(records) + len(new), **fields), WorkingSizes(*content["working_sizes"])
+                later = (
+                    _position_of(len(records) + len(new), content["position"]),
+                    WorkingSizes(*content["working_sizes"]),
+                )
             except InputError:
                 raise
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as damage:
@@ -167,8 +175,8 @@ class Checkpoints:
             "store_generation": self._stores.generation,
             "store_formats": self._stores.formats,
             "working_sizes": sizes,
-            "position": {key: getattr(position, name) for name, key in _POSITION_KEYS.items()},
-            "rounds": [[list(map(_fields_of, trees)), results] for trees, results in new],
+            "position": _fields_of_position(position, len(new[0].results)),
+            "rounds": [[[tree and _fields_of(tree) for tree in trees], *results] for trees, results in new],
         }
         body = json.dumps(content, separators=(",", ":")).encode("ascii") + b"\n"
         checksum = xxhash.xxh3_64_hexdigest(body)
@@ -231,6 +239,19 @@ def _read(path: Location) -> tuple[str, dict[str, Any]]:
     return checksum, content
 
 
+def _fields_of_position(position: Position, trials: int) -> dict[str, Any]:
+    standings = [vars(position.standings.get(number, Standing())) for number in range(trials)]
+    return {"growth": position.mode_state, **(standings[0] if trials == 1 else {"trials": standings})}
+
+
+def _position_of(rounds: int, fields: dict[str, Any]) -> Position:
+    standings = [
+        Standing(own["reset_parameters"], own["is_ended_by_callback"], own.get("best"), own.get("failure"))
+        for own in fields.get("trials", [fields])
+    ]
+    return Position(rounds, fields["growth"], dict(enumerate(standings)))
+
+
 def _fields_of(tree: Tree) -> dict[str, Any]:
     """Return a tree's fields for JSON, which unlike the model text keeps every digit."""
     return {name: np.asarray(value).tolist() for name, value in vars(tree).items() if value is not None}
@@ -268,6 +289,19 @@ def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identit
     return {"parameters": {name: value for name, value in parameters.items() if name not in idle}, "data": data}
 
 
+def joined_identity(parts: Mapping[str, Identity], data: dict[str, str]) -> Identity:
+    """Return the identity of a run with several `parts`, by phrases such as "in fold 2". `data` is of the whole run."""
+    identity: Identity = {"parameters": {}, "data": dict(data)}
+    for phrase, own in parts.items():
+        # Defaults are left out, so that a parameter which a later release adds is no difference.
+        for name, text in sorted(own["parameters"].items() - Params().for_model().items()):
+            identity["parameters"][f"{name} {phrase}"] = text
+        for key, digest in own["data"].items():
+            part, slash, data_set = key.partition("/")
+            identity["data"][f"{part} {phrase}{slash}{data_set}"] = digest
+    return identity
+
+
 def _idle_parameters(params: Params, spec: RunSpec) -> Iterator[str]:
     """Yield parameters of features that the run does not use. The checkpoints of 0.1.0 lack them, even if given."""
     if spec.constraints.gain_factors is None:
@@ -287,7 +321,8 @@ def _differences(before: Identity, now: Identity) -> list[str]:
     defaults = Params().for_model()
     changes = []
     for name in {**before["parameters"], **now["parameters"]}:
-        old, new = (side["parameters"].get(name, defaults.get(name, "off")) for side in (before, now))
+        default = defaults.get(name.partition(" ")[0], "off")
+        old, new = (side["parameters"].get(name, default) for side in (before, now))
         if old != new:
             changes.append(f"{name} was {old or 'unset'} and is now {new or 'unset'}")
     old_data, new_data = before["data"], now["data"]

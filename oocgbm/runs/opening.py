@@ -1,4 +1,4 @@
-"""Opens a run: `long_run` sets up its time limit, locks and cluster, and within that `open_session` its session."""
+"""Opens a run: `long_run` sets up its time limit, locks and cluster, and `open_session` trains its trials."""
 
 import contextlib
 import dataclasses
@@ -18,11 +18,19 @@ from oocgbm.files.locations import locate
 from oocgbm.files.origins import Origins, origins_of_files, origins_of_settings, stand_in
 from oocgbm.params import Params
 from oocgbm.planning.design import find_budgets
-from oocgbm.runs.checkpoint import Checkpoints, Identity, identify, locked_folder, with_interval_of_checkpoint
+from oocgbm.runs.checkpoint import (
+    Checkpoints,
+    Identity,
+    identify,
+    joined_identity,
+    locked_folder,
+    with_interval_of_checkpoint,
+)
 from oocgbm.runs.run_stores import RunStores
-from oocgbm.runs.separate_folds import FoldsSession, SeparateFold, joined_identity, own_probe
-from oocgbm.runs.session import Evaluation, Session
+from oocgbm.runs.separate_folds import FoldsTrial, SeparateFold, identify_folds, own_probe
+from oocgbm.runs.session import Session
 from oocgbm.runs.setup import make_spec
+from oocgbm.runs.trial import Evaluation, Trial
 from oocgbm.runtime import stopping
 from oocgbm.runtime.devices import check_device, choose_device
 from oocgbm.runtime.resources import Resources, scratch_folder
@@ -32,6 +40,7 @@ from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.training_data.sets import Fold
 from oocgbm_kernels import Device
 from oocgbm_storage import Store
+from oocgbm_storage.locations import Location
 from oocgbm_storage.scratch_stores import scratch_lease
 
 
@@ -56,19 +65,35 @@ def long_run(params: Params, client: Any, datasets: Iterable[Dataset] = ()) -> I
         yield clock
 
 
-@contextlib.contextmanager
-def open_session(
+def new_trial(
     params: Params, datasets: Sequence[Dataset], evaluation: Evaluation, clock: Stopwatch, folds: Sequence[Fold] = ()
-) -> Iterator[Session]:
-    """Yield a `Session` that trains on `datasets[0]`: on the enclosing `long_run`'s cluster, or else on one device."""
-    device, params = _device_of(params), with_interval_of_checkpoint(params)
+) -> Trial:
+    """Open and check `datasets`, training data first, and return the trial that trains on them with `params`."""
+    params = with_interval_of_checkpoint(params)
     datasets, spec = _specified(params, datasets, clock, folds)
-    evaluation, origins = _with_labels_of_run(evaluation, spec, datasets), _origins(params, datasets)
-    checkpoints = _checkpoints(params, [spec], functools.partial(identify, params, spec), evaluation, origins)
-    with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
-        trainer = _open_trainer(stack, spec, Resources.from_params(params), datasets, device)
-        edits = functools.partial(count_edits, datasets)
-        yield Session(params, spec, trainer, evaluation, checkpoints, origins, scope, clock, edits)
+    return Trial(params, spec, _with_labels_of_run(evaluation, spec, datasets), datasets, _origins(params, datasets))
+
+
+def joined_spec(trials: Sequence[Trial]) -> RunSpec:
+    """Return the run in which the models of `trials` train side by side. `turns.py` says which trials can."""
+    spec = trials[0].spec.with_models([model for trial in trials for model in trial.spec.models])
+    return dataclasses.replace(spec, rounds=max(trial.spec.rounds for trial in trials))
+
+
+@contextlib.contextmanager
+def open_session(trials: Sequence[Trial], clock: Stopwatch, folder: Location | None = None) -> Iterator[Session]:
+    """Yield a `Session` that trains `trials`: on the enclosing `long_run`'s cluster, or else on one device.
+
+    Its checkpoints go to `folder`, if that is given, in place of `checkpoint_dir`.
+    """
+    first, spec = trials[0], joined_spec(trials)
+    checkpoints = _checkpoints(first, [spec], functools.partial(_identify_trials, trials), folder)
+    with stopping.scope(first.params.time_limit) as scope, contextlib.ExitStack() as stack:
+        trainer = _open_trainer(
+            stack, spec, Resources.from_params(first.params), first.datasets, device_of(first.params)
+        )
+        edits = functools.partial(count_edits, [data for trial in trials for data in trial.datasets])
+        yield Session(trials, spec, trainer, checkpoints, scope, clock, edits)
 
 
 @contextlib.contextmanager
@@ -78,9 +103,9 @@ def open_separate_folds(
     folds: Sequence[tuple[Params, Dataset, Dataset]],
     evaluation: Evaluation,
     clock: Stopwatch,
-) -> Iterator[FoldsSession]:
+) -> Iterator[Session]:
     """Like `open_session`, for `folds` of `source` that each have their own parameters, training and test Datasets."""
-    device, runs = _device_of(params), []
+    device, runs = device_of(params), []
     for own, training, test in folds:
         with clock.timing("binning"):
             runs.append(_specified(own, [rows_of_run(training, own)[0], test], clock))
@@ -92,10 +117,11 @@ def open_separate_folds(
             separate.append(SeparateFold(own, spec, _open_trainer(stack, spec, resources, datasets, device)))
             views.append(_with_labels_of_run(Evaluation.of_datasets(datasets), spec, datasets))
         evaluation = evaluation._replace(dataset_of=lambda probe: views[probe.model].dataset_of(own_probe(probe)))
-        identity = functools.partial(joined_identity, separate)
-        checkpoints = _checkpoints(params, [fold.spec for fold in separate], identity, evaluation, origins)
+        trial = FoldsTrial(separate, params, evaluation, every, origins)
+        identity = functools.partial(identify_folds, separate, _evaluated(trial))
+        checkpoints = _checkpoints(trial, [fold.spec for fold in separate], identity)
         edits = functools.partial(count_edits, every)
-        yield FoldsSession(separate, params, evaluation, checkpoints, origins, scope, clock, edits)
+        yield Session([trial], trial.spec, trial.trainer, checkpoints, scope, clock, edits)
 
 
 @contextlib.contextmanager
@@ -108,7 +134,7 @@ def continuing(params: Params, model_text: str, origins: Origins) -> Iterator[Pa
         yield params.updated({"input_model": path})
 
 
-def _device_of(params: Params) -> Device | None:
+def device_of(params: Params) -> Device | None:
     """Return the device to train on, or None if the enclosing `long_run` has a cluster."""
     return None if cluster_of_this_thread() else choose_device(params)
 
@@ -123,18 +149,22 @@ def _specified(
 
 
 def _checkpoints(
-    params: Params,
-    specs: Sequence[RunSpec],
-    identity_of: Callable[[Sequence[str]], Identity],
-    evaluation: Evaluation,
-    origins: Origins,
+    trial: Trial, specs: Sequence[RunSpec], identity: Callable[[], Identity], folder: Location | None = None
 ) -> Checkpoints | None:
-    if not params.checkpoint_dir:
+    if not (params := trial.params).checkpoint_dir:
         return None
-    folder = locate(params.checkpoint_dir, params).absolute()
-    evaluated = [*evaluation.names, *["feval"] * len(evaluation.metrics)]
+    folder = (folder or locate(params.checkpoint_dir, params)).absolute()
     stores = RunStores([rows.store for spec in specs for rows in spec.data.sets], params)
-    return Checkpoints(folder, identity_of(evaluated), stores, origins)
+    return Checkpoints(folder, identity(), stores, trial.origins)
+
+
+def _identify_trials(trials: Sequence[Trial]) -> Identity:
+    parts = {f"of {trial.name}": identify(trial.params, trial.spec, _evaluated(trial)) for trial in trials}
+    return joined_identity(parts, {"evaluated": ""}) if trials[0].name else parts.popitem()[1]
+
+
+def _evaluated(trial: Trial) -> list[str]:
+    return [*trial.evaluation.names, *["feval"] * len(trial.evaluation.metrics)]
 
 
 def _open_trainer(

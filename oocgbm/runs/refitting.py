@@ -14,10 +14,11 @@ from oocgbm.model.text_writer import model_text
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.params.inherited import inherited_settings
 from oocgbm.params.spellings import as_shown
-from oocgbm.runs.loop import run_rounds
+from oocgbm.runs.audience import Audience
+from oocgbm.runs.loop import run_rounds, write_run_report
 from oocgbm.runs.model_state import ModelState
-from oocgbm.runs.opening import continuing, long_run, open_session
-from oocgbm.runs.session import Evaluation
+from oocgbm.runs.opening import continuing, long_run, new_trial, open_session
+from oocgbm.runs.trial import Evaluation
 from oocgbm.runtime import stopping
 
 # Of the parameters that shape a tree, only these bear on a refit. The biases of positions take `learning_rate`.
@@ -61,14 +62,16 @@ def refit(model: Model, data: Dataset, settings: Mapping[str, Any], client: Any 
     )
     with long_run(params, client, [data]) as clock:
         datasets = [rows_of_run(data, params)[0]]
-        with open_session(params, datasets, Evaluation.of_datasets(datasets), clock) as session:
-            report = run_rounds(session, None, (), {}).report
+        trial = new_trial(params, datasets, Evaluation.of_datasets(datasets), clock)
+        with open_session([trial], clock) as session:
+            report = run_rounds(session, [Audience(session, trial, None, (), {})])[0].report
+        write_run_report(report, params, trial.origins)
         # A model whose later trees are not refitted yet is of no use.
         if cause := report["stopped_by"]:
             raise stopping.OutOfTime if cause == stopping.TIME_LIMIT else stopping.Stop(cause)
-    pairs = zip(model.trees, session.models[0].model.trees, strict=True)
+    pairs = zip(model.trees, trial.models[0].model.trees, strict=True)
     trees = [dataclasses.replace(old, leaf_value=new.leaf_value) for old, new in pairs]
-    state = ModelState(dataclasses.replace(model, trees=trees), params, session.origins)
+    state = ModelState(dataclasses.replace(model, trees=trees), params, trial.origins)
     state.report = report
     return state
 

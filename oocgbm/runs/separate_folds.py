@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm.boosting.model_spec import RunSpec
-from oocgbm.boosting.training_protocol import Boosted, Probe, Scores, Training
+from oocgbm.boosting.training_protocol import Boosted, Probe, RoundSettings, RoundTrees, Scores, Training
 from oocgbm.errors import ParameterError
-from oocgbm.model import Model, Tree
+from oocgbm.model import Model
 from oocgbm.modes.plain import ModeState
 from oocgbm.params import Params
 from oocgbm.planning.design import WorkingSizes
 from oocgbm.planning.forecast import Expectation
-from oocgbm.runs.checkpoint import Identity, identify
-from oocgbm.runs.session import Session
+from oocgbm.runs.checkpoint import Identity, identify, joined_identity
 from oocgbm.runs.setup import empty_models
+from oocgbm.runs.trial import Trial
 from oocgbm.trees.settings import TreeSettings
 
 _NOT_SUMMED = ("device", "device_name", "peak_gpu_bytes", "workers")
@@ -36,18 +36,10 @@ class SeparateFold(NamedTuple):
     trainer: Training
 
 
-def joined_identity(folds: Sequence[SeparateFold], evaluated: Sequence[str]) -> Identity:
+def identify_folds(folds: Sequence[SeparateFold], evaluated: Sequence[str]) -> Identity:
     """Return what a resumed run must match: each fold's parameters and data, under the fold's number."""
-    identity: Identity = {"parameters": {}, "data": {"evaluated": ", ".join(evaluated), "fpreproc": str(len(folds))}}
-    for number, fold in enumerate(folds):
-        own = identify(fold.params, fold.spec, ())
-        # Defaults are left out, so that a parameter which a later release adds is no difference.
-        for name, text in sorted(own["parameters"].items() - Params().for_model().items()):
-            identity["parameters"][f"{name} in fold {number}"] = text
-        for key, digest in own["data"].items():
-            part, slash, data_set = key.partition("/")
-            identity["data"][f"{part} in fold {number}{slash}{data_set}"] = digest
-    return identity
+    parts = {f"in fold {number}": identify(fold.params, fold.spec, ()) for number, fold in enumerate(folds)}
+    return joined_identity(parts, {"evaluated": ", ".join(evaluated), "fpreproc": str(len(folds))})
 
 
 def own_probe(probe: Probe) -> Probe:
@@ -55,19 +47,20 @@ def own_probe(probe: Probe) -> Probe:
     return Probe(int(probe.held_out), is_for_gradients=probe.is_for_gradients)
 
 
-class FoldsSession(Session):
-    """A session whose models each come from their own fold. Each `ModelState` has the parameters of the whole run."""
+class FoldsTrial(Trial):
+    """A trial whose models each come from their own fold. Each `ModelState` has the parameters of the whole run."""
 
     def __init__(self, folds: Sequence[SeparateFold], params: Params, *others: Any) -> None:
-        """`others` are the arguments of `Session` after its trainer."""
+        """`others` are the arguments of `Trial` after its spec."""
         self._folds = folds
         # The session needs every fold's model, and takes what it reports of the data from the first fold.
         spec = dataclasses.replace(folds[0].spec, models=[fold.spec.models[0] for fold in folds])
-        super().__init__(params, spec, _FoldsTrainer(folds, self._params_of), *others)
+        super().__init__(params, spec, *others)
+        self.trainer = _FoldsTrainer(folds, self._params_of)
 
     def _params_of(self, fold: SeparateFold) -> Params:
         """Return a fold's own parameters, with those that callbacks have changed for the whole run."""
-        changes = self._changed_parameters()
+        changes = self.changed_parameters()
         return fold.params.updated(changes) if changes else fold.params
 
     def rewind(self) -> None:
@@ -76,15 +69,15 @@ class FoldsSession(Session):
         for state, fold in zip(self.models, self._folds, strict=True):
             state.model.trees[:] = fold.spec.input_trees
 
-    def _changed_parameters(self) -> dict[str, str]:
+    def changed_parameters(self) -> dict[str, str]:
         """Return every parameter that was reset, even to the run's own value, since a fold's value may be another."""
         if not (names := self.models[0].reset_names):
             return {}
         return {name: text for name, text in sorted(self.round_params.for_model().items()) if name in names}
 
-    def _empty_models(self) -> list[Model]:
-        pairs = zip(self._folds, _sizes_by_fold(self.sizes), strict=True)
-        return [empty_models(fold.params, fold.spec, sizes)[0] for fold, sizes in pairs]
+    def _empty_models(self, sizes: WorkingSizes) -> list[Model]:
+        pairs = zip(self._folds, _sizes_by_fold(sizes), strict=True)
+        return [empty_models(fold.params, fold.spec, own)[0] for fold, own in pairs]
 
 
 def _sizes_by_fold(sizes: Any) -> list[WorkingSizes]:
@@ -126,7 +119,7 @@ class _FoldsTrainer:
             for device, plan, seconds, shortcuts in self._trainers[0].expect(rounds * folds)
         ]
 
-    def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:
+    def start(self, rounds: Sequence[RoundTrees], mode_state: ModeState) -> None:
         first, states = 0, mode_state.get("folds") or [{} for _ in self._folds]
         for fold, state in zip(self._folds, states, strict=True):
             stop = first + len(fold.spec.models[0].trees)
@@ -134,15 +127,14 @@ class _FoldsTrainer:
                 fold.trainer.start([trees[first:stop] for trees in rounds], state)
             first = stop
 
-    def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
+    def boost(self, settings: RoundSettings, gradients: Sequence[np.ndarray] = ()) -> Boosted:
         """Run one round of each fold. `settings` are not used, since they follow the whole run's parameters."""
         boosted = []
         for number, fold in enumerate(self._folds):
             own = TreeSettings.from_params(self._params_of(fold), fold.spec.data.store.rows)
             boosted.append(fold.trainer.boost([own], gradients[number : number + 1]))
         states = [each.mode_state for each in boosted]
-        overflowed = [number for number, each in enumerate(boosted) if each.overflowed]
-        return Boosted([tree for each in boosted for tree in each.trees], {"folds": states}, overflowed)
+        return Boosted([tree for each in boosted for tree in each.trees], {"folds": states})
 
     def scores(self, probe: Probe) -> np.ndarray:
         return self._trainers[probe.model].scores(own_probe(probe))

@@ -1,27 +1,23 @@
-"""The session: a run's models, finished rounds and checkpoints, from which its trainer can be rebuilt at any time."""
+"""The session: a run's trials, finished rounds and checkpoints, from which its trainer can be rebuilt at any time."""
 
 import contextlib
 import dataclasses
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from oocgbm.boosting.model_spec import RunSpec
-from oocgbm.boosting.strategies import RoundEffect, take_round
 from oocgbm.boosting.training_protocol import Probe, Scores, Training
-from oocgbm.errors import InputError, ParameterError
-from oocgbm.files.origins import Origins
-from oocgbm.model import Model
+from oocgbm.dask_cluster.connection import ClusterError
+from oocgbm.errors import InputError
 from oocgbm.model.outputs import output_transform
-from oocgbm.params import PARAMETERS, Params, Role
-from oocgbm.params.table import DART_PARAMETERS
-from oocgbm.runs.checkpoint import Checkpoints, Record, Results, Saved
+from oocgbm.runs.checkpoint import Checkpoints, Record, Results, Saved, Standing
 from oocgbm.runs.expectations import log_expectations
-from oocgbm.runs.model_state import ModelState
-from oocgbm.runs.setup import empty_models
+from oocgbm.runs.trial import Trial
 from oocgbm.runs.user_functions import UserFunction, call_metrics, call_objective
 from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.faults import DamagedCache
@@ -29,67 +25,32 @@ from oocgbm.runtime.resources import thread_count
 from oocgbm.runtime.stopwatch import Stopwatch
 from oocgbm.streaming.traffic import PURPOSES
 from oocgbm.trees.settings import TreeSettings
+from oocgbm_kernels import DeviceError
 
-_FIXED = (
-    *(*DART_PARAMETERS, "feature_contri", "forcedsplits_filename"),
-    *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.OBJECTIVE, Role.BINNING)),
-    *("boosting", "monotone_constraints", "interaction_constraints", "feature_pre_filter", "bagging_by_query"),
-    "use_quantized_grad",
-    "working_set_keep",
-    *("working_set_features", "working_set_rows", "metric", "eval_at", "multi_error_top_k", "auc_mu_weights"),
-)
 # Unless the user gave `checkpoint_interval`, the interval is at least this many times a checkpoint's duration.
 _LEAST_INTERVAL_IN_COSTS = 50
-
-
-def check_reset(original: Params, reset: Params) -> None:
-    """Raise if `reset` changes a parameter that must keep its `original` value throughout training."""
-    for name in () if reset is original else _FIXED:
-        if getattr(reset, name) != getattr(original, name):
-            raise ParameterError(f"{name} cannot be reset during training")
-
-
-def name_scores(names: Sequence[str], scores: Sequence[Scores]) -> Results:
-    """Flatten the metric results of several data sets into (data set's name, metric, value, higher is better)."""
-    return [(name, *score) for name, set_scores in zip(names, scores, strict=True) for score in set_scores]
-
-
-class Evaluation(NamedTuple):
-    """The rows that a session evaluates after each round (`probes`), and the user's own objective and metrics."""
-
-    dataset_of: Callable[[Probe], Any]
-    """A function that returns the Dataset of a probe's rows, to pass to the user's objective or metric."""
-    objective: UserFunction | None = None
-    metrics: Sequence[UserFunction] = ()
-    names: Sequence[str] = ()
-    probes: Sequence[Probe] = ()
-    results_of: Callable[[Sequence[str], Sequence[Scores]], Results] = name_scores
-    """A function that combines the data sets' `names` and each probe's metric results into a round's results."""
-
-    @classmethod
-    def of_datasets(cls, datasets: Sequence[Any]) -> "Evaluation":
-        """Return an evaluation of nothing, for one model whose `datasets` are its training and validation sets."""
-        return cls(lambda probe: datasets[probe.validation])
+_OVERFLOW = "a gradient is beyond the range of float32 (3e38): scale the labels or weights down, or lower learning_rate"
 
 
 class Session:
-    """Holds a run's models and the record of its rounds, runs one round at a time, and writes checkpoints."""
+    """Holds the trials that train side by side and the record of their rounds, runs rounds, and writes checkpoints."""
 
     def __init__(
         self,
-        params: Params,
+        trials: Sequence[Trial],
         spec: RunSpec,
         trainer: Training,
-        evaluation: Evaluation,
         checkpoints: Checkpoints | None,
-        origins: Origins,
         scope: stopping.Scope,
         clock: Stopwatch,
         count_edits: Callable[[], int],
     ) -> None:
+        """`spec` has the models of all the `trials`, in their order."""
         self.clock, self._count_edits, self._edits = clock, count_edits, count_edits()
-        self.params, self.spec, self.trainer, self.scope = params, spec, trainer, scope
-        self._evaluation, self.checkpoints, self.origins = evaluation, checkpoints, origins
+        self.trials, self.spec, self.trainer, self.scope, self.checkpoints = trials, spec, trainer, scope, checkpoints
+        self.params = trials[0].params
+        """The parameters of the first trial, for those that all share, such as `checkpoint_interval`."""
+        self._numbers = {trial: number for number, trial in enumerate(trials)}
         saved = checkpoints.load() if checkpoints else Saved()
         self.records, self.position = list(saved.records), saved.position
         self.verified = saved.position
@@ -99,16 +60,12 @@ class Session:
             progress.log.info("Resuming from round %d of the checkpoint in %s", len(saved.records), checkpoints.folder)
         with trainer.activate():
             self.sizes = trainer.plan(saved.sizes)
-        self.models = [ModelState(model, params, origins) for model in self._empty_models()]
+        firsts = itertools.accumulate((len(trial.spec.models) for trial in trials), initial=0)
+        for trial, first in zip(trials, firsts, strict=False):
+            trial.join(first, sum(len(model.trees) for model in spec.models[:first]), self.sizes)
         self._verified_at, self._last_cost = time.monotonic(), 0.0
         self.is_check_due = False
         """Whether to verify and save after the next round, even if `checkpoint_interval` has not passed."""
-        self.rewind()
-
-    @property
-    def rounds(self) -> int:
-        """The number of rounds so far, including `input_model`'s. Under `cv`, that of the fold with the most."""
-        return max(state.model.rounds for state in self.models)
 
     @property
     def has_stale_data(self) -> bool:
@@ -119,89 +76,82 @@ class Session:
     def has_unverified_rounds(self) -> bool:
         return self.position.rounds > self.verified.rounds
 
-    @property
-    def can_go_on(self) -> bool:
-        return not all(strategy.is_finished for strategy in self._strategies)
+    def standing(self, trial: Trial) -> Standing:
+        return self.position.standings.get(self._numbers[trial], Standing())
 
-    @property
-    def round_params(self) -> Params:
-        """The parameters of the next round, as callbacks have left them."""
-        params = self.models[0].params
-        if any(state.params is not params and state.params != params for state in self.models):
-            raise ParameterError("the folds share their parameters: call reset_parameter on the whole CVBooster")
-        return params
+    def note(self, trial: Trial, **changes: Any) -> None:
+        """Record these `changes` of the trial's `Standing` in `position`."""
+        if (standing := dataclasses.replace(self.standing(trial), **changes)) != self.standing(trial):
+            standings = {**self.position.standings, self._numbers[trial]: standing}
+            self.position = dataclasses.replace(self.position, standings=standings)
 
-    def set_params(self, params: Params) -> None:
-        for state in self.models:
-            state.params = params
-
-    def rewind(self) -> None:
-        """Reset the models to `input_model`'s trees, if any, and the first parameters. The recorded rounds stay."""
-        self._strategies = self.spec.new_strategies()
-        self.set_params(self.params)
-        for state in self.models:
-            state.model.trees[:] = self.spec.input_trees
-            state.reset_names.clear()
-
-    def replay_round(self, index: int) -> Results:
-        """Add the trees of `records[index]`, a round grown earlier, to the models, and return that round's metrics."""
-        self._extend_models(take_round(self._strategies, self.records[index].trees))
-        return self.records[index].results
+    def replay_round(self, trial: Trial, index: int) -> Results:
+        """Add the trees of `records[index]`, a round grown earlier, to a trial, and return its metrics then."""
+        trial.extend(trial.take(self.records[index].trees))
+        return self.records[index].results[self._numbers[trial]]
 
     def start(self) -> None:
         """Start the trainer, unless it is running, and bring its scores up to date with the recorded rounds."""
         if not self.trainer.is_started:
             if self.params.verbosity > 0 and not self.spec.refitted_trees:
-                rounds = self.params.num_iterations - len(self.records)
+                rounds = self.spec.rounds - len(self.records)
                 log_expectations(self.trainer.expect(rounds), rounds, self.params)
             with self.clock.timing("loading"):
                 self.trainer.start([record.trees for record in self.records], self.position.mode_state)
             self._verified_at = time.monotonic()
             self._reserve_time(self.trainer.seconds_to_verify())
 
-    def boost(self, objective: UserFunction | None = None) -> Results:
-        """Train and record one round, and return its metrics. `objective` is a custom one for this round alone."""
-        params = self.round_params
-        check_reset(self.params, params)
-        settings = [model.settings for model in self.spec.models]
-        if params is not self.params:
-            settings = [TreeSettings.from_params(params, self.spec.data.store.rows)] * len(settings)
-        gradients = self._users_gradients(objective or self._evaluation.objective)
+    def boost(self, objective: UserFunction | None = None) -> dict[Trial, Results]:
+        """Train and record a round of the trials that have not ended. Return the metrics of those that do not fail.
+
+        `objective` is a custom one for this round alone.
+        """
+        settings: dict[Trial, Sequence[TreeSettings | None]] = {}
+        gradients: list[np.ndarray] = []
+        for trial in self._going():
+            with self.sparing_others(trial):
+                own = trial.round_settings()
+                gradients += self._users_gradients(trial, objective or trial.evaluation.objective)
+                settings[trial] = own
+        if not settings:
+            return {}
+        by_model = [own for trial in self.trials for own in settings.get(trial, [None] * len(trial.models))]
         with self.clock.timing("growing"):
-            trees, mode_state, overflowed = self.trainer.boost(settings, gradients)
-        if overflowed:
-            raise InputError(
-                "a gradient is beyond the range of float32 (3e38): scale the labels or weights down, "
-                "or lower learning_rate"
-            )
-        effects, evaluation = take_round(self._strategies, trees), self._evaluation
-        results: Results = []
-        if any(effect.kept for effect in effects):
-            results = evaluation.results_of(evaluation.names, self.evaluate(evaluation.probes, evaluation.metrics))
-        self.records.append(Record(trees, results))
-        self.position = dataclasses.replace(
-            self.position, rounds=len(self.records), mode_state=mode_state, is_ended_by_callback=False
-        )
-        self._extend_models(effects)
-        return results
+            trees, mode_state = self.trainer.boost(by_model, gradients)
+        for trial in (trial for trial in settings if not trial.has_trees_in(trees)):
+            with self.sparing_others(trial):
+                raise InputError(_OVERFLOW)
+        effects = {trial: trial.take(trees) for trial in self._going()}
+        results = self._metrics([trial for trial, own in effects.items() if any(effect.kept for effect in own)])
+        self.records.append(Record(trees, [results.get(trial, []) for trial in self.trials]))
+        self.position = dataclasses.replace(self.position, rounds=len(self.records), mode_state=mode_state)
+        for trial, own_effects in effects.items():
+            trial.extend(own_effects)
+            self.note(trial, is_ended_by_callback=False, best=None)
+        return {trial: results.get(trial, []) for trial in self._going()}
 
-    def evaluate(self, probes: Sequence[Probe], functions: Sequence[UserFunction]) -> list[Scores]:
-        """Return the built-in metrics, and then those of the user's `functions`, for each probe's rows."""
+    def evaluate(self, trial: Trial, probes: Sequence[Probe], functions: Sequence[UserFunction]) -> list[Scores]:
+        """Return the built-in metrics, and then those of the user's `functions`, for each of a trial's `probes`."""
         with self.clock.timing("evaluating"):
-            scores = self.trainer.evaluate(probes)
-            for probe, probe_scores in zip(probes, scores, strict=True) if functions else ():
-                transform = output_transform(self.spec.models[probe.model].objective.text)
-                predictions = transform(self.trainer.scores(probe))
-                with self.calling_user("Running feval"):
-                    probe_scores += call_metrics(functions, predictions, self._evaluation.dataset_of(probe))
-        return scores
-
-    def dataset_of(self, probe: Probe) -> Any:
-        """Return a Dataset of the probe's rows, with the labels that the run uses."""
-        return self._evaluation.dataset_of(probe)
+            scores = self.trainer.evaluate(list(map(trial.in_session, probes)))
+            return self._with_users_metrics(trial, probes, scores, functions)
 
     @contextlib.contextmanager
-    def calling_user(self, description: str) -> Iterator[None]:
+    def sparing_others(self, trial: Trial) -> Iterator[None]:
+        """Wrap work for one trial. In a run of many models, an error that is not the machine's ends only that trial."""
+        try:
+            with progress.about(trial.name):
+                yield
+        except Exception as error:
+            if not trial.name or isinstance(error, DeviceError | ClusterError):
+                raise
+            cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+            progress.log.warning("the model %s has failed, and any others go on: %s", trial.name, cause)
+            trial.has_ended, trial.error = True, error
+            self.note(trial, failure=cause)
+
+    @contextlib.contextmanager
+    def calling_user(self, trial: Trial, description: str) -> Iterator[None]:
         """Wrap a call of the user's code, and put off any stop until after it, since a resume would not repeat it.
 
         `description` is shown as progress. The code may use the GPU or predict; saving a model runs the self-check.
@@ -218,22 +168,17 @@ class Session:
             if damage:
                 raise damage[0]
 
-        outer = self.models[0].check_rounds  # A callback may evaluate, which calls the user's metrics.
-        for state in self.models:
+        outer = trial.models[0].check_rounds  # A callback may evaluate, which calls the user's metrics.
+        for state in trial.models:
             state.check_rounds = check
         try:
             with progress.task(description), self.scope.shielded(), self.trainer.reselecting():
                 yield
         finally:
-            for state in self.models:
+            for state in trial.models:
                 state.check_rounds = outer
             if damage:  # The user's code may have caught the error, or turned it into another.
                 raise damage.pop()
-
-    def note_callbacks(self, has_ended: bool) -> None:
-        """Record in `position` which parameters the callbacks have reset, and whether one has ended the run."""
-        changed = self._changed_parameters()
-        self.position = dataclasses.replace(self.position, reset_parameters=changed, is_ended_by_callback=has_ended)
 
     def verify_and_save_if_due(self) -> None:
         interval = self.params.checkpoint_interval
@@ -263,47 +208,58 @@ class Session:
         self.position = self.verified
         del self.records[self.position.rounds :]
 
-    def report(self) -> dict[str, Any]:
+    def report(self, trial: Trial) -> dict[str, Any]:
         seconds, traffic, store_bytes = self.clock.read(), self.trainer.report(), self.spec.data.store.nbytes
         spent = {purpose: traffic.pop(f"bytes_for_{purpose}") for purpose in PURPOSES}
         spent["other"] = traffic["bytes_from_disk"] - sum(spent.values())
         return {
-            "rounds": self.rounds,
+            "rounds": trial.rounds,
             "resumed_from": self._resumed_from,
             "store_bytes": store_bytes,
             **traffic,
             "reads": {purpose: size / max(store_bytes, 1) for purpose, size in spent.items()},
             "checkpoint_seconds": seconds.get("checkpoints", 0.0),
             "seconds": seconds,
-        }
+        } | ({"name": trial.name} if trial.name else {})
 
-    def _empty_models(self) -> list[Model]:
-        return empty_models(self.params, self.spec, self.sizes)
+    def _going(self) -> list[Trial]:
+        return [trial for trial in self.trials if not trial.has_ended]
 
-    def _changed_parameters(self) -> dict[str, str]:
-        if (params := self.models[0].params) is self.params:
-            return {}
-        return dict(sorted(params.for_model().items() - self.params.for_model().items()))
+    def _metrics(self, trials: Sequence[Trial]) -> dict[Trial, Results]:
+        """Evaluate `trials` after a round. One call of the trainer, which may be a cluster, serves them all."""
+        results, probes = {}, [trial.in_session(probe) for trial in trials for probe in trial.evaluation.probes]
+        with self.clock.timing("evaluating"):
+            built_in = iter(self.trainer.evaluate(probes) if trials else ())
+            for trial in trials:
+                own = trial.evaluation
+                scores = list(itertools.islice(built_in, len(own.probes)))
+                with self.sparing_others(trial):
+                    scores = self._with_users_metrics(trial, own.probes, scores, own.metrics)
+                    results[trial] = own.results_of(own.names, scores)
+        return results
 
-    def _users_gradients(self, objective: UserFunction | None) -> list[np.ndarray]:
-        if self.params.objective != "custom":
+    def _with_users_metrics(
+        self, trial: Trial, probes: Sequence[Probe], scores: list[Scores], functions: Sequence[UserFunction]
+    ) -> list[Scores]:
+        for probe, probe_scores in zip(probes, scores, strict=True) if functions else ():
+            transform = output_transform(trial.spec.models[probe.model].objective.text)
+            predictions = transform(self.trainer.scores(trial.in_session(probe)))
+            with self.calling_user(trial, "Running feval"):
+                probe_scores += call_metrics(functions, predictions, trial.evaluation.dataset_of(probe))
+        return scores
+
+    def _users_gradients(self, trial: Trial, objective: UserFunction | None) -> list[np.ndarray]:
+        if trial.params.objective != "custom":
             return []
         gradients = []
         with self.clock.timing("gradients"):
-            for probe in (Probe(0, model) for model in range(len(self.models))):
-                scores, data = self.trainer.scores(probe._replace(is_for_gradients=True)), self.dataset_of(probe)
-                with self.calling_user("Running the objective"):
+            for probe in (Probe(0, model) for model in range(len(trial.models))):
+                scores = self.trainer.scores(trial.in_session(probe)._replace(is_for_gradients=True))
+                data = trial.evaluation.dataset_of(probe)
+                with self.calling_user(trial, "Running the objective"):
                     gradients.append(call_objective(objective, scores, data, thread_count(self.params)))
         return gradients
 
     def _reserve_time(self, seconds: float) -> None:
         """Make `time_limit` stop the run early enough for a last checkpoint, which takes about `seconds`."""
         self.scope.closing_seconds = max(self.scope.closing_seconds, 2 * seconds)
-
-    def _extend_models(self, effects: Sequence[RoundEffect]) -> None:
-        for state, effect in zip(self.models, effects, strict=True):
-            trees = state.model.trees
-            for age, _, after in effect.dropped:
-                first = len(trees) - age * len(after)
-                trees[first : first + len(after)] = after
-            trees.extend(effect.kept)

@@ -23,11 +23,13 @@ from oocgbm.datasets.subset import rows_of_run
 from oocgbm.model import Model
 from oocgbm.model.text_writer import model_text
 from oocgbm.params import Params
+from oocgbm.params.table import MANY_MODELS
 from oocgbm.runs.model_state import ModelState
-from oocgbm.runs.opening import continuing, long_run, open_session
+from oocgbm.runs.opening import continuing, long_run, new_trial, open_session
 from oocgbm.runs.recovery import Recovery
-from oocgbm.runs.session import Evaluation, Session, check_reset, name_scores
+from oocgbm.runs.session import Session
 from oocgbm.runs.setup import prepare_params
+from oocgbm.runs.trial import Evaluation, check_reset, name_scores
 from oocgbm.runs.user_functions import UserFunction, UserMetrics, metrics_in, objective_in
 from oocgbm.runtime.stopwatch import Stopwatch
 from oocgbm_kernels import DeviceError
@@ -50,7 +52,7 @@ class _Step:
         """The hash of the custom objective's gradients, by hash of its scores, to check that a redone round agrees."""
 
     def run(self, session: Session) -> None:
-        session.set_params(self._params)
+        session.trials[0].set_params(self._params)
         # Only the first round after a check is sure to get the same scores again, so only its answer is compared.
         session.boost(self.objective if session.has_unverified_rounds or not self.objective else self._ask_objective)
 
@@ -100,7 +102,7 @@ class Stepper:
     def for_new_model(cls, given: Mapping[str, Any], train_set: Dataset) -> Self:
         """Return a stepper with the parameters `given`, whose model has the features of `train_set` and no trees."""
         params = prepare_params(given, require_dataset(train_set), Params.num_iterations)
-        params.refuse(_TRAIN_ONLY, "Booster(train_set=), unlike train")
+        params.refuse((*_TRAIN_ONLY, *MANY_MODELS), "Booster(train_set=), unlike train")
         state = ModelState(Model(), params)
         stepper = cls(state, params, train_set, {}, objective_in(given), None)
         stepper._open()
@@ -147,7 +149,8 @@ class Stepper:
 
         def evaluate() -> list[Scores]:
             session.start()
-            return session.evaluate([Probe(datasets.index(data)) for data in named], metrics_in(feval))
+            probes = [Probe(datasets.index(data)) for data in named]
+            return session.evaluate(session.trials[0], probes, metrics_in(feval))
 
         with self._lock:
             session = self._current_session()
@@ -167,9 +170,9 @@ class Stepper:
             session.is_check_due |= step.objectives_kept >= _MOST_OBJECTIVES_KEPT
 
         self._run_with_recovery(session, boost)
-        if not session.can_go_on:
+        if not session.trials[0].can_go_on:
             self.close()  # A new session may yet find a split, with other parameters or gradients.
-        return all(tree.num_leaves == 1 for tree in session.records[-1].trees)
+        return all(tree.num_leaves == 1 for tree in filter(None, session.records[-1].trees))
 
     def _basis(self) -> list[Any]:
         """Return the current parameters, Datasets and trees. When this list changes, a new session has to be opened."""
@@ -205,7 +208,7 @@ class Stepper:
             elif is_lasting:
                 session.drop_unverified()
                 _replay(session)
-                model.trees[:] = session.models[0].model.trees
+                model.trees[:] = session.trials[0].models[0].model.trees
                 self._drop_session()
                 error.add_note(f"The Booster is back at its {sound} rounds that are known to be sound, and can go on")
             else:  # Ctrl-C can leave a kernel's sums half made. The next call grows the unchecked rounds again.
@@ -215,8 +218,8 @@ class Stepper:
         finally:
             self._is_busy = was_busy
         self._steps = {number: step for number, step in self._steps.items() if number > session.verified.rounds}
-        model.trees[:] = session.models[0].model.trees
-        self.state.report = session.report() | {"healed": list(self._healed)}
+        model.trees[:] = session.trials[0].models[0].model.trees
+        self.state.report = session.report(session.trials[0]) | {"healed": list(self._healed)}
         self._known_basis = self._basis() if is_current else []
         return result
 
@@ -244,14 +247,14 @@ class Stepper:
                 # The rows that `train` held out stay out.
                 rows, _ = rows_of_run(self.train_set, params.updated({"valid_rows": state.params.valid_rows}))
                 datasets = [rows, *self.valid_sets]
-                evaluation = Evaluation.of_datasets(datasets)
-                self._session = session = stack.enter_context(open_session(params, datasets, evaluation, clock))
+                trial = new_trial(params, datasets, Evaluation.of_datasets(datasets), clock)
+                self._session = session = stack.enter_context(open_session([trial], clock))
             stack.callback(_stop, session)
             self._stack.enter_context(stack.pop_all())
         self._recovery = Recovery(session, keeps_rounds=True)
         self._recovery.healed = self._healed
-        model = session.models[0].model
-        state.model, state.origins = dataclasses.replace(model, trees=list(model.trees)), session.origins
+        model = trial.models[0].model
+        state.model, state.origins = dataclasses.replace(model, trees=list(model.trees)), trial.origins
         self._known_basis = self._basis()
         return session
 
@@ -266,9 +269,10 @@ def _without(params: Params, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _replay(session: Session) -> None:
-    session.rewind()
+    (trial,) = session.trials
+    trial.rewind()
     for index in range(session.position.rounds):
-        session.replay_round(index)
+        session.replay_round(trial, index)
 
 
 def _stop(session: Session) -> None:

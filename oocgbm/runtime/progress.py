@@ -114,6 +114,7 @@ class Run:
 
 class _ThreadState(threading.local):
     run: Run | None = None
+    subject = ""
 
 
 runs: list[Run] = []
@@ -130,8 +131,26 @@ def _is_shown(record: logging.LogRecord) -> bool:
     return record.levelno >= min((run.threshold for run in candidates), default=logging.INFO)
 
 
+def _name_subject(record: logging.LogRecord) -> bool:
+    if _thread.subject:
+        record.msg, record.args = f"{_thread.subject}: {record.getMessage()}", None
+    return True
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Begin the lines that this thread logs within the block with `subject`, such as a model's name, if not empty."""
+    outer, _thread.subject = _thread.subject, subject
+    try:
+        yield
+    finally:
+        _thread.subject = outer
+
+
 # `verbosity` is applied by a filter, so that the logger's level is left for the user's program to set.
 log.addFilter(_is_shown)
+log.addFilter(_name_subject)
+evaluation_log.addFilter(_name_subject)
 log.addHandler(_DefaultHandler())
 if log.level == logging.NOTSET:
     log.setLevel(logging.DEBUG)
