@@ -77,7 +77,7 @@ def main() -> int:
         "--disk", type=Path, default=Path(tempfile.gettempdir()), help="a folder on the disk to measure"
     )
     parser.add_argument("--scale", type=float, default=1, help="shrink rows and budgets, to try the script out")
-    parser.add_argument("--timeout", type=float, help="ingest: end a measurement after so many seconds")
+    parser.add_argument("--timeout", type=float, help="ingest, few-reads: end a measurement after so many seconds")
     parser.add_argument(
         "--device",
         choices=["cpu", "cuda"],

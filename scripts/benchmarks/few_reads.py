@@ -1,5 +1,6 @@
 """Long runs on a working set of features, with `working_set_refresh=auto`: what they read, and what they lose."""
 
+import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from benchmarks.harness import (
     AUC_TOLERANCE,
     Bench,
     array_library,
+    build_on_gpu,
     bytes_read,
     folder_bytes,
     gpu_name,
@@ -22,6 +24,8 @@ from benchmarks.harness import (
 )
 from benchmarks.polygenic import Polygenic
 from benchmarks.workloads import TREE_SHAPES
+from oocgbm_storage import Store
+from oocgbm_storage.repeat import repeat_rows
 
 _ROUNDS = 1000
 _PARAMS = TREE_SHAPES["31 leaves"] | {"working_set_features": 0.01}
@@ -33,11 +37,12 @@ _TABLES = {
     "late-feature": (replace(_PLAIN, name="late-feature", has_late_feature=True), 1.5),
 }
 _PAIRS, _INTERACTION_ROUNDS = 12, 300
+_REPEATS = 80
 
 
 def long_runs(bench: Bench, names: list[str]) -> None:
     jobs = {name: partial(_polygenic, name) for name in _TABLES} | {"interactions": _interactions}
-    bench.run_jobs(jobs, names or jobs)
+    bench.run_jobs(jobs | {"800GB": _repeated}, names or jobs)
 
 
 def _polygenic(name: str, bench: Bench) -> None:
@@ -50,21 +55,47 @@ def _polygenic(name: str, bench: Bench) -> None:
     bench.target(f"{name}, test AUC", figures["auc"], least=figures["true_features_auc"] - AUC_TOLERANCE)
 
 
-def _train_polygenic(table: Polygenic, device: str, folder: Path) -> dict[str, Any]:
-    store = table.store(folder, array_library(device))
-    test, params = table.test_set().store(folder, array_library(device), store), _PARAMS | {"device_type": device}
+def _counted_run(store: Path, params: dict[str, Any]) -> tuple[oocgbm.Booster, dict[str, Any]]:
     planned, before = planned_seconds(store, params, _ROUNDS), bytes_read()
     run = measured_run(oocgbm.Dataset(store), params, _ROUNDS)
-    reads = (bytes_read() - before) / folder_bytes(store)
-    told = params | {"working_set_features": 0, "use_columns": [f"Column_{column}" for column in table.columns]}
-    return {
-        "reads": reads,
+    return run.booster, {
+        "trees": run.booster.num_trees(),
+        "reads": (bytes_read() - before) / folder_bytes(store),
         **{f"reads_for_{purpose}": share for purpose, share in run.booster.report["reads"].items()},
         "seconds": run.setup_seconds + sum(run.seconds),
         "planned_seconds": planned * _ROUNDS,
-        "auc": test_auc(run.booster, test),
-        "true_features_auc": test_auc(measured_run(oocgbm.Dataset(store), told, _ROUNDS).booster, test),
     }
+
+
+def _train_polygenic(table: Polygenic, device: str, folder: Path) -> dict[str, Any]:
+    store = table.store(folder, array_library(device))
+    test, params = table.test_set().store(folder, array_library(device), store), _PARAMS | {"device_type": device}
+    booster, figures = _counted_run(store, params)
+    told = params | {"working_set_features": 0, "use_columns": [f"Column_{column}" for column in table.columns]}
+    true_features = measured_run(oocgbm.Dataset(store), told, _ROUNDS).booster
+    return figures | {"auc": test_auc(booster, test), "true_features_auc": test_auc(true_features, test)}
+
+
+def _repeated(bench: Bench) -> None:
+    """The store's files are hard links, so its rows repeat. `--timeout` ends the run with a part of the trees."""
+    workload = bench.workload("wide-10GB")
+    (small, test), _ = isolated(build_on_gpu, [workload, workload.test_set()], bench.folder)
+    large = repeat_rows(Store.open(small), bench.folder / "800GB.zarr", _REPEATS, overwrite=True)
+    machine = {"gpu_memory": bench.budget("6GB"), "host_memory": bench.budget("32GB"), "time_limit": bench.timeout}
+    figures = isolated(_train_repeated, small, large.path, test, machine)
+    shutil.rmtree(large.path)
+    bench.show("800GB", card=gpu_name(), **figures)
+    bench.target("800GB, trees", figures["trees"], least=_ROUNDS)
+    bench.target("800GB, reads", figures["reads"], most=1)
+    bench.target("800GB, test AUC", figures["auc"], least=figures["unrepeated_auc"] - AUC_TOLERANCE)
+
+
+def _train_repeated(small: Path, large: Path, test: Path, machine: dict[str, Any]) -> dict[str, Any]:
+    params = _PARAMS | {"device_type": "cuda"}
+    least = {"min_data_in_leaf": 20 * _REPEATS, "min_sum_hessian_in_leaf": 1e-3 * _REPEATS}
+    booster, figures = _counted_run(large, params | least | machine | {"direct_io": False})
+    unrepeated = measured_run(oocgbm.Dataset(small), params, booster.num_trees()).booster
+    return figures | {"auc": test_auc(booster, test), "unrepeated_auc": test_auc(unrepeated, test)}
 
 
 def _interactions(bench: Bench) -> None:
