@@ -1,5 +1,6 @@
 """Long runs on a working set of features, with `working_set_refresh=auto`: what they read, and what they lose."""
 
+import os
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,7 @@ from benchmarks.harness import (
     test_auc,
 )
 from benchmarks.polygenic import Polygenic
+from benchmarks.sparse_tables import count_words
 from benchmarks.workloads import TREE_SHAPES
 from oocgbm_storage import Store
 from oocgbm_storage.repeat import repeat_rows
@@ -38,10 +40,12 @@ _TABLES = {
 }
 _PAIRS, _INTERACTION_ROUNDS = 12, 300
 _REPEATS = 80
+_WAYS = {"auto": {}, "fixed": {"working_set_refresh": 25}, "exact": {"working_set_features": 0}}
+_FOLDS, _REAL_ROUNDS = 5, 200
 
 
 def long_runs(bench: Bench, names: list[str]) -> None:
-    jobs = {name: partial(_polygenic, name) for name in _TABLES} | {"interactions": _interactions}
+    jobs = {name: partial(_polygenic, name) for name in _TABLES} | {"interactions": _interactions, "real": _real_tables}
     bench.run_jobs(jobs | {"800GB": _repeated}, names or jobs)
 
 
@@ -114,6 +118,24 @@ def _train_interactions(rows: int, device: str) -> dict[str, float]:
     firsts, seconds = random.choice(X.shape[1], (2, _PAIRS), replace=False)
     y = (X[:, firsts] * (0.5 + X[:, seconds])) @ 0.8 ** np.arange(_PAIRS) + random.logistic(size=len(X)) > 0
     data, params = oocgbm.Dataset(X[:rows], y[:rows]), _PARAMS | {"device_type": device}
-    ways = {"auto": {}, "fixed": {"working_set_refresh": 25}, "exact": {"working_set_features": 0}}
-    boosters = {name: measured_run(data, params | own, _INTERACTION_ROUNDS).booster for name, own in ways.items()}
+    boosters = {name: measured_run(data, params | own, _INTERACTION_ROUNDS).booster for name, own in _WAYS.items()}
     return {name: float(roc_auc_score(y[rows:], booster.predict(X[rows:]))) for name, booster in boosters.items()}
+
+
+def _real_tables(bench: Bench) -> None:
+    """`auto` may lose by one standard error of the folds' mean."""
+    if bench.corpus is None or "OOCGBM_TEST_DATA" not in os.environ:
+        raise SystemExit("the job real needs --corpus, and the tests' public data sets in OOCGBM_TEST_DATA")
+    tables = {"text": (count_words(bench.corpus), "binary")}
+    for name, objective in (("arcene", "binary"), ("mice_snp", "l2")):
+        with np.load(Path(os.environ["OOCGBM_TEST_DATA"], name, f"{name}.npz")) as arrays:
+            tables[name] = (arrays["X"], arrays["y"].astype(np.float64)), objective
+    for name, (table, objective) in tables.items():
+        params = _PARAMS | {"objective": objective, "num_leaves": 8, "learning_rate": 0.05, "verbosity": -1}
+        data, losses = oocgbm.Dataset(*table), {}
+        for way, own in _WAYS.items():
+            means, deviations = oocgbm.cv(params | own | {"device_type": bench.device}, data, _REAL_ROUNDS).values()
+            losses[way], losses["error"] = min(means), deviations[np.argmin(means)] / (_FOLDS - 1) ** 0.5
+        bench.show(f"{name}, the least loss of cv", **losses)
+        for rival in ("fixed", "exact"):
+            bench.target(f"{name}, loss beside {rival}", losses["auto"], most=losses[rival] + losses["error"])
