@@ -8,7 +8,7 @@ import numpy as np
 from oocgbm.boosting.model_spec import ModelSpec
 from oocgbm.modes.plain import ModeState
 from oocgbm.objectives.cox import Cohort, cumulative_hazards
-from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.training_data.targets import RangeValues
 from oocgbm_kernels.metric_records import ScoreBatch
 

@@ -28,9 +28,10 @@ from oocgbm.runtime.resources import Resources, scratch_folder, thread_count
 from oocgbm.runtime.team import Share
 from oocgbm.scan.losses import ModelLoss
 from oocgbm.scan.remaining import Remaining
-from oocgbm.scan.row_tables import ScoredRows, TrainingRows
+from oocgbm.scan.row_tables import ScoredRows
 from oocgbm.scan.scan_tables import TableBuffer
 from oocgbm.scan.scanner import Scanner, Workspace
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.copied_bins import CopiedBins

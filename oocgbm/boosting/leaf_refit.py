@@ -8,7 +8,7 @@ import numpy as np
 from oocgbm.model import Tree
 from oocgbm.scan.finished_trees import trees_of_rounds
 from oocgbm.scan.routing import Junctions
-from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.trees.batch import TreeBatch
 from oocgbm_kernels.cpu.gains import plain_output, smoothed_output
 from oocgbm_kernels.rules import EPSILON, SplitRules

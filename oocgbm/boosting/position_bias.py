@@ -6,7 +6,7 @@ The biases take part in the gradients, so the trees need not explain them. They 
 import numpy as np
 
 from oocgbm.boosting.model_spec import ModelSpec
-from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.training_data.targets import Positions
 from oocgbm.trees.fixed_point import choose_scale
 from oocgbm_kernels.records import LeafTotals

@@ -10,7 +10,7 @@ from oocgbm.boosting.query_runs import MOST_ROWS_PER_LAUNCH, runs_for_device, sc
 from oocgbm.modes.plain import ModeState
 from oocgbm.objectives.lambdarank import lambdarank_gradients, rank_rules
 from oocgbm.objectives.xendcg import QueryDraws, xendcg_gradients
-from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.targets import RangeValues
 from oocgbm.training_data.whole_queries import QueryBatch, whole_queries

@@ -3,7 +3,7 @@
 import numpy as np
 
 from oocgbm.objectives.quantiles import find_quantiles
-from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.trees.nodes import GrownTrees
 from oocgbm_kernels.records import Buffer, Weighing
 

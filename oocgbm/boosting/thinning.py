@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from oocgbm.objectives.quantiles import locate
-from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.targets import cut_rows
 from oocgbm.trees.sampling import Sampling

@@ -27,8 +27,9 @@ from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees
 from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.routing import Junctions
-from oocgbm.scan.row_tables import ScoredRows, TrainingRows
+from oocgbm.scan.row_tables import ScoredRows
 from oocgbm.scan.scanner import Scanner
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.plan import Budgets, Tier
 from oocgbm.streaming.tile_cache import TileCache

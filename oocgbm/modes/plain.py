@@ -9,8 +9,8 @@ from oocgbm.modes.tree_features import TreeFeatures
 from oocgbm.scan.finder import ScanningFinder
 from oocgbm.scan.finished_trees import FinishedTrees
 from oocgbm.scan.remaining import Remaining
-from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scanner import Scanner
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.grower import grow_trees
 from oocgbm.trees.nodes import GrownTrees, Round

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.trees.fixed_point import choose_scale
 from oocgbm_kernels.cpu.threads import compiled
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm.scan.remaining import Remaining
-from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.bins import Pages
 from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy, copy_row_values

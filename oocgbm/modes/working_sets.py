@@ -11,8 +11,8 @@ from oocgbm.modes.working_features import WorkingFeatures
 from oocgbm.modes.working_rows import WorkingRows
 from oocgbm.scan.finished_trees import FinishedTrees, features_of
 from oocgbm.scan.remaining import Remaining
-from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scanner import Scanner
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy
 from oocgbm.streaming.traffic import Traffic
 from oocgbm.trees.batch import TreeBatch

@@ -11,9 +11,9 @@ import numpy as np
 from oocgbm.runtime import progress
 from oocgbm.scan.order import ScanOrder
 from oocgbm.scan.routing import Junctions, RouteStep
-from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scan_tables import ScanTables, TableBuffer, TableSizes
 from oocgbm.scan.team_histograms import add_over_team, searched_by
+from oocgbm.scan.training_rows import TrainingRows
 from oocgbm.streaming.bins import NO_GROUPS, BinPage, Bins, PageRequest
 from oocgbm.streaming.plan import Panels
 from oocgbm.streaming.traffic import Traffic
