@@ -171,7 +171,8 @@ class _Planner:
         page_tables, pinned = self._page_tables(room - self._working_bytes(self.least))
         room -= page_tables
         spare = room - self._working_bytes(self.least)
-        buffers = self._with_trees(self.least, spare // 4, self.survey_bytes)
+        # Each further batch of trees scans the bins again, which costs more than a cache of the same room saves.
+        buffers = self._with_trees(self.least, spare // (4 if self.job.survey_slots else 2), self.survey_bytes)
         spare = room - self._working_bytes(buffers)
         # Subtracting a sibling's histogram halves the work. That matters on the CPU; a GPU waits for PCIe anyway.
         whole_share = spare // (8 if self.on_gpu and not self.job.scans_rarely else 2)
@@ -186,7 +187,13 @@ class _Planner:
         buffers = self._with_ring(buffers, page_bytes if self.on_gpu else min(spare // 24, _CPU_PAGE_BYTES))
         if buffers.ring.slots == 1 and 2 * self.least_slot_bytes <= spare // 2:
             buffers = replace(buffers, ring=Ring(2, self.least_slot_bytes))
-        return self._place(self._with_spans(buffers, spare // 8), room, pinned)
+        buffers = self._with_spans(buffers, spare // 8)
+        left = room - self._working_bytes(buffers)
+        if buffers.trees_at_once > 1 and not self.job.scans_rarely and bins > 4 * left:
+            # A level with more nodes than slots is scanned twice, which so small a cache would not make up for.
+            left -= sum(own.rows * sum(own.arrays.values()) for own in self.job.tables if own.rows > own.block_rows)
+            buffers = self._with_histograms(buffers, 0, 0, buffers.histogram_bytes + left)
+        return self._place(buffers, room, pinned)
 
     def _data_bytes(self, with_stores: bool) -> int:
         return sum(
@@ -318,10 +325,13 @@ class _Planner:
         page_groups = groups_within(shape.group_widths, self.launch_bytes if is_packed else self._pack_bytes(buffers))
         padded = np.full_like(shape.copied_widths, shape.copied_widths.max(initial=0))
         shelf_groups = groups_within(shape.group_widths, _RESIDENT_SHELF_BYTES) if is_packed else page_groups
+        # The room that a paged span would pass through holds the row state of a table with only one.
+        settled = shape.state_bytes if buffers.streams and len(span_blocks) == 1 else ()
+        tiers = {name: Tier.DEVICE if name in settled else Tier.DISK for name in shape.arrays}
         return TablePlan(
             *(shape, span_blocks, page_groups, groups_within(padded, self._page_bytes(buffers)), shelf_groups),
             has_pages=np.zeros((len(span_blocks), -(-len(shape.group_widths) // shelf_groups)), bool),
-            array_tiers={name: np.full(len(span_blocks), Tier.DISK, np.uint8) for name in shape.arrays},
+            array_tiers={name: np.full(len(span_blocks), tier, np.uint8) for name, tier in tiers.items()},
         )
 
     def _read_ring(self, buffers: _Buffers) -> Ring:

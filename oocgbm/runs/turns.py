@@ -5,7 +5,7 @@ No tree depends on the division. A run with checkpoints keeps the one that it be
 
 import json
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.origins import CHECKPOINT_NAME
@@ -37,7 +37,8 @@ def divide_into_turns(trials: Sequence[Trial], budgets: Budgets, is_sure: bool =
         size = max(map(_row_state_bytes, alike))
         count = math.ceil(len(alike) / max(_room(alike[0], size, budgets) // size, 1))
         for index in range(count):
-            turns += _fitting(alike[index * len(alike) // count : (index + 1) * len(alike) // count], budgets, is_sure)
+            some = alike[index * len(alike) // count : (index + 1) * len(alike) // count]
+            turns += _fitting(some, budgets, is_sure)[0]
     return turns
 
 
@@ -114,16 +115,23 @@ def _room(trial: Trial, size: int, budgets: Budgets) -> int:
     return max(budgets.device_bytes // 2, bins)
 
 
-def _fitting(turn: Turn, budgets: Budgets, is_sure: bool) -> Iterator[Turn]:
-    """Yield `turn`, halved as often as it takes for the planner to accept it."""
+def _fitting(turn: Turn, budgets: Budgets, is_sure: bool) -> tuple[list[Turn], float]:
+    """Halve `turn` while the planner refuses it, or its halves need fewer batches. Return those turns and batches."""
     try:
         with blaming(turn[0].name):
-            design_run(joined_spec(turn).workload(), budgets)
+            plan = design_run(joined_spec(turn).workload(), budgets).plan
+        batches: float = math.ceil(plan.job.trees / plan.trees_at_once)
+        # With a working set, the batches do not scan the store, and the refreshes are best shared by all.
+        if batches <= 2 or plan.job.scans_rarely or plan.job.most_trees:
+            return [turn], batches
     except ParameterError:
-        if len(turn) > 1:
-            yield from _fitting(turn[: len(turn) // 2], budgets, is_sure)
-            yield from _fitting(turn[len(turn) // 2 :], budgets, is_sure)
-            return
-        if is_sure:
+        if len(turn) == 1 and is_sure:
             raise
-    yield turn
+        batches = math.inf
+    if len(turn) == 1:
+        return [turn], batches
+    halves = turn[: len(turn) // 2], turn[len(turn) // 2 :]
+    (first, first_batches), (second, second_batches) = (_fitting(half, budgets, is_sure) for half in halves)
+    if batches <= first_batches + second_batches < math.inf:
+        return [turn], batches
+    return first + second, first_batches + second_batches

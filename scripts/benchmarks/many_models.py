@@ -15,7 +15,7 @@ from benchmarks.workloads import BASE_PARAMS, TREE_SHAPES, Workload
 
 _USEFUL = 20
 _MOST_BYTES, _MOST_TIME = 1.5, 0.2
-_PAGED_ROUNDS, _WIDE_ROUNDS = 5, 3
+_PAGED_ROUNDS, _WIDE_ROUNDS = 2, 3
 _SETTINGS = [
     {"num_leaves": leaves, "learning_rate": rate, "min_data_in_leaf": least}
     for leaves in (31, 15)
@@ -73,7 +73,9 @@ def _paged(bench: Bench) -> None:
     workload = Workload("many-paged", int(60_000 * bench.scale), 2_000, 255)
     path = isolated(_with_labels, workload, 8, bench.folder, "cpu")
     params = BASE_PARAMS | {"device_type": "cpu", "host_memory": bench.budget("64MB"), "look_ahead": False}
-    for title, varied in (("8 labels", [{"label": f"trait_{n}"} for n in range(8)]), ("8 settings", _SETTINGS)):
+    labels = [{"label": f"trait_{number}"} for number in range(8)]
+    shallow = [own | {"max_depth": 6} for own in labels]
+    for title, varied in (("8 labels, max_depth=6", shallow), ("8 labels", labels), ("8 settings", _SETTINGS)):
         figures = _compare(bench, title, path, [params | own for own in varied], _PAGED_ROUNDS)
         ratio = figures["all"]["bytes_from_disk"] / figures["one"]["bytes_from_disk"]
         bench.target(f"{title}, bytes from disk over one model's", ratio, most=_MOST_BYTES)
