@@ -93,7 +93,7 @@ class Workers(contextlib.ExitStack):
     def _cluster_runner(self, tasks_per_process: int) -> Runner:
         from oocgbm.dask_cluster.runner import ClusterRunner
 
-        return ClusterRunner(self._client, self._capacity.slots, tasks_per_process)
+        return ClusterRunner(self._client, self._capacity.slots, tasks_per_process, self._params.worker_timeout)
 
     @functools.cached_property
     def _client(self) -> Any:

@@ -7,8 +7,9 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from multiprocessing import resource_tracker
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
-from oocgbm.runtime.progress import task
+from oocgbm.runtime.progress import format_seconds, task
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm_storage.scratch_stores import scratch_lease
 
@@ -30,11 +31,46 @@ _LOCAL_SETTINGS = {
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
 }
 
+# A new worker first has to import oocgbm, and a busy scheduler is slow to answer.
+_LEAST_SECONDS_TO_ANSWER = 60.0
+# A lost machine may be replaced, which takes far longer than it took to notice the loss.
+_TIMEOUTS_TO_REPLACE = 10
+
 _thread = threading.local()
 
 
 class ClusterError(OSError):
     """The cluster cannot be reached, or loses its workers."""
+
+
+class Patience:
+    """Bounds the client's waits for the scheduler and for workers, by `worker_timeout`."""
+
+    def __init__(self, client: Any, worker_timeout: float) -> None:
+        self._client, self._seconds_to_replace = client, _TIMEOUTS_TO_REPLACE * worker_timeout
+        self.seconds_to_answer = max(worker_timeout, _LEAST_SECONDS_TO_ANSWER)
+        self._empty_since: float | None = None
+
+    def ask_scheduler(self, request: Callable[..., Any], *arguments: Any) -> Any:
+        """Await `request(*arguments)` on the client's event loop. Raise `ClusterError` if the scheduler is gone."""
+        try:
+            if self._client.status != "running":
+                raise OSError("the connection has closed")
+            return self._client.sync(request, *arguments, callback_timeout=self.seconds_to_answer)
+        except (OSError, CancelledError, RuntimeError, AttributeError) as error:
+            raise ClusterError(f"the dask scheduler is gone ({str(error) or 'it does not answer'})") from None
+
+    def listed_workers(self) -> set[str]:
+        return set(self.ask_scheduler(lambda: self._client.scheduler.ncores()))
+
+    def note_workers(self, count: int, advice: str = "") -> None:
+        """Note how many workers are left. Raise `ClusterError` if there have been none for too long."""
+        self._empty_since = None if count else self._empty_since or time.monotonic()
+        if self._empty_since and 0 < self._seconds_to_replace < time.monotonic() - self._empty_since:
+            raise ClusterError(
+                f"every worker is lost, and no other has come in {format_seconds(self._seconds_to_replace)}; "
+                + (advice or "a higher worker_timeout waits longer")
+            )
 
 
 def wants_cluster(params: Params, client: Any) -> bool:

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oocgbm.dask_cluster.checks import check_installed
+from oocgbm.dask_cluster.kept_memory import free_kept
 from oocgbm.params import Params
 from oocgbm.runtime.devices import gpu_addresses
 from oocgbm.runtime.progress import task
-from oocgbm.runtime.resources import Resources, host_budget, thread_count
+from oocgbm.runtime.resources import SHARE_OF_FREE_MEMORY, Resources, host_budget, thread_count
 
 # dask pauses a worker at 80% of its memory limit, and then restarts it. These shares of the limit are the budgets of
 # tasks and of training, which also leaves some bytes for the interpreter and its libraries.
@@ -29,6 +30,8 @@ class Machine(NamedTuple):
     memory_limit: int | None
     gpus: list[str]
     """Each GPU's PCI bus address, indexed by GPU id. Workers may give a card different ids, but the same address."""
+    kept_memory: int = 0
+    """The bytes of RAM in which the worker has kept bins that this run can use."""
 
 
 def describe_machine(dask_worker: Any, params: Params | Resources) -> Machine:
@@ -45,15 +48,17 @@ def allot(
     `used_gpus` has the (host, bus address) of each earlier worker's GPU. The least used GPUs are given out first.
     """
     on_host, users = Counter(machine.host for machine in newcomers), Counter(used_gpus)
-    gpu_ids = []
+    gpu_ids, kept = [], Counter[str]()
     for machine in newcomers:
+        kept[machine.host] += machine.kept_memory
         ids = _allowed_gpus(machine, resources)
         loads = [users[card_of(machine, gpu)] / ids.count(gpu) for gpu in ids]
         gpu_ids.append(ids[loads.index(min(loads))])
         users[card_of(machine, gpu_ids[-1])] += 1
     on_card, allotted = Counter(map(card_of, newcomers, gpu_ids)), []
     for machine, gpu in zip(newcomers, gpu_ids, strict=True):
-        memory, threads = _memory_of(machine, resources, on_host[machine.host]), _threads_of(machine, resources)
+        memory = _memory_of(machine, resources, on_host[machine.host], kept[machine.host])
+        threads = _threads_of(machine, resources)
         own = dataclasses.replace(resources, gpu_device_id=(gpu,), host_memory=memory, num_threads=threads)
         allotted.append((own, 1 / on_card[card_of(machine, gpu)] / resources.runs))
     return allotted
@@ -75,10 +80,11 @@ def card_of(machine: Machine, gpu: int) -> tuple[str, str]:
     return machine.host, machine.gpus[gpu] if gpu < len(machine.gpus) else str(gpu)
 
 
-def _memory_of(machine: Machine, resources: Resources, neighbours: int) -> int:
+def _memory_of(machine: Machine, resources: Resources, neighbours: int, kept: int) -> int:
+    """Return a worker's RAM budget. The bins that the `neighbours` on its machine have `kept` count as free."""
     if machine.free_memory == resources.host_memory:
         return machine.free_memory
-    share, limit = machine.free_memory // neighbours, machine.memory_limit
+    share, limit = (machine.free_memory + int(kept * SHARE_OF_FREE_MEMORY)) // neighbours, machine.memory_limit
     own = min(share, max(int(limit * _SHARE_FOR_TRAINING) - _BESIDE_THE_BUDGET, limit // 8)) if limit else share
     return own // resources.runs
 
@@ -107,6 +113,7 @@ def measure(client: Any, params: Params) -> Capacity:
     with task("Waiting for a worker"):
         client.submit(int, pure=False).result()
     check_installed(client)
+    client.run(free_kept)
     # Tasks use no GPU, so the workers are spared the search for one.
     workers = list(client.run(describe_machine, params=params.updated({"device_type": "cpu"})).values())
     slots_by_process = Counter[tuple[str, int]]()

@@ -17,7 +17,7 @@ from distributed import KilledWorker, get_worker
 from distributed.client import ClosedClientError
 
 from oocgbm.dask_cluster.checks import check_installed
-from oocgbm.dask_cluster.connection import ClusterError, pickle_for_task
+from oocgbm.dask_cluster.connection import ClusterError, Patience, pickle_for_task
 from oocgbm.errors import InputError
 from oocgbm.runtime.calls import Call, Cancelled, Gauge, in_order
 from oocgbm.runtime.progress import Task
@@ -26,6 +26,7 @@ from oocgbm_storage import StoreError
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 _SECONDS_TO_STOP = 10.0
+_SECONDS_BETWEEN_LOOKS = 2.0
 # A worker remembers only this many idle runs, since a run whose client was killed never says that it has ended.
 _MOST_RUNS_KEPT = 4
 
@@ -37,11 +38,13 @@ class ClusterRunner:
     client: Any
     slots: int
     slots_per_process: int  # the most calls that a process may run at a time, however many threads it has
+    worker_timeout: float = 0.0
 
     def run(self, shared: Any, calls: Iterable[Call], bar: Task) -> Generator[Any, None, None]:
         client, name = self.client, f"oocgbm-{secrets.token_hex(8)}"
         gauges: list[Gauge] = []
         futures: dict[int, Any] = {}
+        patience = Patience(client, self.worker_timeout)
         # The shared data is a task's result, and not scattered, so that dask can make it again if its worker is lost.
         package = client.submit(bytes, pickle_for_task((shared, self.slots_per_process)), key=f"{name}-shared")
 
@@ -60,7 +63,7 @@ class ClusterRunner:
             work = pickle_for_task((call.function, call.arguments))
             key = f"{call.function.__name__.strip('_')}-{name[-16:]}{number:08x}"
             futures[number] = client.submit(perform, __version__, name, package, number, work, *needs, key=key)
-            return futures[number]
+            return _Awaited(futures[number], patience)
 
         client.subscribe_topic(name, lambda event: gauges[event[1][0]].show(event[1][1]))
         try:
@@ -87,6 +90,26 @@ class ClusterRunner:
                     client.cancel(list(futures.values()))
                     client.run(_end_run, name, on_error="ignore", callback_timeout=_SECONDS_TO_STOP)
                     client.unsubscribe_topic(name)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Awaited:
+    """A dask future whose `result` does not wait for ever on a cluster that has lost its workers or its scheduler."""
+
+    future: Any
+    patience: Patience
+
+    def result(self) -> Any:
+        while not self.future.done():
+            try:
+                result = self.future.result(timeout=_SECONDS_BETWEEN_LOOKS)
+                break
+            except TimeoutError:
+                self.patience.note_workers(len(self.patience.listed_workers()))
+        else:
+            result = self.future.result()
+        self.patience.note_workers(1)
+        return result
 
 
 class _Run:

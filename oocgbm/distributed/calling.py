@@ -35,6 +35,9 @@ class Remote:
     lost_because: str | None = None
     may_return: bool = False
     """Whether to use this worker again if it comes back after being lost. False if it was dropped for an error."""
+    has_stalled: bool = False
+    is_cut_off: bool = False
+    """Whether the worker was dropped because it and some others could not reach each other."""
     is_on_trial: bool = False
     """Whether the worker joined late and has not finished a round. An error then drops the worker, not the run."""
     report: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -97,18 +100,18 @@ class Caller:
             raise WorkersLost(next(iter(causes), "a worker was lost"))
         return [answers[remote].value for remote in arguments]
 
-    def tell(self, remotes: Sequence[Remote], method: str) -> int:
+    def tell(self, remotes: Sequence[Remote], method: str, *arguments: Any) -> int:
         """Have `remotes` run `method`, and return the command's number. It awaits no answer, so it works in a stop."""
         number = next(self._numbers)
         for remote in remotes:
-            remote.link.send(pickle.dumps(Command(number, method)))
+            remote.link.send(pickle.dumps(Command(number, method, arguments)))
         return number
 
-    def dismiss(self, remotes: Sequence[Remote]) -> None:
-        """End the run on these workers, and wait briefly for them to free their memory for any next run."""
+    def dismiss(self, remotes: Sequence[Remote], seconds_to_keep: float) -> None:
+        """End the run on these workers, and wait briefly for them to free or keep their bins for any next run."""
         try:
             waiting = {remote: _Watch() for remote in remotes if not remote.lost_because}
-            self._await(self.tell(list(waiting), "close"), waiting, {}, _MOST_SECONDS_TO_DISMISS)
+            self._await(self.tell(list(waiting), "close", seconds_to_keep), waiting, {}, _MOST_SECONDS_TO_DISMISS)
         finally:
             for remote in remotes:
                 remote.link.close()
@@ -173,6 +176,7 @@ class Caller:
             if watch.silent > self._silence_seconds:
                 remote.give_up(f"it has been silent for {progress.format_seconds(watch.silent)}")
             elif watch.idle > self._stall_seconds:
+                remote.has_stalled = True
                 remote.give_up(f"it has made no progress for {progress.format_seconds(watch.idle)}")
             if remote.lost_because:
                 del waiting[remote]

@@ -179,10 +179,10 @@ class ClusterTrainer:
         self.stop()
         self._roster.update()
         self._shares, self._teams_formed = self._divide(), self._teams_formed + 1
-        team = (self._teams_formed, [remote.address for remote in self._shares])
-        planning = (bool(self._rounds or self._spec.input_trees), self._sizes, self._roster.seconds_to_join)
-        orders = {remote: (*team, rank, share, *planning) for rank, (remote, share) in enumerate(self._shares.items())}
-        self._sizes, self._is_planned = self._caller.call_each("join_team", orders)[0], True
+        self._roster.connect_team(list(self._shares), self._teams_formed)
+        has_earlier_trees = bool(self._rounds or self._spec.input_trees)
+        orders = {remote: (share, has_earlier_trees, self._sizes) for remote, share in self._shares.items()}
+        self._sizes, self._is_planned = self._caller.call_each("plan_share", orders)[0], True
 
     def _describe(self, share: Share | None) -> str:
         if share is None or share.rows is None:

@@ -9,6 +9,7 @@ import queue
 import socket
 import threading
 import traceback
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.trainer import Trainer
 from oocgbm.dask_cluster.machines import Machine, describe_machine
 from oocgbm.distributed.links import HANDLER, Inbox, Link, LinkedTeam, Tally
-from oocgbm.planning.design import WorkingSizes, find_budgets
+from oocgbm.distributed.warm_bins import WarmBins
+from oocgbm.planning.design import SHARE_OF_FREE_GPU_MEMORY, WorkingSizes, find_budgets
 from oocgbm.planning.rates import measure_kernel, measure_pcie
 from oocgbm.planning.shares import Offer
 from oocgbm.runtime import progress, stopping
@@ -69,55 +71,60 @@ class Work:
         self.team: LinkedTeam | None = None
         self.trainer: Trainer | None = None
         self.is_short_of_memory = self.has_failed = False
-        self._tally = Tally()
+        self._tally, self._bins = Tally(), WarmBins()
         self._stack = contextlib.ExitStack()
 
-    def describe(self, resources: Resources) -> Machine:
-        return describe_machine(self._worker, resources)
+    def claim(self, fingerprints: Sequence[str]) -> tuple[int, int]:
+        """Free the kept bins but those of these stores. Return the bytes that those take in RAM, and on the GPU."""
+        self._bins = WarmBins.claim(self._worker, fingerprints)
+        return self._bins.held_bytes()
 
-    def prepare(self, pickled_spec: bytes, resources: Resources, gpu_share: float) -> tuple[str, Offer]:
-        """Make the run's trainer, with `gpu_share` of the GPU's memory. Return the device's name and the budgets."""
+    def describe(self, resources: Resources) -> Machine:
+        return describe_machine(self._worker, resources)._replace(kept_memory=self._bins.held_bytes()[0])
+
+    def prepare(
+        self, pickled_spec: bytes, resources: Resources, gpu_share: float, kept_by_others: int
+    ) -> tuple[str, Offer]:
+        """Make the run's trainer, and return the device's name and the budgets.
+
+        The worker takes `gpu_share` of its GPU's free memory, and of the bins that it and others have kept there.
+        """
         spec: RunSpec = cloudpickle.loads(pickled_spec)
         self._stack.enter_context(progress.verbosity(min(resources.verbosity, 0)))
         self._device = device = choose_device(resources)
         self._stack.enter_context(device.activate())
+        self._bins.serve([rows.store for rows in spec.data.sets], device)
         TileCache.empty_idle()
-        self._budgets = budgets = find_budgets(resources, device, [])
+        self._budgets = budgets = find_budgets(resources, device, self._bins.caches)
         # An integrated GPU's budget comes out of this worker's share of the RAM, and so is divided already.
         if budgets.gpu_bytes and resources.gpu_memory is None and not budgets.is_integrated:
-            self._budgets = dataclasses.replace(budgets, gpu_bytes=int(budgets.gpu_bytes * gpu_share))
+            whole = budgets.gpu_bytes + kept_by_others * SHARE_OF_FREE_GPU_MEMORY
+            self._budgets = dataclasses.replace(budgets, gpu_bytes=min(int(whole * gpu_share), budgets.gpu_bytes))
             resources = dataclasses.replace(resources, gpu_memory=self._budgets.gpu_bytes)
-        caches = [TileCache(rows.store, device) for rows in spec.data.sets]
-        for cache in caches:
-            cache.in_use = True
-        self.trainer = Trainer(spec, resources, caches)
+        self.trainer = Trainer(spec, resources, self._bins.caches)
         return device.name, Offer(self._budgets)
 
     def measure(self) -> Offer:
         """Measure this worker's kernel and PCIe rates, and return them with its memory budgets."""
         room = min(self._budgets.device_bytes, self._budgets.host_bytes) // 8
-        return Offer(self._budgets, measure_kernel(self._device, room), measure_pcie(self._device, room))
+        self._bins.rates = self._bins.rates or (measure_kernel(self._device, room), measure_pcie(self._device, room))
+        return Offer(self._budgets, *self._bins.rates)
 
-    def join_team(
-        self,
-        number: int,
-        addresses: Sequence[str],
-        rank: int,
-        share: Share,
-        has_earlier_trees: bool,
-        sizes: WorkingSizes | None,
-        timeout: float,
-    ) -> WorkingSizes:
-        """Leave any earlier team, and connect to the workers at `addresses` within `timeout` seconds, as team `number`.
+    def join_team(self, number: int, addresses: Sequence[str], rank: int, timeout: float) -> list[int]:
+        """Leave any earlier team, and connect to the workers at `addresses`, as team `number`.
 
-        Then plan the trainer's memory for `share`, and return the working sets' sizes, as `Trainer.plan` does.
+        Return the ranks of those that cannot be reached within `timeout` seconds.
         """
-        assert self.trainer is not None
         self.leave_team()
         for key in [key for key in list(self.inboxes) if key[0] < number]:
-            del self.inboxes[key]
+            self.inboxes.pop(key).close()
         self.team = LinkedTeam(addresses, rank, lambda sender: self.inboxes[number, sender], self._tally)
-        self.team.connect(self._worker, timeout, run=self._run, team=number)
+        return self.team.connect(self._worker, timeout, run=self._run, team=number)
+
+    def plan_share(self, share: Share, has_earlier_trees: bool, sizes: WorkingSizes | None) -> WorkingSizes:
+        """Plan the trainer's memory for `share`, and return the working sets' sizes, as `Trainer.plan` does."""
+        assert self.trainer is not None
+        assert self.team is not None
         self.trainer.take_share(share._replace(team=self.team), has_earlier_trees)
         is_short_of_memory, self.is_short_of_memory = self.is_short_of_memory, False
         return self.trainer.plan(sizes, is_short_of_memory)
@@ -140,16 +147,21 @@ class Work:
     def report(self) -> dict[str, Any]:
         return self.trainer.report() | vars(self._tally) if self.trainer else {}
 
-    def close(self) -> None:
+    def close(self, seconds_to_keep: float = 0.0) -> None:
+        """End the run. Unless a command has failed, keep its bins for `seconds_to_keep`."""
+        bins, self._bins = self._bins, WarmBins()
         with contextlib.suppress(Exception), self._stack:  # nobody is left to tell
             self.leave_team()
             self.trainer = None
+            if seconds_to_keep and not self.has_failed:
+                bins.leave(self._worker, seconds_to_keep)
+        del bins
         if self.has_failed:
             self.has_failed = False
             gc.collect()  # an error's cycles can hold the bins, and an idle worker would never collect them
 
 
-def thread_name(run: str) -> str:
+def _thread_name(run: str) -> str:
     return f"oocgbm-worker-{run}"
 
 
@@ -157,8 +169,8 @@ class _Actor:
     """Runs the client's commands in turn in a thread, while dask's event loop reads messages and sends heartbeats."""
 
     def __init__(self, worker: Any, run: str, link: Link) -> None:
-        self.work, self._link = Work(worker, run), link
-        self._thread = threading.Thread(target=self._obey, name=thread_name(run), daemon=True)
+        self.work, self.link = Work(worker, run), link
+        self._thread = threading.Thread(target=self._obey, name=_thread_name(run), daemon=True)
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._current: tuple[int, stopping.Scope, progress.Run] | None = None
@@ -168,7 +180,7 @@ class _Actor:
         self._thread.start()
         heartbeats = asyncio.ensure_future(self._send_heartbeats())
         try:
-            await self._link.listen(self._receive)
+            await self.link.listen(self._receive)
         finally:
             heartbeats.cancel()
 
@@ -188,7 +200,7 @@ class _Actor:
             if current := self._current:
                 run, team = current[2], self.work.team
                 steps = ((task.description, task.total, task.unit, task.completed) for task in list(run.tasks)[::-1])
-                self._link.send(pickle.dumps(Heartbeat(run.beats, bool(team and team.is_waiting), next(steps, None))))
+                self.link.send(pickle.dumps(Heartbeat(run.beats, bool(team and team.is_waiting), next(steps, None))))
 
     def _obey(self) -> None:
         with progress.verbosity(0) as run, stopping.scope(None) as scope, contextlib.closing(self.work):
@@ -196,7 +208,7 @@ class _Actor:
                 with self._lock:
                     self._current = (command.number, scope, run)
                     scope.request = "the client" if command.number <= self._last_cancelled else None
-                self._link.send(self._answer(command))
+                self.link.send(self._answer(command))
                 self._current = None
 
     def _answer(self, command: Command) -> bytes:
@@ -220,9 +232,19 @@ def _portable(error: BaseException) -> BaseException:
     return copy
 
 
+_actors: weakref.WeakKeyDictionary[Any, dict[str, _Actor]] = weakref.WeakKeyDictionary()
+
+
+def abandon(run: str, dask_worker: Any) -> bool:
+    """End `run` on a worker that may not know that its link is cut. Return whether the run's thread has ended."""
+    if actor := _actors.get(dask_worker, {}).get(run):
+        actor.link.close()
+    return all(thread.name != _thread_name(run) for thread in threading.enumerate())
+
+
 def install(dask_worker: Any) -> None:
     """Register the handler by which a dask worker accepts connections (`Link`s) from clients and other workers."""
-    actors: dict[str, _Actor] = {}
+    actors = _actors.setdefault(dask_worker, {})
 
     async def take_link(comm: Any, run: str, team: int | None = None, sender: int = 0) -> Any:
         """Serve a new connection. The client's (`team` is None) carries commands; a worker's, messages to queue."""
@@ -234,7 +256,7 @@ def install(dask_worker: Any) -> None:
             finally:
                 del actors[run]
         elif run in actors:
-            await link.listen(actors[run].work.inboxes[team, sender].put)
+            await actors[run].work.inboxes[team, sender].fill(link)
         comm.abort()
         return DaskStatus.dont_reply
 

@@ -384,7 +384,9 @@ class Table:
     )
     """Whether a cluster's workers divide the features (feature) or the rows (data). This does not change the trees."""
     worker_timeout: float = Role.MACHINE(60.0, kinds.DURATION)
-    """Go on without a worker that has not answered for this long."""
+    """Go on without a worker that has not answered for this long. With none left, wait ten times as long for one."""
+    worker_keep_time: float = Role.MACHINE(600.0, kinds.DURATION)
+    """How long a worker keeps its bins after a run, for the next run on the same store. 0 frees them at once."""
     scratch_dir: str | None = Role.MACHINE(None, kinds.LOCAL_PATH)
     """The folder for temporary stores and for data that outgrows RAM. By default it is the system's temporary one."""
     cache_dir: str | None = Role.MACHINE(None, kinds.LOCAL_PATH)

@@ -38,7 +38,7 @@ _AUTO_SHARE_OF_BUDGET, _LEAST_AUTO_SHARE = 0.5, 0.02
 _ALWAYS_CACHED_BYTES = 4 << 20
 _SAMPLE_STATE_BYTES = 48
 _MOST_SURVEYED_LEAVES = 128
-_SHARE_OF_FREE_GPU_MEMORY = 0.9
+SHARE_OF_FREE_GPU_MEMORY = 0.9
 # An integrated GPU's memory is the RAM, so by default it gets this share of `host_memory`.
 _INTEGRATED_SHARE = 0.75
 
@@ -240,7 +240,7 @@ def find_budgets(resources: Resources, device: Device, caches: Sequence[TileCach
     elif not device.is_host:
         free = device.free_bytes() + on_device
         limit = f"the GPU has only {format_bytes(free)} free"
-        gpu_bytes = _gpu_budget(resources, int(free * _SHARE_OF_FREE_GPU_MEMORY), free, limit)
+        gpu_bytes = _gpu_budget(resources, int(free * SHARE_OF_FREE_GPU_MEMORY), free, limit)
     machine = (thread_count(resources), device.kernels.row_list_bytes, device.is_integrated)
     return Budgets(
         gpu_bytes, host_bytes, *machine, on_device + on_host > 0, any(cache.pages.buffers for cache in caches[:1])

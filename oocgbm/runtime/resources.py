@@ -24,7 +24,7 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _NUMA_NODES = Path("/sys/devices/system/node")
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia")
-_SHARE_OF_FREE_MEMORY = 0.75
+SHARE_OF_FREE_MEMORY = 0.75
 # What one feature takes in a run's lists, look-up tables and temporary arrays, and more for each model's scores.
 _BYTES_PER_USED_FEATURE, _BYTES_PER_MODEL_FEATURE = 64, 16
 # Up to this much memory for features counts as the interpreter's own, and not against `host_memory`.
@@ -47,6 +47,7 @@ class Resources:
     kernel_rate: float | None
     num_workers: int
     worker_timeout: float
+    worker_keep_time: float
     watchdog_timeout: float
     verbosity: int
     has_chosen_gpus: bool
@@ -81,7 +82,7 @@ def host_budget(params: Params | Resources) -> int:
         _warn_of_excess(params.host_memory, total_memory())
     available = psutil.virtual_memory().available - _memory_in_gpus("MemFree", "Active(file)", "Inactive(file)")
     free = min([available, *(limit - used for limit, used in _container_memory())])
-    return int(max(free, 0) * _SHARE_OF_FREE_MEMORY)
+    return int(max(free, 0) * SHARE_OF_FREE_MEMORY)
 
 
 @functools.cache

@@ -28,7 +28,7 @@ class PageShelves:
     """A store's shelves of packed strips on one device. Only a checksum can reveal a damaged bin, so each has some."""
 
     def __init__(self, store: Store, device: Device) -> None:
-        self._store, self._device = store, device
+        self.store, self._device = store, device
         self.buffers: dict[PageShelf, Buffer] = {}
         self._features = np.empty(0, np.int64)
         self._checksums: dict[int, np.ndarray] = {}
@@ -90,7 +90,7 @@ class PageShelves:
         for index, position in np.argwhere(self._checksum(shelf, self.buffers[shelf]) != expected).tolist():
             del self.buffers[shelf], self._extents[shelf]
             block, feature = shelf.blocks[index], self._places.contents(np.array([shelf.groups[position]])).features[:1]
-            chunk = self._store.describe_chunk(block, int(self._store.find_chunks(block, feature).chunks[0]))
+            chunk = self.store.describe_chunk(block, int(self.store.find_chunks(block, feature).chunks[0]))
             return (
                 f"{chunk}, or a chunk packed with it, has changed in {'RAM' if self._device.is_host else 'GPU memory'}"
             )
@@ -100,7 +100,7 @@ class PageShelves:
         return self._places.group_widths[shelf.groups.start : shelf.groups.stop].astype(np.int64)
 
     def _row_starts(self, shelf: PageShelf) -> np.ndarray:
-        starts = self._store.block_starts[shelf.blocks.start : shelf.blocks.stop + 1]
+        starts = self.store.block_starts[shelf.blocks.start : shelf.blocks.stop + 1]
         return starts - starts[0]
 
     def _bounds(self, shelf: PageShelf) -> np.ndarray:

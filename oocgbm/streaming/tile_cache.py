@@ -58,6 +58,10 @@ class TileCache:
         """Returns how much of the device's memory all the caches hold."""
         return sum(cache.held_bytes(Tier.DEVICE) for cache in list(_living) if cache.device is device)
 
+    def read_from(self, store: Store) -> None:
+        """Switches to another `Store` with the same fingerprint, which may have another path or other credentials."""
+        self.store = self.pages.store = store
+
     def held_bytes(self, tier: Tier) -> int:
         pages = self.pages.buffers.values() if tier == Tier.DEVICE else ()
         return sum(page.nbytes for page in pages) + sum(own.buffer.nbytes for own in self.chunks if own.tier == tier)

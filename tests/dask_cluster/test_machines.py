@@ -27,6 +27,11 @@ def test_workers_share_their_machines_memory_and_keep_under_dasks_limit():
     assert allotted("host_memory", machines, host_memory=60 * GB) == [60 * GB] * 4
 
 
+def test_bins_that_workers_have_kept_count_as_free_memory_of_their_machine():
+    machines = [machine()._replace(kept_memory=8 * GB), machine(), machine("b")]
+    assert allotted("host_memory", machines) == [33 * GB, 33 * GB, 60 * GB]
+
+
 def test_runs_that_start_together_divide_the_default_budgets():
     resources = dataclasses.replace(Resources.from_params(Params()), runs=3)
     shares = allot(resources, [machine(gpus=CARDS[:1])] * 2, [])

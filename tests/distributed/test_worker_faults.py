@@ -94,7 +94,7 @@ def test_a_fault_is_healed_or_names_its_worker(client, train, method, error):
         patched_worker(client, f"{TRAINER}.{method}", failing(error, times=99)),
         pytest.raises(DeviceError, match=f"{address}.*{error}"),
     ):
-        train()
+        train(worker_keep_time=0)
     wait_until(lambda: not any(client.run(what_runs_left()).values()), 20)
 
 
