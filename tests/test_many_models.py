@@ -290,3 +290,9 @@ def test_cv_many_gives_what_cv_gives_for_each(store):
         solo = oocgbm.cv(params, oocgbm.Dataset(store), 5, nfold=3, return_cvbooster=True)
         assert result.pop("cvbooster").model_to_string() == solo.pop("cvbooster").model_to_string()
         assert result == solo
+
+
+def test_labels_that_are_parsed_to_disk_give_the_same_models(store, expected, monkeypatch):
+    monkeypatch.setattr("oocgbm.datasets.store_columns._MOST_PARSED_BYTES_IN_MEMORY", 30_000)
+    monkeypatch.setattr("oocgbm.datasets.store_columns._PARSED", {})
+    assert list(map(essence, together(store))) == expected

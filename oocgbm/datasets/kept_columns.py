@@ -99,6 +99,10 @@ class KeptNumbers:
             raise InputError(f"{self._origin}: the {self._role} is missing in every row that is chosen")
         return chosen
 
+    def move_to_disk(self) -> None:
+        with self._lock:
+            self._file.rollover()
+
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return the values of the rows [start, stop), with NaN where one is missing."""
         with self._lock:

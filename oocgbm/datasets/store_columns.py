@@ -33,6 +33,8 @@ _CHOOSERS = ("use_columns", "ignore_column")
 _SCHEMAS: "weakref.WeakKeyDictionary[Store, Schema]" = weakref.WeakKeyDictionary()
 # The kept columns that have been parsed, for each store, so that a tuning loop parses each of them once.
 _PARSED: "weakref.WeakKeyDictionary[Store, dict[object, KeptNumbers]]" = weakref.WeakKeyDictionary()
+# A run of many labels parses many, and `host_memory` does not count them.
+_MOST_PARSED_BYTES_IN_MEMORY = 48 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,6 +88,8 @@ def parsed_column(store: Store, name: str, role: str, params: Params, classes: S
     if key not in parsed:
         room = scratch_folder(params), host_budget(params)
         parsed[key] = KeptNumbers(store, name, role, list(classes), params.missing_values, *room)
+        if 8 * store.rows * len(parsed) > _MOST_PARSED_BYTES_IN_MEMORY:
+            parsed[key].move_to_disk()
     return parsed[key]
 
 

@@ -152,7 +152,9 @@ NOT_RECORDED = ColumnRecord()
 
 def merged_record(records: Sequence[ColumnRecord], features: int) -> ColumnRecord:
     """Return the record for a model that uses the features of several, which are of one table with `features`."""
-    sets = {name: np.unique(np.concatenate([getattr(own, name) for own in records])) for name in _FEATURE_SETS}
+    sets: dict[str, Any] = {
+        name: np.unique(np.concatenate([getattr(own, name) for own in records])) for name in _FEATURE_SETS
+    }
     variants, covered = None, _no_features()
     for own in filter(None, (record.variants for record in records)):
         if len(np.setdiff1d(own.features, covered, assume_unique=True)):

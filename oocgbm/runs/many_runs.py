@@ -80,7 +80,7 @@ def run_in_turns(
             progress.log.warning("%s stopped the run before turn %d of %d", stopped, number + 1, len(turns))
         if stopped:
             break
-    if all(trial.error for trial in trials) and trials[0].error:
+    if trials[0].error and sum(bool(outcome.report["failure"]) for outcome in outcomes.values()) == len(trials):
         raise trials[0].error
     totals = _totals([outcomes[turn[0]].report for turn in turns if turn[0] in outcomes]) | {"turns": len(turns)}
     sections = []
