@@ -12,7 +12,9 @@ from killed_commands import killer
 from object_store import bucket, new_connection, remote, s3  # noqa: F401 (fixtures)
 from oocgbm.binning.build import build_store
 from oocgbm.runtime.progress import Task, verbosity
+from oocgbm_kernels import DeviceError
 from oocgbm_kernels.cpu.threads import announce_compiling
+from oocgbm_kernels.opencl.discovery import list_devices
 from oocgbm_storage import Store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -66,7 +68,17 @@ def has_gpu():
         return False
 
 
+@functools.cache
+def has_opencl():
+    try:
+        return bool(list_devices())
+    except DeviceError:
+        return False
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("opencl") and not has_opencl():
+        pytest.skip("needs an OpenCL device")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA GPU")
 
