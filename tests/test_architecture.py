@@ -147,10 +147,11 @@ def test_no_folders_import_each_other():
 
 
 def test_only_the_choice_of_device_and_the_doctor_name_a_gpu_back_end():
+    back_ends = ("oocgbm_kernels.cuda", "oocgbm_kernels.opencl")
     naming = {
         module
         for module, found in our_imports().items()
-        if module.startswith("oocgbm.") and any(other.startswith("oocgbm_kernels.cuda") for other in found)
+        if module.startswith("oocgbm.") and any(other.startswith(back_ends) for other in found)
     }
     assert {module for module in naming if part_of(module) != "doctor"} == {"oocgbm.runtime.devices"}
 

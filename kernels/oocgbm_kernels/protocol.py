@@ -324,7 +324,7 @@ class Device(Protocol):
     """A processor that runs the kernels, with its memory. Buffers are sliced, reshaped and viewed as in NumPy."""
 
     kind: str
-    """The value of `device_type` that chooses this back end: `cpu` or `cuda`."""
+    """The value of `device_type` that chooses this back end: `cpu`, `cuda` or `opencl`."""
     name: str
     """What the log and the report call the device."""
     is_host: bool

@@ -8,7 +8,7 @@ import numpy as np
 from oocgbm_kernels.rules import SplitRules
 
 Buffer = Any
-"""An array in a device's own memory: NumPy's on the CPU, CuPy's on a GPU."""
+"""An array in a device's own memory: NumPy's on the CPU, CuPy's under CUDA, and an `OpenClBuffer` under OpenCL."""
 
 LANES = 32
 """The bytes in a full group of a packed row. It is also the number of cells in one line of a histogram."""

@@ -52,12 +52,22 @@ def _entries(facts: Facts) -> Iterator[tuple[str, str]]:
     yield "CuPy", (_list_versions(facts["cupy"]) or "not installed") + _describe_cuda(facts["cupy_cuda"])
     for gpu in facts["gpus"]:
         yield f"GPU {gpu['id']}", "; ".join([gpu["name"], *_measures(gpu)])
-        for check, passed in gpu.get("checks", {}).items():
-            extent = f" ({format_bytes(gpu['tested_bytes'])})" if check == "memory" else ""
-            yield "", f"{'ok' if passed else 'WRONG':<6}{check}{extent}"
+        yield from _checks(gpu)
+    for device in facts["opencl"]:
+        lacks = ["not a GPU"] * (not device["is_gpu"]) + ["no float64"] * (device.get("has_float64") is False)
+        yield "OpenCL", "; ".join([f"{device['id']} {device['name']}", *lacks, *_measures(device)])
+        if "failure" in device:
+            yield "", f"{'WRONG' if device['failure'] else 'ok':<6}self-test"
+        yield from _checks(device)
     cached = ["perhaps from the page cache"] if disk.get("past_page_cache") is False else []
     parts = [disk["path"], disk.get("file_system"), *_measures(disk), *cached]
     yield "Disk", "; ".join(filter(None, parts))
+
+
+def _checks(gpu: Facts) -> Iterator[tuple[str, str]]:
+    for check, passed in gpu.get("checks", {}).items():
+        extent = f" ({format_bytes(gpu['tested_bytes'])})" if check == "memory" else ""
+        yield "", f"{'ok' if passed else 'WRONG':<6}{check}{extent}"
 
 
 def _list_versions(versions: dict[str, str]) -> str:

@@ -15,6 +15,7 @@ import psutil
 from oocgbm.doctor.child import Facts, Probe
 from oocgbm.doctor.diagnosis import Finding, diagnose, explain_failure
 from oocgbm.doctor.installation import Installation, find_installation
+from oocgbm.doctor.opencl import DRIVER_REMEDY, examine_opencl
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.runtime.progress import format_seconds, log
@@ -53,13 +54,19 @@ def examine(path: Path, params: Params) -> Facts:
 
 
 def examine_gpus(params: Params) -> tuple[Facts, list[Finding]]:
-    """Return facts and findings on CUDA and the GPUs. Unless `device_type=cpu`, test `gpu_device_id` or every GPU."""
+    """Return facts and findings on the GPUs. Unless `device_type=cpu`, test `gpu_device_id` or every GPU."""
     found = find_installation(min(params.watchdog_timeout or _MOST_SECONDS_FOR_DRIVER, _MOST_SECONDS_FOR_DRIVER))
     findings = diagnose(found)
     gpus: list[Facts] = [{"id": gpu_id, "name": name} for gpu_id, name in enumerate(found.gpus)]
     chosen = params.gpu_device_id[0]
-    if params.device_type != "cpu":
-        if chosen or params.device_type == "cuda":
+    opencl, opencl_findings = examine_opencl(params)
+    stand_in = next((device for device in opencl if device.get("is_chosen")), None)
+    if stand_in and (params.device_type == "opencl" or not (gpus or params.device_type == "cuda")):
+        findings = [finding for finding in findings if "the CPU is used" not in finding.text]
+        findings.append(Finding("note", f"Training uses OpenCL device {stand_in['id']}. The models are the same."))
+        findings += _check_gpu(stand_in, found, params)
+    elif params.device_type not in ("cpu", "opencl"):
+        if chosen or params.device_type != "auto":
             try:
                 check_gpu_id(chosen, found.gpus)
             except DeviceError as error:
@@ -67,19 +74,27 @@ def examine_gpus(params: Params) -> tuple[Facts, list[Finding]]:
         for gpu in gpus[chosen : chosen + 1] if "gpu_device_id" in params.given else gpus:
             findings += _check_gpu(gpu, found, params)
     shown = ("driver", "driver_cuda", "cards", "visible_devices", "cupy", "cupy_cuda")
-    return {name: getattr(found, name) for name in shown} | {"gpus": gpus}, findings
+    return {name: getattr(found, name) for name in shown} | {"gpus": gpus, "opencl": opencl}, findings + opencl_findings
 
 
 def _check_gpu(gpu: Facts, found: Installation, params: Params) -> list[Finding]:
     """Test and time the GPU `gpu["id"]` in a child process, add the results to `gpu`, and return any problems."""
-    name = f"GPU {gpu['id']}"
-    facts, failure = _start("probe_gpu", params, gpu["id"]).finish(f"Checking {name}", params.watchdog_timeout or None)
+    name, gpu_id, settings = f"GPU {gpu['id']}", gpu["id"], {}
+    if "is_chosen" in gpu:
+        platform_id, gpu_id = map(int, gpu["id"].split(":"))
+        name, settings = f"OpenCL device {gpu['id']}", {"device_type": "opencl", "gpu_platform_id": platform_id}
+    probe = _start("probe_gpu", params, gpu_id, **settings)
+    facts, failure = probe.finish(f"Checking {name}", params.watchdog_timeout or None)
     gpu |= facts
-    findings = [explain_failure(found, gpu["id"], failure)] if failure else []
+    findings = []
+    if failure and settings:
+        findings.append(Finding("fault", f"{name} ({gpu['name']}) does not work: {failure}", DRIVER_REMEDY))
+    elif failure:
+        findings.append(explain_failure(found, gpu_id, failure))
     if failed := [check for check, passed in gpu.get("checks", {}).items() if not passed]:
         remedy = "do not train on it; undo any overclocking, check its cooling and power, or try another driver or card"
         findings.append(Finding("fault", f"{name} ({gpu['name']}) gives wrong results: {'; '.join(failed)}.", remedy))
-    if gpu.get("pcie_rate", _SLOW_PCIE_RATE) < _SLOW_PCIE_RATE:
+    if gpu.get("pcie_rate", _SLOW_PCIE_RATE) < _SLOW_PCIE_RATE and not settings:
         text = f"{name} receives only {gpu['pcie_rate']:.2g} GB/s, which limits stores larger than its memory."
         findings.append(Finding("advice", text, "put it in a slot with 16 lanes, without a riser"))
     return findings
@@ -141,8 +156,8 @@ def _judge_disk(path: Path, facts: Facts, failure: Exception | None) -> tuple[Fa
     return {"path": str(path), **facts}, findings
 
 
-def _start(name: str, params: Params, *arguments: Any) -> Probe:
-    """Start `name(settings, *arguments)` of `probes.py`. `settings` has the user's resource limits."""
+def _start(name: str, params: Params, *arguments: Any, **more: Any) -> Probe:
+    """Start `name(settings, *arguments)` of `probes.py`. `settings` has the user's resource limits, and `more`."""
     limits = params.given & {"gpu_memory", "host_memory", "num_threads", "scratch_dir"}
-    settings = {limit: getattr(params, limit) for limit in limits} | {"verbosity": -1}
+    settings = {limit: getattr(params, limit) for limit in limits} | {"verbosity": -1} | more
     return Probe(f"oocgbm.doctor.probes:{name}", [settings, *arguments])

@@ -33,11 +33,11 @@ MODELS = {
 
 
 def models_agree(params: Params, model: KnownModel) -> bool:
-    """Return whether the GPU grows the CPU's trees for `model`, with the same self-check failures: none.
+    """Return whether the GPU of `params` grows the CPU's trees for `model`, with the same self-check failures: none.
 
     The CPU trains only if the checksum differs, which it may where the system rounds an initial score differently.
     """
-    found = grow(params.updated({"device_type": "cuda"}), model.settings)
+    found = grow(params, model.settings)
     return found == (model.checksum, []) or found == grow(params.updated({"device_type": "cpu"}), model.settings)
 
 

@@ -52,7 +52,7 @@ def probe_cpu(settings: dict[str, Any]) -> Iterator[Facts]:
 def probe_gpu(settings: dict[str, Any], gpu_id: int) -> Iterator[Facts]:
     """Test a GPU's memory, checksums and trees, yielding "checks" as {test: passed}. Then yield its rates in GB/s."""
     yield {"step": "opening the GPU"}
-    params = Params.parse(settings | {"device_type": "cuda", "gpu_device_id": gpu_id})
+    params = Params.parse({"device_type": "cuda", "gpu_device_id": gpu_id} | settings)
     device, passed = choose_device(params), {}
     with device.activate():
         free = device.free_bytes()

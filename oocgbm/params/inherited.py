@@ -18,5 +18,5 @@ def inherited_settings(trained: Params) -> dict[str, Any]:
     left_out = {*_NOT_INHERITED, *_OF_TRAINING_FILES}
     left_out.update(name for name in LISTS_OF_COLUMNS if paths_in(getattr(trained, name)))
     # A model that a GPU trained may be used without one, and a small call is quicker on the CPU.
-    left_out.update(["device_type"] if trained.device_type == "cuda" else [])
+    left_out.update(["device_type"] if trained.device_type not in ("auto", "cpu") else [])
     return {name: value for name, value in trained.settings.items() if name not in left_out}

@@ -359,8 +359,10 @@ class Table:
     kernel_rate: float | None = Role.RATES(None, POSITIVE)
     """The rate at which the histogram kernel consumes bins, in GB/s."""
 
-    device_type: str = Role.MACHINE("auto", one_of("auto", "cpu", "cuda gpu"), "device")
-    """The device to compute on. auto takes a GPU if one works, and cuda is an error without one."""
+    device_type: str = Role.MACHINE("auto", one_of("auto", "cpu", "gpu", "cuda", "opencl"), "device")
+    """The device to compute on. gpu takes CUDA, or else an OpenCL GPU. auto does too, and takes the CPU without one."""
+    gpu_platform_id: int = Role.MACHINE(-1, integer(-1))
+    """The OpenCL platform. With -1, `gpu_device_id` counts the devices of all platforms, GPUs first."""
     gpu_device_id: tuple[int, ...] = Role.MACHINE((0,), kinds.GPU_IDS)
     """The GPU to use. A list starts a worker for each GPU."""
     gpu_memory: int | None = Role.MACHINE(None, or_auto(SIZE))

@@ -13,7 +13,6 @@ INTERNAL = (
     "enable_bundle bundle is_enable_bundle",
     "force_col_wise",
     "force_row_wise",
-    "gpu_platform_id",
     "gpu_use_dp",
     "histogram_pool_size hist_pool_size",
     "is_enable_sparse sparse is_sparse enable_sparse",

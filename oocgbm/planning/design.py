@@ -17,7 +17,7 @@ from oocgbm.planning.planner import make_plan
 from oocgbm.planning.refreshes import expected_reads
 from oocgbm.planning.workload import Workload, scanned_features
 from oocgbm.runtime.progress import log
-from oocgbm.runtime.resources import Resources, format_bytes, host_budget, thread_count
+from oocgbm.runtime.resources import INTEGRATED_SHARE, Resources, format_bytes, host_budget, thread_count
 from oocgbm.runtime.team import Share
 from oocgbm.streaming.places import Places
 from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
@@ -39,8 +39,6 @@ _ALWAYS_CACHED_BYTES = 4 << 20
 _SAMPLE_STATE_BYTES = 48
 _MOST_SURVEYED_LEAVES = 128
 SHARE_OF_FREE_GPU_MEMORY = 0.9
-# An integrated GPU's memory is the RAM, so by default it gets this share of `host_memory`.
-_INTEGRATED_SHARE = 0.75
 
 
 class WorkingSizes(NamedTuple):
@@ -235,7 +233,7 @@ def find_budgets(resources: Resources, device: Device, caches: Sequence[TileCach
     gpu_bytes = None
     if device.is_integrated:
         limit = f"this GPU's memory is RAM, and comes out of the {format_bytes(host_bytes)} of host_memory"
-        gpu_bytes = _gpu_budget(resources, int(host_bytes * _INTEGRATED_SHARE), host_bytes - 1, limit)
+        gpu_bytes = _gpu_budget(resources, int(host_bytes * INTEGRATED_SHARE), host_bytes - 1, limit)
         host_bytes -= gpu_bytes
     elif not device.is_host:
         free = device.free_bytes() + on_device

@@ -11,11 +11,11 @@ from oocgbm.model.forest import Forest
 from oocgbm.params import Params
 from oocgbm.prediction.kinds import PredictionKind
 from oocgbm.prediction.walker import LASTING_OVERHEAD, GpuWalker, LacksRoom
-from oocgbm.runtime.devices import check_device, has_opened_a_gpu
+from oocgbm.runtime.devices import choose_device, demands_cuda, has_opened_a_gpu
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import format_bytes, thread_count
 from oocgbm.streaming.tile_cache import TileCache
-from oocgbm_kernels import Device, DeviceError
+from oocgbm_kernels import Device
 from oocgbm_kernels.forest_records import MOST_SHAP_STEPS, SHAP_SCRATCH_BYTES, bytes_to_load
 
 _STEPS_PER_SECOND = 5e8  # on one thread of a CPU
@@ -36,7 +36,7 @@ class GpuChoice:
     def __init__(self, params: Params, kind: PredictionKind, forest: Forest, stack: contextlib.ExitStack) -> None:
         self._params, self._kind, self._forest, self._stack = params, kind, forest, stack
         self._rows = 0
-        self._is_settled = params.device_type == "cpu" or not len(forest.splits)
+        self._is_settled = params.device_type in ("cpu", "opencl") or not len(forest.splits)
         self.walker: GpuWalker | None = None
 
     def consider(self, rows: int, plan: Callable[[GpuWalker], int], gpu_id: int | None = None) -> GpuWalker | None:
@@ -46,7 +46,7 @@ class GpuChoice:
         `gpu_id` names the GPU that already holds the rows, if one does.
         """
         self._rows += rows
-        is_forced = self._params.device_type == "cuda"
+        is_forced = not self._is_settled and demands_cuda(self._params)
         if self._is_settled or not (is_forced or gpu_id is not None or self._is_worthwhile(rows)):
             return self.walker
         self._is_settled = True
@@ -73,9 +73,9 @@ class GpuChoice:
 
     def _open(self, plan: Callable[[GpuWalker], int], gpu_id: int | None, least_rows: int) -> GpuWalker | None:
         params, forest, shap = self._params, self._forest, self._kind.shap
-        device = check_device(params if gpu_id is None else params.updated({"gpu_device_id": gpu_id}))
-        if isinstance(device, str):
-            raise DeviceError(device)
+        # An OpenCL device would only pass the rows back to the CPU.
+        chosen = {"device_type": "cuda"} | ({} if gpu_id is None else {"gpu_device_id": gpu_id})
+        device = choose_device(params.updated(chosen))
         splits = np.diff(forest.first_splits)
         if shap is not None and (splits * shap.point_counts).max() > MOST_SHAP_STEPS:
             log.info("A tree of %s leaves is too large for a GPU to explain, so the CPU does", f"{splits.max() + 1:,}")
@@ -105,7 +105,7 @@ class GpuChoice:
             free, given = int(device.free_bytes() * _SHARE_OF_FREE_MEMORY), self._params.gpu_memory
             return free if given is None else min(free, given - TileCache.bytes_on(device))
 
-        if self._params.device_type == "cuda" and spare() < _ENOUGH_BYTES:
+        if self._params.device_type != "auto" and spare() < _ENOUGH_BYTES:
             TileCache.empty_idle()
         return spare()
 

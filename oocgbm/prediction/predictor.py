@@ -123,7 +123,7 @@ class Predictor:
         """Open `data`, and return its raw predictions to come. `stack` then holds any cluster or GPU that they need."""
         is_on_cluster = client is not None or params.scheduler or params.num_workers
         workers = stack.enter_context(Workers(params, client)) if is_on_cluster else None
-        if params.device_type == "cuda" and not workers:
+        if params.device_type not in ("auto", "cpu") and not workers:
             check_device(params)
         choice = GpuChoice(params, kind, self._forest, stack.enter_context(contextlib.ExitStack()))
 

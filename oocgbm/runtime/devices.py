@@ -1,18 +1,22 @@
 """Chooses the device that a run computes on. Only this module and the doctor name a GPU back end."""
 
 import functools
+import importlib.util
 import os
 import weakref
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.runtime.progress import log
-from oocgbm.runtime.resources import Resources, thread_count
+from oocgbm.runtime.resources import INTEGRATED_SHARE, Resources, host_budget, thread_count
 from oocgbm_kernels import Device, DeviceError
 from oocgbm_kernels.binning import Binner
 from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice, list_gpu_addresses, list_gpus
 from oocgbm_kernels.cuda.kernels import CudaKernels
+from oocgbm_kernels.opencl.device import OpenClDevice
+from oocgbm_kernels.opencl.discovery import LIMITS_VARIABLE, FoundDevice, list_devices, may_have_gpu, pick_device
+from oocgbm_kernels.opencl.self_test import self_test
 
 GPU_ROW_LIST_BYTES = CudaKernels.row_list_bytes
 """The bytes per row of a GPU's lists of each node's rows. The planner needs it even on a machine with no GPU."""
@@ -42,17 +46,61 @@ def check_device(params: Params | Resources) -> Device | str:
     """Return the device to train on, or a text saying why `auto` found no GPU. Raise if a requested GPU is absent."""
     if params.device_type == "cpu":
         return open_cpu(thread_count(params))
-    try:
-        list_gpus()
-    except DeviceError as reason:
-        if params.device_type == "cuda":
-            raise _NoSuchGpu(f"device_type=cuda needs a GPU, but {reason}") from None
-        if params.gpu_device_id[0] > 0:
-            raise _NoSuchGpu(f"gpu_device_id={params.gpu_device_id[0]} does not exist: {reason}") from None
-        return str(reason)
-    device = _open_gpu(params.gpu_device_id[0], os.environ.get(SHARED_MEMORY_VARIABLE))
-    _opened_gpus.add(device)
+    reasons = []
+    if params.device_type != "opencl":
+        try:
+            list_gpus()
+        except DeviceError as reason:
+            reasons.append(str(reason))
+        else:
+            device = _open_gpu(params.gpu_device_id[0], os.environ.get(SHARED_MEMORY_VARIABLE))
+            _opened_gpus.add(device)
+            return device
+    if params.device_type in ("gpu", "opencl") or (params.device_type == "auto" and _may_have_opencl_gpu()):
+        try:
+            return _use_opencl(params)
+        except DeviceError as reason:
+            reasons.append(str(reason))
+    why = "; and ".join(reasons)
+    if params.device_type != "auto":
+        needed = "a device" if params.device_type == "opencl" else "a GPU"
+        raise _NoSuchGpu(f"device_type={params.device_type} needs {needed}, but {why}")
+    if params.gpu_device_id[0] > 0:
+        raise _NoSuchGpu(f"gpu_device_id={params.gpu_device_id[0]} does not exist: {why}")
+    return why
+
+
+def _may_have_opencl_gpu() -> bool:
+    return importlib.util.find_spec("pyopencl") is not None and may_have_gpu()
+
+
+def _use_opencl(params: Params | Resources) -> Device:
+    """Return the OpenCL device that `params` pick. Only `device_type=opencl` may pick one that is not a GPU."""
+    usable = [device for device in list_devices() if device.is_gpu or params.device_type == "opencl"]
+    if not usable:
+        raise DeviceError("OpenCL finds no GPU")
+    found = pick_device(usable, params.gpu_platform_id, params.gpu_device_id[0])
+    device = _open_opencl(found, os.environ.get(LIMITS_VARIABLE))
+    if isinstance(device, str):
+        raise DeviceError(device)
+    shared = int(host_budget(params) * INTEGRATED_SHARE) if device.is_integrated else None
+    device.keep_to(thread_count(params), params.gpu_memory or shared)
     return device
+
+
+@functools.cache
+def _open_opencl(found: FoundDevice, limits: str | None) -> OpenClDevice | str:
+    """Open and test a device once per process, as `_open_gpu` does. Return it, or why it cannot be used."""
+    try:
+        self_test(device := OpenClDevice(found))
+    except DeviceError as failure:
+        return str(failure)
+    return device
+
+
+def demands_cuda(params: Params) -> bool:
+    """Return whether `device_type` insists on a GPU, and gets it through CUDA. Raise if a requested GPU is absent."""
+    return params.device_type not in ("auto", "cpu") and choose_device(params).kind == "cuda"
 
 
 def choose_device(params: Params | Resources) -> Device:

@@ -25,6 +25,8 @@ _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _NUMA_NODES = Path("/sys/devices/system/node")
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia")
 SHARE_OF_FREE_MEMORY = 0.75
+INTEGRATED_SHARE = 0.75
+"""Without `gpu_memory`, a GPU whose memory is RAM gets this share of `host_memory`."""
 # What one feature takes in a run's lists, look-up tables and temporary arrays, and more for each model's scores.
 _BYTES_PER_USED_FEATURE, _BYTES_PER_MODEL_FEATURE = 64, 16
 # Up to this much memory for features counts as the interpreter's own, and not against `host_memory`.
@@ -36,6 +38,7 @@ class Resources:
     """The devices, memory and threads that training may use. All fields but the last two copy a parameter."""
 
     device_type: str
+    gpu_platform_id: int
     gpu_device_id: tuple[int, ...]
     gpu_memory: int | None
     host_memory: int | None

@@ -91,7 +91,7 @@ def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, A
     }
     inherited = canonical_names({name: value for name, value in values.items() if name in spellings - {"n_jobs"}})
     # As in `Booster.predict`, a model that a GPU trained may be used without one.
-    if str(inherited.get("device_type")).lower() in ("cuda", "gpu"):
+    if str(inherited.get("device_type")).lower() in ("cuda", "gpu", "opencl"):
         del inherited["device_type"]
     machine = canonical_names({name: value for name, value in call_settings.items() if name in spellings})
     others = {name: value for name, value in call_settings.items() if name not in spellings}

@@ -99,7 +99,7 @@ def test_a_config_for_the_gpu_trainer_needs_no_change(caplog, recwarn):
         "histogram_pool_size=1024\ntree_learner=serial\nnum_machines=1\nlocal_listen_port=12400\n"
         "machine_list_file=mlist.txt\nmachines=a:1,b:1\nis_save_binary_file=false\nis_enable_sparse=true"
     )
-    assert parsed(text) == Params.parse({"config": "my.conf", "data": "a", "device_type": "cuda"})
+    assert parsed(text) == Params.parse({"config": "my.conf", "data": "a", "device_type": "gpu", "gpu_platform_id": 1})
     assert (caplog.messages, recwarn.list) == ([], [])
 
 

@@ -22,7 +22,6 @@ CHANGED = {
     "enable_bundle": False,
     "force_col_wise": True,
     "force_row_wise": True,
-    "gpu_platform_id": 1,
     "gpu_use_dp": True,
     "histogram_pool_size": 64,
     "is_enable_sparse": False,

@@ -1,1 +1,1 @@
-"""The back end for any maker's GPU, through PyOpenCL. Start with `device.py`. Nothing imports PyOpenCL until it is used."""
+"""The back end for any maker's GPU. Start with `device.py`. PyOpenCL is imported only when a device is looked for."""

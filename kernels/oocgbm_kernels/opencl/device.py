@@ -159,7 +159,9 @@ class OpenClDevice:
 
     def get(self, buffer: Buffer) -> np.ndarray:
         self.download(spanned := np.empty(buffer.spanned_bytes, np.uint8), buffer)
-        return np.ndarray(buffer.shape, buffer.dtype, spanned, strides=None if buffer.is_contiguous() else buffer.strides)
+        return np.ndarray(
+            buffer.shape, buffer.dtype, spanned, strides=None if buffer.is_contiguous() else buffer.strides
+        )
 
     def view(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
         return OpenClBuffer(buffer.allocation, buffer.offset, tuple(map(int, shape)), np.dtype(dtype))
