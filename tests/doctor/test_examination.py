@@ -119,7 +119,7 @@ def test_the_known_checksums_are_those_of_the_cpus_trees():
 
 @pytest.mark.parametrize("paging_device", ["simulated"], indirect=True)
 def test_the_cpu_trains_only_if_the_checksum_differs(paging_device, monkeypatch):
-    params, devices = Params.parse({"verbosity": -1}), []
+    params, devices = Params.parse({"verbosity": -1, "device_type": paging_device}), []
     monkeypatch.setattr(
         "oocgbm.doctor.known_models.grow", lambda own, model: devices.append(own.device_type) or grow(own, model)
     )

@@ -54,7 +54,7 @@ def least_budgets(params, train_set, valid_sets=None, *, run=None):
     for valid in valid_sets or ():
         valid._open(Params.parse(params), store)
     run = run or (lambda tight: oocgbm.train(tight, train_set, 1, valid_sets))
-    budgets = dict.fromkeys(["gpu_memory"] * (params["device_type"] == "cuda") + ["host_memory"], 1000)
+    budgets = dict.fromkeys(["gpu_memory"] * (params["device_type"] in ("cuda", "opencl")) + ["host_memory"], 1000)
     for name in budgets:
         with pytest.raises(oocgbm.ParameterError, match=name) as refusal:
             run(params | budgets)

@@ -3,9 +3,9 @@
 import bisect
 import threading
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
+from oocgbm_kernels.opencl.discovery import FoundDevice, import_pyopencl
 from oocgbm_kernels.protocol import DeviceMemoryError
 
 MOST_ARENAS = 20
@@ -14,17 +14,25 @@ MOST_ARENAS = 20
 OFFSET_BITS = 40
 """A location is an arena's number, and then this many bits of an offset into it."""
 
+OUT_OF_MEMORY = (-4, -6)
+"""The statuses CL_MEM_OBJECT_ALLOCATION_FAILURE and CL_OUT_OF_HOST_MEMORY."""
+
+# CL_OUT_OF_RESOURCES may mean a kernel's fault, except while allocating.
+_OUT_OF_RESOURCES = -5
+
 _ALIGNMENT = 256
 _LEAST_ARENA_BYTES = 1 << 20
 # A new arena has this many times the size of all the others, up to the second figure's share of the budget.
 _GROWTH, _ARENAS_IN_BUDGET = 3, 8
+# The first arenas are small, so only this many are sure to reach the size of the device's largest buffer.
+_FULL_ARENAS = 12
 
 
 class Arena:
-    """One OpenCL buffer, and the sorted (start, stop) of its free ranges."""
+    """One OpenCL buffer, the queue that uses it, and the sorted (start, stop) of its free ranges."""
 
-    def __init__(self, number: int, memory: Any, size: int) -> None:
-        self.number, self.memory, self.size = number, memory, size
+    def __init__(self, number: int, memory: Any, queue: Any, size: int) -> None:
+        self.number, self.memory, self.queue, self.size = number, memory, queue, size
         self.gaps = [(0, size)]
 
     def take(self, size: int) -> int | None:
@@ -57,14 +65,11 @@ class Allocation:
 
 
 class Arenas:
-    """A device's memory. All work is in one queue, so a range can be used again as soon as it is dropped.
+    """A device's memory. All work is in the one `queue`, so a range can be used again as soon as it is dropped."""
 
-    `create` returns an OpenCL buffer of a size up to `largest`, or None if the driver has no room for it.
-    """
-
-    def __init__(self, create: Callable[[int], Any], capacity: int, largest: int, place: str) -> None:
-        self._create, self._largest, self._place = create, min(largest, 1 << OFFSET_BITS), place
-        self.capacity = self.budget = capacity
+    def __init__(self, queue: Any, found: FoundDevice) -> None:
+        self._queue, self._found, self.largest = queue, found, min(found.handle.max_mem_alloc_size, 1 << OFFSET_BITS)
+        self.capacity = self.budget = min(found.handle.global_mem_size, _FULL_ARENAS * self.largest)
         """Arenas get no spare room beyond the budget."""
         self.by_number: list[Arena | None] = [None] * MOST_ARENAS
         self._used_bytes = 0
@@ -116,21 +121,34 @@ class Arenas:
                 self.by_number[arena.number] = arena.memory = None
 
     def _add_arena(self, needed: int) -> Arena:
-        if needed > self._largest:
-            limit = f"a buffer of {needed:,} bytes, and its largest has {self._largest:,}"
-            raise DeviceMemoryError(f"{self._place} has run out of memory: the run needs {limit}")
+        if needed > self.largest:
+            limit = f"a buffer of {needed:,} bytes, and its largest has {self.largest:,}"
+            raise DeviceMemoryError(f"{self._found} has run out of memory: the run needs {limit}")
         self._release_empty_arenas()
         held = self.held_bytes
         spare = self.budget - held
         wanted = min(_GROWTH * held, self.budget // _ARENAS_IN_BUDGET) if spare > 0 else 2 * -spare
         # Large buffers tend to come in runs of one size, so an arena holds a whole number of them.
-        size = -(-max(wanted, _LEAST_ARENA_BYTES) // needed) * needed
-        size = max(min(size, spare if spare > 0 else size, self._largest, self.capacity - held), needed)
+        size = min(round(max(wanted, _LEAST_ARENA_BYTES) / needed), self.largest // needed) * needed
+        size = max(min(size, spare if spare > 0 else size, self.capacity - held), needed)
         if None in self.by_number and held + size <= self.capacity:
             while (memory := self._create(size)) is None and size > needed:
                 size = max(size // 2, needed)
             if memory is not None:
                 number = self.by_number.index(None)
-                arena = self.by_number[number] = Arena(number, memory, size)
+                arena = self.by_number[number] = Arena(number, memory, self._queue, size)
                 return arena
-        raise DeviceMemoryError(f"{self._place} has run out of memory")
+        raise DeviceMemoryError(f"{self._found} has run out of memory")
+
+    def _create(self, size: int) -> Any:
+        """Returns an OpenCL buffer, or None if there is no room. A first write makes a lazy driver find the room."""
+        cl = import_pyopencl()
+        flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if self._found.is_integrated else 0)
+        try:
+            memory = cl.Buffer(self._queue.context, flags, size)
+            cl.enqueue_copy(self._queue, memory, bytes(1))
+        except cl.Error as error:
+            if error.code in (*OUT_OF_MEMORY, _OUT_OF_RESOURCES):
+                return None
+            raise
+        return memory

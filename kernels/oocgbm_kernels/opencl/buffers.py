@@ -1,4 +1,4 @@
-"""An array in an OpenCL device's memory. It can be sliced, reshaped and viewed as in NumPy, but not read."""
+"""An array in an OpenCL device's memory. It can be sliced, reshaped, viewed and copied as in NumPy, but not read."""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.opencl.arenas import OFFSET_BITS, Allocation
+from oocgbm_kernels.opencl.discovery import import_pyopencl
 
 Shape = tuple[int, ...]
 
@@ -79,6 +80,17 @@ class OpenClBuffer:
         return OpenClBuffer(
             self.allocation, offset, (*shape, *self.shape[axis:]), self.dtype, (*strides, *self.strides[axis:])
         )
+
+    def __setitem__(self, index: Any, source: "OpenClBuffer") -> None:
+        """Queues a copy within the device. Both sides must be contiguous, and must not overlap."""
+        target, arena = self[index], self.allocation.arena
+        if (target.shape, target.dtype) != (source.shape, source.dtype) or not (
+            target.is_contiguous() and source.is_contiguous()
+        ):
+            raise ValueError(f"{source.dtype} {source.shape} cannot be copied whole to {target.dtype} {target.shape}")
+        if target.size:
+            places = {"src_offset": source.offset, "dst_offset": target.offset, "byte_count": target.nbytes}
+            import_pyopencl().enqueue_copy(arena.queue, arena.memory, source.allocation.arena.memory, **places)
 
     def reshape(self, *lengths: Any) -> "OpenClBuffer":
         given = tuple(map(int, lengths[0] if isinstance(lengths[0], tuple | list) else lengths))

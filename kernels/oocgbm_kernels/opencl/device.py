@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.forest_protocol import ForestKernels
-from oocgbm_kernels.opencl.arenas import Arenas
+from oocgbm_kernels.opencl.arenas import OUT_OF_MEMORY, Arenas
 from oocgbm_kernels.opencl.buffers import OpenClBuffer
 from oocgbm_kernels.opencl.discovery import FoundDevice, find_limits, import_pyopencl
 from oocgbm_kernels.opencl.kernels import OpenClKernels
@@ -38,11 +38,6 @@ _RECENT_PAGES = 16
 # An upload up to this size sends a copy of its source, and so need not wait for the kernels before it.
 _COPIED_UPLOAD_BYTES = 1 << 20
 _MOST_PENDING_COPIES = 64
-
-# These are CL_MEM_OBJECT_ALLOCATION_FAILURE and CL_OUT_OF_HOST_MEMORY.
-_OUT_OF_MEMORY = (-4, -6)
-# CL_OUT_OF_RESOURCES may mean a kernel's fault, except while allocating.
-_OUT_OF_RESOURCES = -5
 
 
 @functools.cache
@@ -74,13 +69,13 @@ class OpenClDevice:
     def __init__(self, found: FoundDevice) -> None:
         self._cl, self._place, self._twin = import_pyopencl(), str(found), CpuDevice()
         self.name, self.is_integrated = f"{found.name} (OpenCL)", found.is_integrated
-        self.arenas = Arenas(self._create, found.handle.global_mem_size, found.handle.max_mem_alloc_size, self._place)
         self._pending = deque[Any]()
         """The events of the copies that may still be reading the host's memory. Dropping one waits for it."""
         # Each level of a tree scans the same pages.
         self._recent_page = functools.lru_cache(_RECENT_PAGES)(self._upload_page)
-        with self.activate():
+        with self._explaining():
             self._queue = self._cl.CommandQueue(_context_of(found.handle))
+            self.arenas = Arenas(self._queue, found)
             self.launcher = Launcher(self._queue, find_limits(found), self.arenas)
         self.kernels = cast(Kernels, OpenClKernels(self, self.launcher, self._on_host("kernels")))
         self.metric_kernels = cast(MetricKernels, self._on_host("metric_kernels"))
@@ -98,15 +93,21 @@ class OpenClDevice:
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
         try:
+            with self._explaining():
+                yield
+        finally:
+            self._free_small_buffers()
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
             yield
         except self._cl.Error as error:
             if error.routine == "clBuildProgram":
                 raise DeviceError(f"the kernels do not compile for {self._place}\n{error}") from error
-            if error.code in _OUT_OF_MEMORY:
+            if error.code in OUT_OF_MEMORY:
                 raise DeviceMemoryError(f"{self._place} has run out of memory") from error
             raise DeviceError(f"{self._place} failed: {error}") from error
-        finally:
-            self._free_small_buffers()
 
     def reselecting(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -123,19 +124,6 @@ class OpenClDevice:
     def _free_small_buffers(self) -> None:
         self._recent_page.cache_clear()
         self.arenas.trim()
-
-    def _create(self, size: int) -> Any:
-        """Returns an OpenCL buffer, or None if there is no room. A first write makes a lazy driver find the room."""
-        cl = self._cl
-        flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if self.is_integrated else 0)
-        try:
-            memory = cl.Buffer(self._queue.context, flags, size)
-            cl.enqueue_copy(self._queue, memory, bytes(1))
-        except cl.Error as error:
-            if error.code in (*_OUT_OF_MEMORY, _OUT_OF_RESOURCES):
-                return None
-            raise
-        return memory
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
         dtype, shape = np.dtype(dtype), tuple(map(int, shape if isinstance(shape, tuple) else (shape,)))
