@@ -29,6 +29,7 @@ from benchmarks import (
     limits,
     long_runs,
     many_models,
+    opencl,
     options,
     peers,
     prediction,
@@ -43,6 +44,7 @@ SUITES = {
     "gpu": peers.against_xgboost,
     "jobs": jobs.against_xgboost,
     "falcata": falcata_peer.against_falcata,
+    "opencl": opencl.jobs,
     "options": options.round_costs,
     "budget": limits.budget_and_kernel,
     "links": limits.links,
@@ -84,7 +86,7 @@ def main() -> int:
         "--device",
         choices=["cpu", "cuda"],
         default="cuda" if importlib.util.find_spec("cupy") else "cpu",
-        help="jobs, cold-start, columns, sparse, biology, survival, many, baseline: by default the GPU, with CuPy",
+        help="for the suites that run on either; by default the GPU, with CuPy",
     )
     parser.add_argument(
         "--corpus", type=Path, help="sparse: a folder that has a folder of texts for each of two classes"
