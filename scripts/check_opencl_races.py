@@ -17,12 +17,14 @@ import numpy as np
 import scipy.sparse
 
 import oocgbm
+from oocgbm.params import Params
+from oocgbm.runtime.devices import choose_device
 from oocgbm_kernels.opencl.discovery import LIMITS_VARIABLE
 from oocgbm_kernels.opencl.launcher import Launcher
 from oocgbm_kernels.opencl.sources import read_program
 
 _OCLGRIND = ["oclgrind", "--data-races", "--local-mem-size", "32768", "--max-wgsize", "256", "--disable-pch"]
-_EXTENSIONS = {"apple": "-cl-ext=-cl_khr_fp64,-cl_khr_int64_base_atomics", "": ""}
+_OPTIONS = {"apple": "-cl-ext=-cl_khr_fp64,-cl_khr_int64_base_atomics", "": ""}
 _ROWS = 400
 _RUNS: dict[str, dict[str, Any]] = {
     "quantised": {"max_bin": 15, "use_quantized_grad": True, "look_ahead": True},
@@ -39,6 +41,9 @@ def _train_on_the_simulator() -> None:
         launch(launcher, name, *arguments)
 
     Launcher.launch = noting_launch
+    # Oclgrind rounds its quotients correctly, but does not say so.
+    kernels = choose_device(Params.parse({"device_type": "opencl"})).kernels
+    kernels._limits = kernels._limits._replace(divides_exactly=True)
     random = np.random.default_rng(0)
     X = np.column_stack([random.random((_ROWS, 3)), random.integers(0, 3, (_ROWS, 3))])
     rare = random.random((_ROWS, 6)) < 0.04
@@ -55,10 +60,9 @@ def _train_on_the_simulator() -> None:
 
 
 def main() -> int:
-    for limits, extensions in _EXTENSIONS.items():
+    for limits, options in _OPTIONS.items():
         with tempfile.TemporaryDirectory() as folder:
-            # Oclgrind lacks some instructions that its optimiser makes, and its exit status ignores what it finds.
-            log, options = Path(folder) / "log", f"-cl-opt-disable {extensions}"
+            log = Path(folder) / "log"  # Oclgrind's exit status ignores what it finds.
             command = [*_OCLGRIND, "--build-options", options, "--log", log, sys.executable, __file__, "--simulated"]
             status = subprocess.run(command, env=os.environ | {LIMITS_VARIABLE: limits}, check=False).returncode
             if (findings := log.read_text(errors="replace") if log.exists() else "") or status:

@@ -1,7 +1,7 @@
 """Arithmetic on buffers, for each kind of device. It is internal to oocgbm, with no promise of stability.
 
-Start with `protocol.py`, and the tables that it names in `records.py`. `cpu/` and `cuda/` are the back ends, and give
-bit-identical results. To add a back end:
+Start with `protocol.py`, and the tables that it names in `records.py`. `cpu/`, `cuda/` and `opencl/` are the back ends,
+and give bit-identical results. To add a back end:
 
 1. In a folder beside them, implement `protocol.Device`, which owns memory and copies, and its `Kernels`,
    `MetricKernels` and `SurvivalKernels`, and the `ForestKernels` of `forest_protocol.py`.
@@ -13,7 +13,7 @@ bit-identical results. To add a back end:
    in `tests/conftest.py`, under a marker of its own: `gpu` means CUDA. `tests/test_architecture.py` says which modules
    may import a back end.
 
-Training then works. These still assume CUDA: the checks in `oocgbm/doctor`; `oocgbm plan` for an absent GPU; workers
+Training then works. These still assume CUDA: prediction on a GPU; `oocgbm plan` for an absent GPU; workers
 with cards of two kinds (`oocgbm/dask_cluster/machines.py`); and the binning of arrays that are already on the device,
 which takes a `binning.Binner` and a case in `oocgbm/readers/source.py`.
 """

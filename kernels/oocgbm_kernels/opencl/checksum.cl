@@ -3,9 +3,10 @@
 
 #define load_bits(bytes, bit) load_some_bits(bytes, bit, 32)
 #define __umul64hi mul_hi
+#define __byte_perm(word, unused, order) pick_bytes(word, order)
 
 // Picks the bytes of `word` that the hexadecimal digits of `order` name.
-static inline u32 __byte_perm(u32 word, u32 unused, u32 order) {
+static inline u32 pick_bytes(u32 word, u32 order) {
   u32 picked = 0;
   for (int byte = 0; byte < 4; byte++) picked |= (word >> 8 * (order >> 4 * byte & 3) & 255) << 8 * byte;
   return picked;

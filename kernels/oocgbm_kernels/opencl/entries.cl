@@ -33,7 +33,8 @@ static inline int kept_row(Entry entry, global const u8* is_kept, int features, 
 
 // Each item counts the kept entries in a run of its own. With `targets`, it then writes them after the earlier items'.
 kernel void select_entries(Arenas arenas, global const SparseChunk* chunks, global const u8* is_kept, int features,
-                           global const int* new_rows, int rows, global const SparseChunk* targets, global int* counts) {
+                           global const int* new_rows, int rows, global const SparseChunk* targets,
+                           global int* counts) {
   local int scratch[ITEMS];
   SparseChunk chunk = chunks[GROUP_X];
   global const u32* words = (global const u32*)at(&arenas, chunk.location);

@@ -23,7 +23,8 @@ typedef struct {
 // the list is, so the grid is made for the longest, and its spare groups get nothing. `filling` shares fill the device.
 static inline Share share_of_list(global const int* bucket_starts, int bucket_count, int filling) {
   int listed = bucket_starts[bucket_count];
-  i64 shares = min(max(listed / MOST_SHARE_ROWS + 1, filling), min(listed / LEAST_SHARE_ROWS + 1, (int)get_num_groups(1)));
+  int most = min(listed / LEAST_SHARE_ROWS + 1, (int)get_num_groups(1));
+  i64 shares = min(max(listed / MOST_SHARE_ROWS + 1, filling), most);
   Share share = {0, 0, 0};
   if (GROUP_Y >= shares) return share;
   share.start = listed * GROUP_Y / shares, share.end = listed * (GROUP_Y + 1) / shares;

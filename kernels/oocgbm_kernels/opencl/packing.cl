@@ -8,7 +8,8 @@ static inline void add_dense(global const u8* bytes, Column column, int first_ro
   u32 loaded = 0;
 #pragma unroll
   for (int i = 0; i < PACKED_ROWS; i++) {
-    int shift = has_gaps ? 0 : i * column.bits & 31, wanted = has_gaps ? column.bits : min((rows - i) * column.bits, 32);
+    int shift = has_gaps ? 0 : i * column.bits & 31;
+    int wanted = has_gaps ? column.bits : min((rows - i) * column.bits, 32);
     if (i < rows && shift == 0)
       loaded = load_some_bits(bytes, column.first + (i64)(first_row + i) * column.stride, wanted);
     words[i] |= (loaded >> shift & ((1 << column.bits) - 1)) << (column.target_bit & 31);
@@ -76,7 +77,8 @@ kernel void copy_bits(Arenas arenas, global const i64* source_strips, global con
       int source_row = source_rows ? source_rows[row] : row;
       for (int i = word_starts[index]; i < word_starts[index + 1]; i++) {
         Move move = moves[i];
-        u32 source = *word_at(&arenas, source_strips[move.source_strip], source_row, move.source_width, move.source_bit);
+        i64 source_strip = source_strips[move.source_strip];
+        u32 source = *word_at(&arenas, source_strip, source_row, move.source_width, move.source_bit);
         u32 mask = 0xffffffffu >> (32 - move.bits), shift = move.target_bit & 31;
         word = (word & ~(mask << shift)) | (source >> (move.source_bit & 31) & mask) << shift;
       }

@@ -54,7 +54,8 @@ kernel void route_rows(Arenas arenas, global const i64* strips, global const Rou
 // varies from run to run, which does not change integer sums.
 
 // Returns the bucket of a row of this work-group's tree, or -1 if it is not listed or does not exist.
-static inline int bucket_of(global const int* nodes, int rows, global const int* node_buckets, int node_count, int row) {
+static inline int bucket_of(global const int* nodes, int rows, global const int* node_buckets, int node_count,
+                            int row) {
   int word = row < rows ? nodes[GROUP_Y * rows + row] : 1;
   return in_bag(word) ? node_buckets[GROUP_Y * node_count + node_of(word)] : -1;
 }

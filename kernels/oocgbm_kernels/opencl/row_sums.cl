@@ -33,7 +33,8 @@ kernel void quantise(global const float2* gradients, int rows, i64 first_row, gl
     float2 value = gradients[row];
     u32 draws = key ? hash_row(key, row_numbers ? row_numbers[row] : first_row + row) >> 32 : 0x80008000u;
     value.x = quantised(value.x, largest_gradient, gradient_steps, draws >> 16);
-    if (as_uint(value.y) != DROPPED_HESSIAN) value.y = quantised(value.y, largest_hessian, hessian_steps, draws & 65535);
+    if (as_uint(value.y) != DROPPED_HESSIAN)
+      value.y = quantised(value.y, largest_hessian, hessian_steps, draws & 65535);
     target[row] = value;
   }
 }

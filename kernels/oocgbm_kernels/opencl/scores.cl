@@ -36,7 +36,8 @@ kernel void compute_gradients(int loss, double shape, global const double* class
         value = regression_gradient(loss, shape, score, takes_root ? signed_root(label) : label);
       }
       bool counts = factor != 0.0 && (!selected || selected[row]);
-      gradients[k * rows + row] = counts ? (float2)(to_float(value.x * factor), to_float(value.y * factor)) : (float2)(0.0f);
+      value = counts ? value * factor : (double2)(0.0);
+      gradients[k * rows + row] = (float2)(to_float(value.x), to_float(value.y));
     }
   }
 }

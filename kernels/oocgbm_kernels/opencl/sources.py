@@ -35,6 +35,7 @@ _IN_OPENCL_C = (
     (r"long long", "long"),
     (r"__longlong_as_double", "as_double"),
     (r"fminf|fabsf", lambda name: name[0][:-1]),
+    (r"\((\w+) << (\d+) \| \1 >> \d+\)", r"rotate(\1, \2ul)"),
     # OpenCL C has no default arguments.
     (r"int word = 0\)", "int word)"),
     (r"word_of\(([^,()]+)\)", r"word_of(\1, 0)"),

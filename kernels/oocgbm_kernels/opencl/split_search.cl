@@ -47,7 +47,8 @@ static inline Split sweep_bins(global const long2* cells, FeatureLane lane, bool
     rows += estimate_rows(cell.y, node.rows_per_hessian);
     long2 rest = (long2)(search.gradient, search.hessian) - moved;
     Side near = {(double)moved.x * search.gradient_unit, (double)moved.y * search.hessian_unit + EPSILON, rows};
-    Side far = {(double)rest.x * search.gradient_unit, (double)rest.y * search.hessian_unit + EPSILON, node.rows - rows};
+    Side far = {(double)rest.x * search.gradient_unit, (double)rest.y * search.hessian_unit + EPSILON,
+                node.rows - rows};
     if (near.rows < rules.min_rows || near.hessian < rules.min_hessian) continue;
     if (far.rows < rules.min_rows || far.hessian < rules.min_hessian) break;
     int threshold = downward ? bin - 1 : bin;
