@@ -29,7 +29,7 @@ _ROWS = 400
 _RUNS: dict[str, dict[str, Any]] = {
     "quantised": {"max_bin": 15, "use_quantized_grad": True, "look_ahead": True},
     "16-bit bins": {"max_bin": 300, "min_data_in_bin": 1, "num_leaves": 2},
-    "sparse": {"max_bin": 7, "working_set_features": 6, "working_set_rows": 0.6},
+    "sparse": {"max_bin": 3, "min_data_in_bin": 1, "working_set_features": 6, "working_set_rows": 0.6},
 }
 
 
@@ -46,7 +46,7 @@ def _train_on_the_simulator() -> None:
     kernels._limits = kernels._limits._replace(divides_exactly=True)
     random = np.random.default_rng(0)
     X = np.column_stack([random.random((_ROWS, 3)), random.integers(0, 3, (_ROWS, 3))])
-    rare = random.random((_ROWS, 6)) < 0.04
+    rare = random.random((_ROWS, 40)) < 0.012
     y = X[:, 0] + X[:, 4] + 3 * rare[:, 0] + random.random(_ROWS) > 2
     for name, settings in _RUNS.items():
         data = oocgbm.Dataset(scipy.sparse.csr_array(np.hstack([X, rare])) if name == "sparse" else X, y)
