@@ -77,9 +77,9 @@ def test_arenas_keep_to_the_budget_and_the_largest_buffer(device, size):
 def test_one_launch_follows_locations_into_every_arena(device):
     device.arenas.largest = MB
     contents = [np.full(MB - 4096, number, np.uint8) for number in range(MOST_ARENAS)]
-    buffers = list(map(device.put, contents))
+    extents, buffers = device.empty(MOST_ARENAS, EXTENT), list(map(device.put, contents))
     assert [buffer.location >> OFFSET_BITS for buffer in buffers] == list(range(MOST_ARENAS))
-    extents = device.put(np.array([(buffer.location + 5, 300) for buffer in buffers], EXTENT))
+    device.upload(extents, np.array([(buffer.location + 5, 300) for buffer in buffers], EXTENT))
     found = device.get(device.kernels.checksum_ranges(extents))
     assert found.tolist() == [xxhash.xxh3_64_intdigest(content[:300].data) for content in contents]
     with pytest.raises(DeviceMemoryError, match="has run out of memory"):
