@@ -44,7 +44,7 @@ def weigh_ranges(rows: TrainingRows, model: int) -> np.ndarray:
 
 def choose_slice(weights: np.ndarray, slices: int, index: int, is_look: bool) -> np.ndarray:
     """Return whether each range is in the slice for round `index`, which is one of about `slices`."""
-    period = max(slices * int(weights.sum()) // max(np.count_nonzero(weights), 1), 1)
+    period = max(slices * int(weights.sum()) // max(int(np.count_nonzero(weights)), 1), 1)
     first = (index * _TURN + (is_look << 31)) % 2**32 * period >> 32
     points_before = (np.append(0, weights.cumsum()) - first + period - 1) // period
     return np.diff(points_before) > 0

@@ -206,7 +206,7 @@ def search_bands(
         search = searches[index]
         waiting, mask, node = np.int64(masks[search.parent_mask, band]), 0, node_sums(search, bucket_rows, rules)
         if node.rows < 2 * rules.min_rows:
-            waiting, best[index].rows = 0, node.rows
+            waiting, best[index].rows = np.int64(0), node.rows
             best[index].gradient, best[index].hessian = search.gradient, search.hessian
         while waiting:
             place, waiting = lowest_bit(waiting), waiting & waiting - 1

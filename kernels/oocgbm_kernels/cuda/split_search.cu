@@ -116,7 +116,9 @@ __device__ __forceinline__ void sweep_bins(const Team& team, const Segment& own,
 
   Threshold found = best;
   Cell next = first < end ? own[bin] : Cell{0, 0};
-  for (; first <= bin && bin < end; bin += step) {
+  // The steps are counted, since CUDA 13.0 ends a downward loop early that compares `bin` with both bounds.
+  int steps = end - first;
+  for (; steps > 0; steps--, bin += step) {
     Cell cell = next;
     next = own[bin + step];
     if (bin == zero_bin) continue;
@@ -135,7 +137,7 @@ __device__ __forceinline__ void sweep_bins(const Team& team, const Segment& own,
     double gain = split_gain(near, far, direction, node.output, search, rules);
     if (gain > found.gain) found = {gain, DOWNWARD ? rest : moved, threshold, DOWNWARD};
   }
-  bool has_ended = first <= bin && bin < end;
+  bool has_ended = steps > 0;
   if (team.size == 1 || team.passed({has_ended}, DOWNWARD).gradient == 0) best = found;
 }
 
