@@ -40,10 +40,12 @@ class WarmBins:
         """Make `caches` one cache for each of `stores` on `device`, with any bins that are there already."""
         earlier = {cache.store.fingerprint: cache for cache in self.caches if cache.device is device}
         self.rates = self.rates if earlier else None
-        self.caches = [earlier.pop(store.fingerprint, None) or TileCache(store, device) for store in stores]
-        for cache, store in zip(self.caches, stores, strict=True):
+        self.caches = []
+        for store in stores:
+            cache = earlier.pop(store.fingerprint) if store.fingerprint in earlier else TileCache(store, device)
             cache.read_from(store)
             cache.in_use = True
+            self.caches.append(cache)
 
     def leave(self, dask_worker: Any, seconds: float) -> None:
         """Leave the bins to a run that starts within `seconds`."""
