@@ -4,6 +4,7 @@ import contextlib
 import json
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -18,6 +19,7 @@ from oocgbm.readers.source import reading_file
 from oocgbm.runtime.progress import log
 from oocgbm.version import __version__
 from oocgbm_storage import FORMAT_VERSION, Store
+from oocgbm_storage.files import change_time
 from oocgbm_storage.locations import Location, files_in, full_name
 from oocgbm_storage.remote.path import Status
 from oocgbm_storage.transaction import Transaction
@@ -45,7 +47,7 @@ class InputFiles:
                 stamp: tuple[Any, ...] = (status.version or secrets.token_hex(),)
             else:
                 # A tool can restore the modification time, but not the change time.
-                stamp = (status.st_mtime_ns, status.st_ctime_ns)
+                stamp = (status.st_mtime_ns, change_time(Path(path), status))
             digest.update(repr((str(full_name(path)), status.st_size, *stamp)).encode())
         self.digest = digest.hexdigest()
 

@@ -1,6 +1,5 @@
 """The doctor's tests of the CPU, a GPU and a disk. A `child.Probe` runs each generator in a child process."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -25,6 +24,7 @@ from oocgbm.streaming.host_memory import allocate_pinned
 from oocgbm_kernels import Device
 from oocgbm_kernels.protocol import checksums_of
 from oocgbm_storage import Store, is_store
+from oocgbm_storage.files import can_bypass_cache
 
 _TESTED_BYTES = 2 << 30
 _PATTERN_BYTES = 32 << 20
@@ -133,4 +133,4 @@ def probe_disk(settings: dict[str, Any], path: str, trial: str, trial_bytes: int
     yield {"step": "reading the store"}
     # `assess` measures each rate that is not given, so a dummy `kernel_rate` leaves only the disk to be timed.
     params = Params.parse(settings | {"device_type": "cpu", "direct_io": True, "kernel_rate": 1})
-    yield {"read_rate": assess(Dataset(path), params).rates.read / 1e9, "past_page_cache": hasattr(os, "O_DIRECT")}
+    yield {"read_rate": assess(Dataset(path), params).rates.read / 1e9, "past_page_cache": can_bypass_cache()}

@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -116,6 +117,8 @@ class BlockChunks:
         return _read_only(np.concatenate([reader.checksums(first + block) for reader, first, _ in self.arrays]))
 
     def _read_compiled(self, block: int, chunks: np.ndarray, out: np.ndarray, direct: bool, check: bool) -> int:
+        if direct and sys.platform == "darwin":  # The compiled reader can bypass the page cache only by a flag.
+            return native_reading.NOT_DONE
         if (read := self.shared.compiled_reader(len(chunks))) is None:
             return native_reading.NOT_DONE
         *tiles, is_padded = self.shared.recent.get((self._key, "tiles", block), self._list_tiles, block)

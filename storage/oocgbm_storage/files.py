@@ -12,6 +12,11 @@ from typing import IO, Any
 
 import numpy as np
 
+if sys.platform == "win32":
+    from oocgbm_storage import windows
+elif sys.platform == "darwin":
+    import fcntl
+
 # One call takes no more buffers than this on Linux and macOS.
 MOST_BUFFERS = 1024
 
@@ -90,10 +95,10 @@ class OpenFile:
 
 
 class _DirectFile(OpenFile):
-    """A file opened with O_DIRECT, which bypasses the page cache but needs aligned offsets, addresses and lengths."""
+    """A file whose reads bypass the page cache, and for that need aligned offsets, addresses and lengths."""
 
     def __init__(self, location: str) -> None:
-        super().__init__(os.open(location, os.O_RDONLY | getattr(os, "O_DIRECT")))  # noqa: B009 (Linux only)
+        super().__init__(_open_past_cache(location))
         self._location = location
         self._refused = False
         self._bounce = np.empty(0, np.uint8)
@@ -108,7 +113,7 @@ class _DirectFile(OpenFile):
             if error.errno != errno.EINVAL:
                 raise
         # Some file systems take the flag and then refuse the read.
-        plain = os.open(self._location, os.O_RDONLY)
+        plain = os.open(self._location, os.O_RDONLY | BINARY)
         self.close()
         self.descriptor, self._refused = plain, True
         return super()._read_some(offset, buffers)
@@ -130,14 +135,34 @@ class _DirectFile(OpenFile):
         return count
 
 
+def can_bypass_cache() -> bool:
+    return sys.platform in ("win32", "darwin") or hasattr(os, "O_DIRECT")
+
+
+def _open_past_cache(location: str) -> int:
+    if sys.platform == "win32":
+        return windows.open_unbuffered(location)
+    descriptor = os.open(location, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+    if sys.platform == "darwin":
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+    return descriptor
+
+
 def open_to_read(location: str, direct: bool) -> OpenFile:
-    if direct and hasattr(os, "O_DIRECT") and hasattr(os, "preadv"):
-        try:
+    if direct and can_bypass_cache():
+        # Some file systems refuse. If the fault is the file's, the plain call meets it too.
+        with contextlib.suppress(OSError):
             return _DirectFile(location)
-        except OSError as error:
-            if error.errno not in UNSUPPORTED:
-                raise
     return OpenFile(os.open(location, os.O_RDONLY | BINARY))
+
+
+def change_time(path: Path, status: os.stat_result) -> int:
+    """Return a time that any change to a file moves, and that no tool sets back. `status` is the file's."""
+    if sys.platform == "win32":
+        with contextlib.suppress(OSError):
+            return windows.change_time(os.fspath(path))
+    return status.st_ctime_ns
 
 
 def replace_file(source: str | Path, destination: str | Path) -> None:
@@ -153,16 +178,21 @@ def sync_folder(location: str | Path) -> None:
     """Make the folder's list of files durable. Windows and some network file systems have no such call."""
     try:
         if sys.platform != "win32":
-            sync_file(os.fspath(location), os.O_RDONLY)
+            sync_file(os.fspath(location), os.O_RDONLY, empties_drive=True)
     except OSError as error:
         if error.errno not in UNSUPPORTED | {errno.EACCES}:
             raise
 
 
-def sync_file(location: str, flags: int = os.O_RDWR) -> None:
-    descriptor = os.open(location, flags)
+def sync_file(location: str, flags: int = os.O_RDWR, empties_drive: bool = False) -> None:
+    """Make a file durable. On macOS that takes `empties_drive` too, which is slow but also covers all earlier syncs."""
+    # Opened as text, a file that ends in Ctrl-Z would lose that byte on Windows.
+    descriptor = os.open(location, flags | BINARY)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin" and empties_drive:
+            with contextlib.suppress(OSError):  # Not every file system can.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 

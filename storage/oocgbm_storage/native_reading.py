@@ -47,7 +47,7 @@ def compiled_reader() -> Callable[..., int] | None:
 
 
 def open_flags(direct: bool) -> int:
-    return os.O_RDONLY | os.O_CLOEXEC | (getattr(os, "O_DIRECT", 0) if direct else 0)
+    return os.O_RDONLY | getattr(os, "O_CLOEXEC", 0) | (getattr(os, "O_DIRECT", 0) if direct else 0)
 
 
 @functools.cache

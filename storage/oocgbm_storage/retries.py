@@ -19,6 +19,8 @@ _TRANSIENT_ERRORS = (
     "EIO ESTALE EAGAIN EBUSY EBADMSG EREMOTEIO "
     "ETIMEDOUT ECONNRESET ECONNABORTED ENOTCONN ENETDOWN ENETUNREACH EHOSTDOWN EHOSTUNREACH"
 )
+# A share is busy, has met a network error, has gone away or has timed out. Python reports these as EINVAL.
+_TRANSIENT_ON_WINDOWS = (54, 59, 64, 121)
 _PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
 # Wrong bytes are read again at once, since waiting would not mend them.
 _REREADS = 2
@@ -28,7 +30,9 @@ _log = logging.getLogger("oocgbm")
 
 
 def is_transient(error: OSError) -> bool:
-    return errno.errorcode.get(error.errno or 0) in _TRANSIENT_ERRORS.split()
+    # Numbers are compared, since on Windows several have other names, such as WSAESTALE.
+    is_listed = any(error.errno == getattr(errno, name, -1) for name in _TRANSIENT_ERRORS.split())
+    return is_listed or getattr(error, "winerror", None) in _TRANSIENT_ON_WINDOWS
 
 
 def retried(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

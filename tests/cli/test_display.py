@@ -24,7 +24,9 @@ def half_done(description):
 @pytest.fixture
 def terminal():
     screen = io.StringIO()
-    console = Console(file=screen, force_terminal=True, force_interactive=True, width=120, _environ={})
+    console = Console(
+        file=screen, force_terminal=True, force_interactive=True, legacy_windows=False, width=120, _environ={}
+    )
     with progress.verbosity(1) as run, closing(BarDisplay(console, run)) as display:
         yield display, screen
 

@@ -7,9 +7,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import oocgbm
 from command_line import call, succeeded, write_table
+from training_samples import trees_of
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="imitates other systems by hiding parts of Linux")
 
 NAMES = ["größe", "цена", "重さ", "d"]
 JOB = """
@@ -24,6 +28,10 @@ for package in (oocgbm, oocgbm_kernels, oocgbm_storage):
 for words in json.loads(sys.argv[1]):
     print(words[0], "ends with", main(words), flush=True)
 """
+
+
+def path_with(imitation):
+    return os.pathsep.join([str(Path(__file__).parents[1] / "support" / imitation), *map(os.path.abspath, sys.path)])
 
 
 def test_the_main_job_needs_no_posix_call_and_no_utf8_console(tmp_path):
@@ -46,9 +54,7 @@ def test_the_main_job_needs_no_posix_call_and_no_utf8_console(tmp_path):
         ["bin", "table.csv", "-o", "other", "label=цены"],
     ]
     elsewhere = {
-        "PYTHONPATH": os.pathsep.join(
-            [str(Path(__file__).parents[1] / "support" / "without_posix"), *map(os.path.abspath, sys.path)]
-        ),
+        "PYTHONPATH": path_with("without_posix"),
         "PYTHONIOENCODING": "cp1252",
         "PYTHONWARNDEFAULTENCODING": "1",
     }
@@ -69,3 +75,26 @@ def test_the_main_job_needs_no_posix_call_and_no_utf8_console(tmp_path):
     assert oocgbm.Booster(model_file=tmp_path / "model.txt").feature_name() == NAMES
     expected = oocgbm.Booster(model_file=tmp_path / "here.txt").predict(features)
     np.testing.assert_array_equal(np.loadtxt(tmp_path / "predictions.txt"), expected)
+
+
+def test_the_main_job_needs_nothing_of_linux_and_uses_the_calls_of_macos(tmp_path):
+    """The store has more files than macOS lets a process open at once."""
+    write_table(tmp_path / "table.csv", rows=34_000)
+    training = ["objective=binary", "num_iterations=2"]
+    commands = [
+        ["bin", "table.csv", "-o", "store", "label=y", "chunk_rows=128"],
+        ["train", "store", "-o", "model.txt", *training, "direct_io=true", "checkpoint_dir=run", "report=report.json"],
+        ["train", "table.csv", "-o", "cached.txt", "label=y", *training, "cache_dir=cache"],
+        ["predict", "model.txt", "store", "-o", "predictions.txt"],
+    ]
+    job = "import json, sys; from oocgbm.cli import main; sys.exit(any(map(main, json.loads(sys.argv[1]))))"
+    elsewhere = {"PYTHONPATH": path_with("like_macos"), "OOCGBM_TEST_CALLS": str(tmp_path / "calls")}
+    options = {"cwd": tmp_path, "env": os.environ | elsewhere, "capture_output": True, "text": True, "timeout": 600}
+    assert "macOS" in succeeded(subprocess.run([sys.executable, "-c", job, json.dumps(commands)], **options)).stderr
+    assert sum(path.is_file() for path in (tmp_path / "store").rglob("*")) > 256
+    assert set((tmp_path / "calls").read_text().split()) == {"F_NOCACHE", "F_FULLFSYNC"}
+    params = {"objective": "binary", "label": "y", "device_type": "cpu", "verbosity": -1}
+    here = oocgbm.train(params, oocgbm.Dataset(tmp_path / "table.csv", params=params), 2)
+    for name in ("model.txt", "cached.txt"):
+        assert trees_of(oocgbm.Booster(model_file=tmp_path / name)) == trees_of(here)
+    np.testing.assert_array_equal(np.loadtxt(tmp_path / "predictions.txt"), here.predict(tmp_path / "table.csv"))

@@ -1,5 +1,6 @@
 """Direct reads, and systems that lack the fast calls."""
 
+import contextlib
 import errno
 import os
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from oocgbm_storage import Store, StoreError
+from oocgbm_storage.files import OpenFile, open_to_read, sync_file
 from oocgbm_storage.folders.local import LocalFolder
 from store_samples import Sample, read_chunks
 
@@ -37,6 +39,20 @@ def written(tmp_path):
 def test_direct_reads(tmp_path, rows, chunk_rows, misalignment):
     sample = Sample.random(rows)
     assert_read_right(sample, sample.write(tmp_path, chunk_rows=chunk_rows), direct=True, misalignment=misalignment)
+
+
+def test_syncing_keeps_a_last_byte_that_windows_takes_for_the_end_of_a_text(tmp_path):
+    (tmp_path / "tile").write_bytes(b"\r\n\x1a")
+    sync_file(str(tmp_path / "tile"))
+    assert (tmp_path / "tile").read_bytes() == b"\r\n\x1a"
+
+
+@pytest.mark.skipif(os.name != "nt", reason="needs Windows")
+def test_windows_opens_any_name_for_direct_reads(tmp_path):
+    (path := tmp_path / "重さ").write_bytes(b"\r\n\x1a\r\n")
+    with contextlib.closing(open_to_read(str(path), direct=True)) as file:
+        file.read_into(1, [content := np.empty(4, np.uint8)])
+    assert (type(file) is OpenFile, content.tobytes()) == (False, b"\n\x1a\r\n")
 
 
 @needs_direct

@@ -119,7 +119,18 @@ def snapshot(folder):
 
 def break_reads(monkeypatch, fault, is_faulty):
     """Spoils the reads for whose number `is_faulty` holds. Returns the counter of reads."""
-    numbers, read_some = itertools.count(), OpenFile._read_some
+    numbers, read_once = itertools.count(), OpenFile._read_some
+
+    def read_some(file, offset, buffers):
+        """Without `preadv` a read fills one buffer, which may be padding that nothing checks."""
+        if hasattr(os, "preadv"):
+            return read_once(file, offset, buffers)
+        start = offset
+        for buffer in filter(len, buffers):
+            offset += (count := read_once(file, offset, [buffer]))
+            if count < len(buffer):
+                break
+        return offset - start
 
     def faulty(file, offset, buffers):
         if not is_faulty(next(numbers)):
