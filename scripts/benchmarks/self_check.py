@@ -4,7 +4,7 @@ import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -61,8 +61,16 @@ def _round_seconds(data: oocgbm.Dataset, params: dict[str, Any], rounds: int, ke
     def without_sums(file_name: str, name: str, defines: tuple[str, ...] = ()) -> Callable[..., None]:
         return load_kernel(file_name, name, (*defines, "WITHOUT_WORD_SUMS"))
 
+    def prepare_both(calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        with mock.patch.object(kernels, "_kernel", with_sums):
+            checked = prepare(calls)
+        with mock.patch.object(kernels, "_kernel", without_sums):
+            unchecked = prepare(calls)
+        return lambda: checked() if kernels._kernel is with_sums else unchecked()
+
+    with_sums, prepare = kernels._kernel, kernels.prepare
     steps = [(RowArray, "_runs"), (Pager, "_note_copy_from_ram")]
-    with contextlib.ExitStack() as switched_off:
+    with mock.patch.object(kernels, "prepare", prepare_both), contextlib.ExitStack() as switched_off:
 
         def switch(env: Any) -> None:
             switched_off.close()

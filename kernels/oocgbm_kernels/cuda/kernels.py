@@ -80,6 +80,11 @@ def _numbering(row_numbers: Buffer | int) -> tuple[np.int64, Buffer | None]:
     return (i64(row_numbers), None) if isinstance(row_numbers, int) else (i64(0), row_numbers)
 
 
+def _by_value(structure: np.ndarray) -> np.ndarray:
+    """Returns a record as one field of bytes, since CuPy has NumPy describe each field at each launch."""
+    return structure.view([("bytes", f"V{structure.itemsize}")])
+
+
 class CudaKernels(Launcher):
     """The `Kernels` of an NVIDIA GPU. Each method queues its launches on the current stream."""
 
@@ -243,7 +248,7 @@ class CudaKernels(Launcher):
         inputs = (
             *(layout.lanes, layout.band_cells, i32(panel.bands.start), i32(panel.bands.stop)),
             *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
-            *(searches.table, searches.bucket_rows, rule_records(searches.rules)),
+            *(searches.table, searches.bucket_rows, _by_value(rule_records(searches.rules))),
         )
         masks = (searches.splittable, searches.allowed, i64(searches.splittable.shape[1]))
 

@@ -1,6 +1,7 @@
 """Sizes the grids of CUDA kernels, and queues their launches."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm_kernels.cuda.compiler import compile_together, load_kernel
+from oocgbm_kernels.cuda.graphs import Replay
 from oocgbm_kernels.protocol import Device, call_each
 
 WARP, THREADS = 32, 256
@@ -44,6 +46,7 @@ class Launcher:
         self._kernel = functools.cache(self._load)
         self._has_core_files = False
         self._most_shared: dict[Any, int] = {}
+        self._captured = weakref.WeakSet[Replay]()
 
     def _load(self, file_name: str, name: str, defines: tuple[str, ...]) -> Any:
         if file_name in _CORE_FILES and not self._has_core_files:
@@ -57,7 +60,7 @@ class Launcher:
             call_each(calls)
         finally:
             _prepared.reset(token)
-        return functools.partial(call_each, launches)
+        return Replay(launches, self._captured)
 
     def _grid(self, items: int, lines: int = 1, per_block: int = THREADS) -> tuple[int, int]:
         """Returns a launch grid (thread blocks, `lines`): one block for `per_block` items, until the card is full."""
