@@ -116,7 +116,7 @@ class Table:
     feature_pre_filter: bool = Role.BOOSTING(True, BOOLEAN)
     """Skip the features on which no split could meet min_data_in_leaf."""
     use_quantized_grad: bool = Role.BOOSTING(False, BOOLEAN)
-    """Round each round's gradients and hessians to a few levels, which a GPU adds up faster."""
+    """Round each round's gradients and hessians to a few levels, as LightGBM does."""
     num_grad_quant_bins: int = Role.BOOSTING(4, integer(2, 1 << 15))
     """The number of steps between the lowest and the highest level of use_quantized_grad."""
     stochastic_rounding: bool = Role.BOOSTING(True, BOOLEAN)
