@@ -25,8 +25,8 @@ _MOST_TASK_BYTES, _MOST_TASK_BYTES_PER_COLUMN = 512 << 20, 64 << 10
 # Beyond these, more memory makes nothing faster.
 _MOST_READING_BYTES = 2 << 30
 _USUAL_STAGING_BYTES = 256 << 20
-# A buffer has a short column of each feature, so a wide table needs a larger one.
-_STAGING_BYTES_PER_COLUMN, _MOST_STAGING_BYTES = 8 << 10, 1 << 30
+# A buffer that holds a whole block of each column goes straight into the tiles, without another copy.
+_STAGING_BYTES_PER_COLUMN, _MOST_STAGING_BYTES = 68 << 10, 1 << 30
 # The GPU kernel that summarises columns needs this much for its partial results.
 _LEAST_GPU_WORKING_BYTES = 32_000_000
 

@@ -20,8 +20,8 @@ from oocgbm.planning.rates import measure_kernel, measure_pcie
 from oocgbm.runs.advice import assess
 from oocgbm.runtime.devices import choose_device
 from oocgbm.runtime.resources import format_bytes, host_budget, thread_count
-from oocgbm.streaming.host_memory import allocate_pinned
 from oocgbm_kernels import Device
+from oocgbm_kernels.host_memory import allocate_pinned
 from oocgbm_kernels.protocol import checksums_of
 from oocgbm_storage import Store, is_store
 from oocgbm_storage.files import can_bypass_cache

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import BinPage
 from oocgbm.streaming.chunk_shelves import ChunkShelves
 from oocgbm.streaming.chunks import Chunks, cut_by_size
@@ -18,7 +17,7 @@ from oocgbm.streaming.pager import Pager
 from oocgbm.streaming.plan import Plan
 from oocgbm.streaming.reader import ChunkReader
 from oocgbm.streaming.traffic import Traffic
-from oocgbm_kernels import Device
+from oocgbm_kernels import Device, host_memory
 from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import BUCKET, LANES, BucketedRows
 from oocgbm_storage import Store

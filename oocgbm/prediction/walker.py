@@ -16,8 +16,7 @@ from oocgbm.params import Params
 from oocgbm.prediction.sparse_tables import SparseTable
 from oocgbm.runtime.devices import open_cpu
 from oocgbm.runtime.resources import host_budget, thread_count
-from oocgbm.streaming import host_memory
-from oocgbm_kernels import Device
+from oocgbm_kernels import Device, host_memory
 from oocgbm_kernels.cpu.threads import run_ranges
 from oocgbm_kernels.forest_records import ForestTables, RowEntries, ShapTables
 from oocgbm_kernels.protocol import Marker

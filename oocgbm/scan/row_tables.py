@@ -9,12 +9,12 @@ from oocgbm.runtime import progress
 from oocgbm.scan.finished_trees import FinishedTrees, features_of
 from oocgbm.scan.remaining import Remaining
 from oocgbm.scan.routing import RouteStep
-from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.gathered_bins import GatheredBins, GatheredSpan
 from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm.training_data.targets import ColumnReader, RangeValues, cut_rows
+from oocgbm_kernels import host_memory
 from oocgbm_kernels.records import Buffer
 from oocgbm_storage import FeatureTable
 

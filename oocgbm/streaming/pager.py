@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from oocgbm.runtime.faults import Mismatch
-from oocgbm.streaming import host_memory
 from oocgbm.streaming.chunk_shelves import ChunkShelves
 from oocgbm.streaming.loads import Arrival, Load
 from oocgbm.streaming.plan import LOAD_TABLE_BYTES, Plan, chunks_in_load
 from oocgbm.streaming.reader import ChunkReader, Read, Staging, abandon
 from oocgbm.streaming.traffic import Traffic
-from oocgbm_kernels import Device
+from oocgbm_kernels import Device, host_memory
 from oocgbm_kernels.protocol import Marker
 from oocgbm_kernels.records import Buffer
 

@@ -14,11 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.runtime.resources import total_memory
-from oocgbm.streaming import host_memory
 from oocgbm.streaming.chunks import Chunks, cut_by_size
 from oocgbm.streaming.plan import Plan
 from oocgbm.streaming.traffic import Traffic
-from oocgbm_kernels import Device
+from oocgbm_kernels import Device, host_memory
 from oocgbm_kernels.cpu.memory import array_at
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.protocol import Marker

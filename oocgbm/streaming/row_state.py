@@ -13,11 +13,10 @@ import numpy as np
 
 from oocgbm.runtime import progress
 from oocgbm.runtime.faults import DamagedCache
-from oocgbm.streaming import host_memory
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan, Tier
 from oocgbm.streaming.repacking import PackBuffer
 from oocgbm.streaming.traffic import Traffic
-from oocgbm_kernels import Device
+from oocgbm_kernels import Device, host_memory
 from oocgbm_kernels.records import Buffer
 
 _MOST_VIEWS = 1024

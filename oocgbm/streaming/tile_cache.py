@@ -14,7 +14,6 @@ import numpy as np
 
 from oocgbm.runtime import progress
 from oocgbm.runtime.faults import DamagedCache
-from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import Bins, PageRequest
 from oocgbm.streaming.chunk_shelves import ChunkShelf, ChunkShelves
 from oocgbm.streaming.chunks import Chunks, chunks_by_block, cut_by_size
@@ -24,7 +23,7 @@ from oocgbm.streaming.pager import Pager
 from oocgbm.streaming.plan import TablePlan, Tier, allocated_bytes
 from oocgbm.streaming.reader import Read, abandon
 from oocgbm.streaming.traffic import Traffic
-from oocgbm_kernels import Device
+from oocgbm_kernels import Device, host_memory
 from oocgbm_storage import Store
 
 _SHELVES_IN_FLIGHT = 16

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from oocgbm_storage import native_reading
+from oocgbm_storage import native_chunks
 from oocgbm_storage.bin_reader import BinReader, Spots
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.features import FeatureTable
@@ -37,7 +37,7 @@ class Shared:
         """Return the compiled reader for the next `chunks`, if the store is local and is read enough to be worth it."""
         self._chunks_read += chunks
         if self._compiled is None and self._is_plain and self._chunks_read >= _CHUNKS_BEFORE_COMPILING:
-            self._compiled = native_reading.compiled_reader()
+            self._compiled = native_chunks.compiled_reader()
         return self._compiled
 
 
@@ -62,8 +62,8 @@ class BlockChunks:
     def read_checked(self, block: int, chunks: np.ndarray, out: np.ndarray, direct: bool, check: bool) -> int:
         """Read `chunks` as `Store.read_chunks` does, but compare only checksums, and do not look at the entries."""
         is_flat = out.dtype == np.uint8 and out.ndim == 1 and out.flags.c_contiguous and out.flags.writeable
-        result = self._read_compiled(block, chunks, out, direct, check) if is_flat else native_reading.NOT_DONE
-        if result == native_reading.DONE:
+        result = self._read_compiled(block, chunks, out, direct, check) if is_flat else native_chunks.NOT_DONE
+        if result == native_chunks.DONE:
             return len(out)
         shares = list(self.split(block, chunks))
         ends = list(itertools.accumulate((int(spots.sizes.sum()) for _, spots in shares), initial=0))
@@ -118,13 +118,13 @@ class BlockChunks:
 
     def _read_compiled(self, block: int, chunks: np.ndarray, out: np.ndarray, direct: bool, check: bool) -> int:
         if direct and sys.platform == "darwin":  # The compiled reader can bypass the page cache only by a flag.
-            return native_reading.NOT_DONE
+            return native_chunks.NOT_DONE
         if (read := self.shared.compiled_reader(len(chunks))) is None:
-            return native_reading.NOT_DONE
+            return native_chunks.NOT_DONE
         *tiles, is_padded = self.shared.recent.get((self._key, "tiles", block), self._list_tiles, block)
         if is_padded.any() and not self._check_padding(block, chunks, tiles[0], is_padded):
-            return native_reading.NOT_DONE
-        (offsets, sizes), flags = self._extents(block), native_reading.open_flags(direct)
+            return native_chunks.NOT_DONE
+        (offsets, sizes), flags = self._extents(block), native_chunks.open_flags(direct)
         checksums = self.checksums(block) if check or self._has_entries else _NO_CHECKSUMS
         # Each other combination of types would be compiled anew.
         chunks, direct, check = np.array(chunks), bool(direct), bool(check)
@@ -142,7 +142,7 @@ class BlockChunks:
             reader.slab_starts[:-1] + first
             for (reader, _, _), first in zip(self.arrays, self.first_chunks, strict=False)
         )
-        listed = native_reading.Tiles(
+        listed = native_chunks.Tiles(
             np.concatenate([*starts, self.first_chunks[-1:]]),
             paths.view(np.uint8).reshape(len(paths), -1),
             np.array(sizes, np.int64),

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from oocgbm_storage.folders.base import Readable, StoreFolder
+from oocgbm_storage.native_chunks import compiled_hasher
 from oocgbm_storage.retries import retried
 
 # The size of one read, when a file's bytes need not all be kept.
@@ -15,6 +16,8 @@ READ_STEP_BYTES = 4 << 20
 
 # Hashing fewer bytes takes less time than passing the GIL to another thread.
 _LEAST_PARALLEL_BYTES = 64 << 10
+# Fewer bytes than this are not worth loading compiled code for.
+_LEAST_COMPILED_BYTES = 4 << 20
 
 RunningChecksum = xxhash.xxh3_64
 
@@ -29,6 +32,14 @@ def run_checksums(data: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     view, ends = data.data, itertools.pairwise([0, *np.cumsum(sizes).tolist()])
     digest = checksum if len(data) >= _LEAST_PARALLEL_BYTES * len(sizes) else xxhash.xxh3_64_intdigest
     return np.array([digest(view[start:stop]) for start, stop in ends], np.uint64)
+
+
+def line_checksums(lines: np.ndarray) -> np.ndarray:
+    """Return the checksum, as uint64, of each line of the uint8 matrix `lines`."""
+    if lines.size >= _LEAST_COMPILED_BYTES and lines.strides[1] == 1 and (hasher := compiled_hasher()):
+        hasher(lines.ctypes.data, lines.strides[0], lines.shape[1], checksums := np.empty(len(lines), np.uint64))
+        return checksums
+    return np.array([checksum(np.ascontiguousarray(line)) for line in lines], np.uint64)
 
 
 def text_checksum(buffers: Iterable[Any]) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm_storage.checksums import run_checksums
+from oocgbm_storage.checksums import line_checksums, run_checksums
 from oocgbm_storage.feature_runs import FeatureRuns
 from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.layout import TILE_BYTES, BlockRange, array_metadata, balance, block_ranges, ceil_divide
@@ -66,6 +66,8 @@ class DenseLayout(BlockRange):
 
     def checksums_of(self, columns: np.ndarray) -> np.ndarray:
         """Return the checksums of `columns`, uint8 [features, column_bytes], which are whole chunks of one tile."""
+        if self.features_per_checksum == 1:
+            return line_checksums(columns)
         bounds = np.r_[0 : len(columns) : self.features_per_checksum, len(columns)]
         return run_checksums(np.ascontiguousarray(columns).reshape(-1), np.diff(bounds) * self.column_bytes)
 

@@ -6,7 +6,6 @@ from typing import cast
 import numpy as np
 
 from oocgbm_storage.bin_files import Tile
-from oocgbm_storage.checksums import checksum
 from oocgbm_storage.dense_layout import DenseLayout
 from oocgbm_storage.fragments import Fragment, PatchReader
 from oocgbm_storage.packing import paste_columns, write_steps
@@ -87,10 +86,7 @@ class DenseTileWriter:
 
     def _write(self, first: int, columns: np.ndarray) -> None:
         layout = self.layout
-        if layout.features_per_checksum > 1:
-            checksums = layout.checksums_of(columns)
-        else:
-            checksums = np.array([checksum(np.ascontiguousarray(column)) for column in columns], np.uint64)
+        checksums = layout.checksums_of(columns)
         self._checksums[first // layout.features_per_checksum :][: len(checksums)] = checksums
         with self._output.open(self.tile, layout.tile_bytes) as file:
             offset = first * layout.column_bytes

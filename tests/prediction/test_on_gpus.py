@@ -125,7 +125,7 @@ def test_a_budget_too_small_names_one_that_holds(gpu, wide, options):
 @pytest.mark.parametrize("options", [{}, {"predict_leaf_index": True}], ids=str)
 def test_staging_and_batches_fit_host_memory(gpu, wide, options, monkeypatch):
     booster, table, store = wide
-    monkeypatch.setattr("oocgbm.streaming.host_memory.allocate", lambda size: np.empty(size, np.uint8))
+    monkeypatch.setattr("oocgbm_kernels.host_memory.allocate", lambda size: np.empty(size, np.uint8))
     for data in (table, scipy.sparse.csr_matrix(table), store):
         peaks = []
         for memory in ("4MB", "4MB", "1GB"):

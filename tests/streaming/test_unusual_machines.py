@@ -17,8 +17,7 @@ from oocgbm.planning.design import design_run, find_budgets
 from oocgbm.planning.workload import Table, Workload
 from oocgbm.runtime import resources
 from oocgbm.runtime.resources import Resources
-from oocgbm.streaming import host_memory
-from oocgbm_kernels import DeviceError, DeviceMemoryError
+from oocgbm_kernels import DeviceError, DeviceMemoryError, host_memory
 from oocgbm_kernels.cuda import pinning
 from oocgbm_kernels.cuda.device import CudaDevice, list_gpu_addresses
 from training_samples import QUIET, mixed_table, trees_of

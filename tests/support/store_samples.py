@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oocgbm_storage import MISSING_NONE, FeatureTable, StoreWriter, native_reading
+from oocgbm_storage import MISSING_NONE, FeatureTable, StoreWriter, native_chunks
 from oocgbm_storage.block_chunks import BlockChunks
 from oocgbm_storage.files import OpenFile
 
@@ -145,5 +145,5 @@ def break_reads(monkeypatch, fault, is_faulty):
 
     monkeypatch.setattr(OpenFile, "_read_some", faulty)
     # The compiled reader hands over to that method when it meets a fault.
-    monkeypatch.setattr(BlockChunks, "_read_compiled", lambda *_: native_reading.NOT_DONE)
+    monkeypatch.setattr(BlockChunks, "_read_compiled", lambda *_: native_chunks.NOT_DONE)
     return numbers

@@ -4,16 +4,20 @@ Work runs on the caller's current stream, after whatever made the matrix, and ha
 """
 
 import contextlib
+import functools
+import mmap
 from collections.abc import Iterator
 from typing import Any
 
 import cupy
 import numpy as np
 
+from oocgbm_kernels import host_memory
 from oocgbm_kernels.binning import PACKED_ROW_STEP, BinLayout, ColumnSummary, element_strides
 from oocgbm_kernels.cpu.threads import run_ranges
 from oocgbm_kernels.cuda.compiler import load_kernel
 from oocgbm_kernels.cuda.device import using_gpu
+from oocgbm_kernels.cuda.pinning import Pins
 from oocgbm_kernels.protocol import DeviceError
 
 _BLOCK_THREADS = 256
@@ -44,6 +48,7 @@ class CudaBinner:
         self._threads = threads
         self._staging = np.empty(0, np.uint8)
         self._pool = cupy.cuda.MemoryPool()
+        self._pins = Pins(cupy.cuda.runtime, functools.partial(using_gpu, device_id))
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -56,6 +61,13 @@ class CudaBinner:
         except cuda.memory.OutOfMemoryError as error:
             advice = "give smaller batches, or set gpu_memory to what they leave free"
             raise DeviceError(f"GPU {self._device_id} has no memory left for binning; {advice}") from error
+
+    def pinned_bytes(self, size: int) -> np.ndarray:
+        """Allocates RAM, pinned if the system allows. Threads touch its pages first, as the driver would alone."""
+        memory = host_memory.allocate(size)
+        run_ranges(self._threads, size, 1, lambda low, high: memory[low : high : mmap.PAGESIZE].fill(0))
+        self._pins.pin(memory, is_staging=True)
+        return memory[:size]
 
     def summarize(self, values: Any, columns: np.ndarray, first_row: int) -> ColumnSummary:
         if len(columns) == 0:
@@ -82,7 +94,7 @@ class CudaBinner:
             picked_columns, picked_rows = cupy.asarray(columns), cupy.asarray(rows)
             _launch("gather_cells", out.size, values, picked_columns, len(columns), picked_rows, len(rows), out)
             if len(self._staging) < out.nbytes:
-                self._staging = _pinned_bytes(out.nbytes)
+                self._staging = self.pinned_bytes(out.nbytes)
             staged = self._staging[: out.nbytes].view(out.dtype).reshape(out.shape)
             out.get(out=staged)
         # Touching new memory is slower than the download, so threads share it.
@@ -104,7 +116,7 @@ class CudaPacker:
         self._binner, self._capacity = binner, capacity
         self._layout = [cupy.asarray(array) for array in layout.arrays()]
         self._packed = cupy.zeros(layout.row_bits * capacity // 8, np.uint8)
-        self._staging = [_pinned_bytes(self._packed.size) for _ in range(2)]
+        self._staging = [binner.pinned_bytes(self._packed.size) for _ in range(2)]
 
     def pack(self, values: Any, columns: np.ndarray, at_row: int) -> None:
         patches = -(-(at_row % PACKED_ROW_STEP + len(values)) // PACKED_ROW_STEP)
@@ -119,12 +131,3 @@ class CudaPacker:
         with self._binner.working():
             self._packed.get(out=self._staging[0])
         return self._staging[0]
-
-
-def _pinned_bytes(size: int) -> np.ndarray:
-    """Allocates pinned RAM. It avoids CuPy's pool, which rounds sizes up to powers of two and keeps what is freed."""
-    try:
-        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
-    except cupy.cuda.runtime.CUDARuntimeError:  # The system limits pinned memory. Copies work without it.
-        return np.empty(size, np.uint8)
-    return np.frombuffer(memory, np.uint8, size)

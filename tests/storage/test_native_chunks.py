@@ -1,19 +1,21 @@
-"""The compiled reader. test_block_reader.py also runs each of its tests with it."""
+"""The compiled reader and hasher. test_block_reader.py also runs each of its tests with that reader."""
 
 import os
 
 import numpy as np
 import psutil
 import pytest
+import xxhash
 
-from oocgbm_storage import Store, native_reading
+from oocgbm_storage import Store, native_chunks
+from oocgbm_storage.checksums import line_checksums
 from oocgbm_storage.files import OpenFile
 from store_samples import Sample, read_chunks
 
 
 @pytest.fixture(autouse=True)
 def compiled(monkeypatch):
-    if native_reading.compiled_reader() is None:
+    if native_chunks.compiled_reader() is None:
         pytest.skip("the system lacks the C functions that the compiled reader calls")
     monkeypatch.setattr("oocgbm_storage.block_chunks._CHUNKS_BEFORE_COMPILING", 0)
 
@@ -39,7 +41,7 @@ def test_direct_reads(tmp_path, misalignment):
 def test_bytes_that_are_wrong_only_once_are_read_again_with_a_warning(tmp_path, monkeypatch, caplog):
     sample = Sample.random(1024, [256] * 3)
     sample.write(tmp_path)
-    [tile], read = tmp_path.glob("bins-*/c/0/0"), native_reading.compiled_reader()
+    [tile], read = tmp_path.glob("bins-*/c/0/0"), native_chunks.compiled_reader()
 
     def read_while_damaged(*arguments):
         os.rename(tile, tmp_path / "sound")
@@ -49,7 +51,7 @@ def test_bytes_that_are_wrong_only_once_are_read_again_with_a_warning(tmp_path, 
         finally:
             os.replace(tmp_path / "sound", tile)
 
-    monkeypatch.setattr(native_reading, "compiled_reader", lambda: read_while_damaged)
+    monkeypatch.setattr(native_chunks, "compiled_reader", lambda: read_while_damaged)
     np.testing.assert_array_equal(Store.open(tmp_path).read_feature_bins(0, range(3)), sample.bins)
     assert f"feature 'f2' in {tile} was read wrong, and then right" in caplog.text
 
@@ -57,10 +59,16 @@ def test_bytes_that_are_wrong_only_once_are_read_again_with_a_warning(tmp_path, 
 @pytest.mark.parametrize(("chunks", "nbytes", "is_compiled"), [(10, 1000, False), (100, 0, True), (1, 1 << 30, True)])
 def test_announced_reading_is_compiled_from_the_start(tmp_path, monkeypatch, chunks, nbytes, is_compiled):
     monkeypatch.setattr("oocgbm_storage.block_chunks._CHUNKS_BEFORE_COMPILING", 100)
-    sample, calls, read = Sample.random(1024, [256] * 3), [], native_reading.compiled_reader()
+    sample, calls, read = Sample.random(1024, [256] * 3), [], native_chunks.compiled_reader()
     sample.write(tmp_path)
-    monkeypatch.setattr(native_reading, "compiled_reader", lambda: lambda *items: calls.append(1) or read(*items))
+    monkeypatch.setattr(native_chunks, "compiled_reader", lambda: lambda *items: calls.append(1) or read(*items))
     store = Store.open(tmp_path)
     store.expect_reading(chunks, nbytes)
     np.testing.assert_array_equal(store.read_feature_bins(0, range(3)), sample.bins)
     assert bool(calls) == is_compiled
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(3, -2), slice(None, None, 2)])
+def test_the_checksums_of_long_lines_are_those_of_xxhash(columns):
+    lines = np.random.default_rng(0).integers(0, 256, (130, 70_001), np.uint8)[:, columns]
+    assert line_checksums(lines).tolist() == [xxhash.xxh3_64_intdigest(line.tobytes()) for line in lines]

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from oocgbm_kernels import Device
+from oocgbm_kernels.protocol import Device
 
 
 def allocate(size: int) -> np.ndarray:

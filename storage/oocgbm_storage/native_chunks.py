@@ -1,7 +1,7 @@
-"""Reads and checks many chunks of local files in one compiled call, which never takes the GIL.
+"""Reads or hashes many chunks in one compiled call, which never takes the GIL.
 
-With a Python call for each chunk, threads spend most of their time passing the GIL around. This call only says whether
-it succeeded. If it did not, the Python code reads again, and finds and reports the cause.
+With a Python call for each chunk, threads spend most of their time passing the GIL around. A read only says whether it
+succeeded. If it did not, the Python code reads again, and finds and reports the cause.
 """
 
 import ctypes
@@ -43,7 +43,13 @@ class Tiles(NamedTuple):
 def compiled_reader() -> Callable[..., int] | None:
     """Return `_read_chunks`, compiled, or None on a system that lacks the C functions that it calls."""
     with _compiling:
-        return _compile()
+        return _compile(_read_chunks)
+
+
+def compiled_hasher() -> Callable[..., int] | None:
+    """Return `_hash_chunks`, compiled, or None where `compiled_reader` does."""
+    with _compiling:
+        return _compile(_hash_chunks)
 
 
 def open_flags(direct: bool) -> int:
@@ -51,7 +57,7 @@ def open_flags(direct: bool) -> int:
 
 
 @functools.cache
-def _compile() -> Callable[..., int] | None:
+def _compile(routine: Callable[..., int]) -> Callable[..., int] | None:
     if os.name != "posix" or sys.maxsize < 1 << 32 or (xxh3 := _find_xxh3()) is None:
         return None
     import llvmlite.binding
@@ -71,9 +77,9 @@ def _compile() -> Callable[..., int] | None:
         llvmlite.binding.add_symbol(f"oocgbm{name}", ctypes.cast(function, ctypes.c_void_p).value)
         globals()[name] = ExternalFunction(f"oocgbm{name}", signature)
     try:
-        return numba.njit(nogil=True, cache=True)(_read_chunks)
+        return numba.njit(nogil=True, cache=True)(routine)
     except RuntimeError:  # No folder for the compiled code is writable.
-        return numba.njit(nogil=True)(_read_chunks)
+        return numba.njit(nogil=True)(routine)
 
 
 def _find_xxh3() -> Any:
@@ -89,6 +95,13 @@ def _find_xxh3() -> Any:
             if function(trial, len(trial)) == xxhash.xxh3_64_intdigest(trial):
                 return function
     return None
+
+
+def _hash_chunks(address: int, stride: int, size: int, checksums: np.ndarray) -> int:
+    """Fill `checksums` with those of chunks of `size` bytes, which start `stride` bytes apart from `address` on."""
+    for chunk in range(len(checksums)):
+        checksums[chunk] = _xxh3(address + chunk * stride, size)
+    return DONE
 
 
 def _read_chunks(
