@@ -26,7 +26,14 @@ from oocgbm.streaming.plan import Budgets
 from oocgbm_storage.locations import Location
 
 # These keys of a report are a model's own, and have these values if the run was stopped before its turn.
-_OF_A_MODEL = {"rounds": 0, "best_iteration": 0, "resumed_from": 0, "failure": None, "round_seconds": [], "metrics": {}}
+_OF_A_MODEL: dict[str, Any] = {
+    "rounds": 0,
+    "best_iteration": 0,
+    "resumed_from": 0,
+    "failure": None,
+    "round_seconds": [],
+    "metrics": {},
+}
 
 
 class Call(Protocol):

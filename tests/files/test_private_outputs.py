@@ -14,7 +14,7 @@ import pytest
 
 import oocgbm
 from command_line import call, error_of, succeeded, write_table
-from oocgbm.cli import predict
+from oocgbm.prediction import output_files
 from oocgbm_storage import Store
 from oocgbm_storage.repeat import repeat_rows
 
@@ -146,8 +146,8 @@ def test_an_access_list_is_not_taken_for_the_group():
 def test_a_partial_file_is_private_before_it_is_written(data_mode, old_mode, monkeypatch):
     run(f"train {table('public.csv')} -o model label=y")
     Path("predictions").touch(old_mode)
-    found, write_text = [], predict.write_text
-    monkeypatch.setattr(predict, "write_text", lambda *given: found.append(modes(given[2])) or write_text(*given))
+    found, write_text = [], output_files.write_text
+    monkeypatch.setattr(output_files, "write_text", lambda *given: found.append(modes(given[2])) or write_text(*given))
     run(f"predict model {table('d.csv', data_mode)} -o predictions")
     assert [*found, modes("predictions")] == [{0o600}] * 2
 
