@@ -32,7 +32,7 @@ _SHARE_FOR_DATA = 0.75
 
 def divide_into_turns(trials: Sequence[Trial], budgets: Budgets, is_sure: bool = True) -> list[Turn]:
     """Return the turns for a device with `budgets`. If those are sure, refuse a trial that they cannot hold alone."""
-    turns = []
+    turns: list[Turn] = []
     for alike in _by_kind(trials):
         size = max(map(_row_state_bytes, alike))
         count = math.ceil(len(alike) / max(_room(alike[0], size, budgets) // size, 1))

@@ -1,5 +1,6 @@
 """The `many` suite: what several labels or settings cost in one run, beside one model."""
 
+import functools
 import os
 import shutil
 import time
@@ -68,14 +69,15 @@ def _compare(bench: Bench, title: str, path: Path, listed: list[dict[str, Any]],
     return figures
 
 
-def _paged(bench: Bench) -> None:
+def _paged(max_bin: int, bench: Bench) -> None:
     """Eight labels, and eight settings, on a store that is larger than `host_memory`."""
-    workload = Workload("many-paged", int(60_000 * bench.scale), 2_000, 255)
+    workload = Workload(f"paged-{max_bin}", int(60_000 * bench.scale), 2_000, max_bin)
     path = isolated(_with_labels, workload, 8, bench.folder, "cpu")
     params = BASE_PARAMS | {"device_type": "cpu", "host_memory": bench.budget("64MB"), "look_ahead": False}
     labels = [{"label": f"trait_{number}"} for number in range(8)]
     shallow = [own | {"max_depth": 6} for own in labels]
     for title, varied in (("8 labels, max_depth=6", shallow), ("8 labels", labels), ("8 settings", _SETTINGS)):
+        title = f"{max_bin} bins, {title}"
         figures = _compare(bench, title, path, [params | own for own in varied], _PAGED_ROUNDS)
         ratio = figures["all"]["bytes_from_disk"] / figures["one"]["bytes_from_disk"]
         bench.target(f"{title}, bytes from disk over one model's", ratio, most=_MOST_BYTES)
@@ -93,8 +95,9 @@ def _wide(bench: Bench) -> None:
     bench.target("40 labels, time of the rounds over 40 times that of one model's", ratio, most=_MOST_TIME)
 
 
-_JOBS = {"paged": _paged, "wide": _wide}
+_PAGED_JOBS = {f"paged-{bins}": functools.partial(_paged, bins) for bins in (63, 255)}
+_JOBS = {**_PAGED_JOBS, "wide": _wide}
 
 
 def shared_scans(bench: Bench, names: list[str]) -> None:
-    bench.run_jobs(_JOBS, names or (_JOBS if bench.device == "cuda" else ["paged"]))
+    bench.run_jobs(_JOBS, names or (_JOBS if bench.device == "cuda" else _PAGED_JOBS))
