@@ -16,6 +16,7 @@ _INSTALL_DRIVER = (
     f"install NVIDIA's driver, version {_LEAST_DRIVER[12]} or later; start a container with `--gpus all`, "
     "and ask a scheduler for a GPU"
 )
+_OPENCL = 'for an Apple, AMD or Intel GPU, pip install "oocgbm[opencl]"'
 _RESTART = "restart the machine; if that does not help, reinstall the driver, and look for 'Xid' in the kernel's log"
 
 
@@ -31,7 +32,7 @@ class Finding(NamedTuple):
 def diagnose(found: Installation) -> list[Finding]:
     """Return the faults, advice and notes on the cards, driver and CuPy that were `found`. There may be none."""
     if found.is_apple:
-        return [Finding("note", "Apple machines have no CUDA, so the CPU is used. The models are the same.")]
+        return [Finding("note", "Apple machines have no CUDA, so the CPU is used. The models are the same.", _OPENCL)]
     findings = [*_driver_findings(found), *_card_findings(found)]
     if found.cuda_failure:
         remedy = _RESTART if found.driver_error or isinstance(found.cuda_failure, TimeoutError) else _pip_remedy(found)
@@ -41,7 +42,8 @@ def diagnose(found: Installation) -> list[Finding]:
     elif found.cards:
         findings.append(_why_cards_are_unused(found))
     elif not findings:
-        findings.append(Finding("note", "No NVIDIA GPU was found, so the CPU is used. The models are the same."))
+        text = "No NVIDIA GPU was found, so the CPU is used. The models are the same."
+        findings.append(Finding("note", text, _OPENCL))
     return findings
 
 

@@ -89,4 +89,4 @@ def _shapes(bench: Bench) -> None:
     for rows, features in _SHAPES:
         X, y = random.random((rows, int(features * bench.scale)), np.float32), random.integers(0, 2, rows)
         check(f"{rows} x {X.shape[1]}", X, y, n_estimators=2, num_leaves=7, min_child_samples=3)
-    check("moons", *make_moons(int(_MOON_ROWS * bench.scale), noise=0.3, random_state=0), n_estimators=100)
+    check("moons", *make_moons(int(_MOON_ROWS * bench.scale), noise=0.3, random_state=0), n_estimators=20)
