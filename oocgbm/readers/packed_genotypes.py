@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from oocgbm.readers.reused_memory import ReusedMemory
 from oocgbm_kernels.cpu.threads import compiled, inlined, run_ranges
 
 # The value of each code: the copies of the counted allele.
@@ -31,9 +32,11 @@ class PackedGenotypes:
     threads: int = 1
 
     @classmethod
-    def empty(cls, columns: int, rows: int, threads: int = 1) -> Self:
+    def empty(cls, columns: int, rows: int, threads: int = 1, memory: ReusedMemory | None = None) -> Self:
         """Return columns for `put` to fill."""
-        return cls(np.empty((columns, -(-rows // ROWS_PER_WORD)), np.uint64), rows, threads)
+        words = -(-rows // ROWS_PER_WORD)
+        room = (memory or ReusedMemory()).take(8 * columns * words)
+        return cls(room.view(np.uint64).reshape(columns, words), rows, threads)
 
     def put(self, first: int, codes: np.ndarray) -> None:
         """Set the columns from `first` on to `codes`, uint8 [columns, bytes]. Bits after the last row are ignored."""
@@ -64,9 +67,9 @@ class PackedGenotypes:
         """Return how many cells of all the columns are not 0, in each `ROWS_PER_WORD` rows. Missing ones count."""
         return np.sum(self._in_threads(lambda some: _count_values(self.words[some])), axis=0)
 
-    def staying(self, keep: np.ndarray) -> Self:
+    def staying(self, keep: np.ndarray, memory: ReusedMemory | None = None) -> Self:
         """Return the rows that the booleans `keep` mark."""
-        fewer = self.empty(len(self.words), int(np.count_nonzero(keep)), self.threads)
+        fewer = self.empty(len(self.words), int(np.count_nonzero(keep)), self.threads, memory)
         marks = np.zeros((self.words.shape[1] * 8, 4), bool)
         marks.reshape(-1)[: self.rows] = keep
         patterns = np.packbits(marks, axis=1, bitorder="little")[:, 0]
@@ -77,16 +80,17 @@ class PackedGenotypes:
         """Replace each code c of `columns` by `codes[c]`, in place. Do so before `counts` is read."""
         if len(columns) and (codes != np.arange(len(codes))).any():
             changed = self.empty(len(columns), self.rows)
-            changed.put(0, self.translated(columns, np.tile(codes, (len(columns), 1)), 2))
+            room = np.empty(changed.words.nbytes, np.uint8)
+            changed.put(0, self.translated(columns, np.tile(codes, (len(columns), 1)), 2, room))
             self.words[columns] = changed.words
 
-    def translated(self, columns: np.ndarray, tables: np.ndarray, bits: int) -> np.ndarray:
+    def translated(self, columns: np.ndarray, tables: np.ndarray, bits: int, room: np.ndarray) -> np.ndarray:
         """Return `columns` with `tables[i, c]` for the code c of the i-th, packed in 1 or 2 `bits` and ending in zeros.
 
-        The result is uint8 [columns, bytes].
+        The result is uint8 [columns, bytes], and lies at the start of the bytes `room`.
         """
         length = -(-self.rows * bits // 8)
-        out, tables = np.empty((len(columns), length), np.uint8), tables.astype(np.uint64)
+        out, tables = room[: len(columns) * length].reshape(len(columns), length), tables.astype(np.uint64)
         run_ranges(
             self.threads,
             len(columns),

@@ -20,6 +20,7 @@ from oocgbm.errors import InputError
 from oocgbm.model.loci import Loci
 from oocgbm.params import Params
 from oocgbm.readers.name_matching import ABSENT, match_names
+from oocgbm.readers.reused_memory import ReusedMemory
 from oocgbm.readers.sparse_columns import SparseColumns
 from oocgbm.readers.sparse_rows import SparseRows
 from oocgbm.runtime.resources import host_budget, thread_count
@@ -76,6 +77,7 @@ class ReadRules:
     allows_sparse: bool = False  # a sparse table may give its values as `SparseRows`
     # Columns among `Source.packed_columns` may come as `PackedGenotypes`, in one batch with all the table's rows.
     allows_packed: bool = False
+    packed_memory: ReusedMemory | None = None  # for those batches, if many of them are read
 
 
 class BadRow(NamedTuple):

@@ -8,6 +8,7 @@ from oocgbm.binning.passes.dense_bins import FeatureRun
 from oocgbm.binning.passes.reading import FeatureBatch
 from oocgbm.binning.passes.sparse_bins import find_bins
 from oocgbm.readers.packed_genotypes import CODE_VALUES, PackedGenotypes
+from oocgbm.readers.reused_memory import ReusedMemory
 from oocgbm_storage.bin_writer import BinWriter
 
 
@@ -17,15 +18,19 @@ class GenotypeBinner:
     def __init__(self, writer: BinWriter, background: ThreadPoolExecutor) -> None:
         self._writer, self._background = writer, background
         self._writing: Future[None] | None = None
+        self._memory = ReusedMemory()
 
     def add(self, run: FeatureRun, batch: FeatureBatch) -> None:
         table, features, genotypes = run.table, run.all_read[run.read], batch.values
         bins = find_bins(table, np.repeat(features, len(CODE_VALUES)), np.tile(CODE_VALUES, len(features)))
         bins, packed = bins.reshape(len(features), -1), []
+        room = self._memory.take(len(features) * genotypes.words[0].nbytes)
         # The writer would copy a mix of dense and sparse features to part them.
         for bits, is_sparse in ((1, False), (1, True), (2, False), (2, True)):
             chosen = np.flatnonzero((table.bits[features] == bits) & (table.is_sparse[features] == is_sparse))
-            packed.append((features[chosen], genotypes.translated(batch.positions[chosen], bins[chosen], bits)))
+            columns = genotypes.translated(batch.positions[chosen], bins[chosen], bits, room)
+            packed.append((features[chosen], columns))
+            room = room[columns.size :]
         self.finish()
         # A reference of dosages gives a feature more bins than genotypes need.
         for index in np.flatnonzero(table.bits[features] > 2).tolist():

@@ -19,6 +19,7 @@ from oocgbm.columns.model_categories import codes_of_names
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError
 from oocgbm.readers.packed_genotypes import CODE_VALUES, MISSING, PackedGenotypes
+from oocgbm.readers.reused_memory import ReusedMemory
 from oocgbm.readers.source import Batch, Part, ReadRules, host_columns, is_on_gpu
 from oocgbm.readers.sparse_columns import SparseColumns, renumbering
 from oocgbm.readers.sparse_rows import SparseRows
@@ -104,6 +105,7 @@ class PieceReader:
         self._rules = ReadRules(
             as_text, bad_rows=settings.bad_rows, may_be_text=self._roles.may_be_text, allows_sparse=True
         )
+        self._packed_rules = ReadRules(allows_packed=True, packed_memory=ReusedMemory())
         self._binners: dict[int | None, Binner] = {None: CpuBinner(self._budget.threads)}
         self._next_row, self._summary = first_row, ColumnSummary.of_no_rows(len(self._roles.features))
         self._sparse_summary = SparseSummary(self._summary)
@@ -195,10 +197,11 @@ class PieceReader:
     def _take_genotypes(self, part: Part, run: np.ndarray, number: int, keep: np.ndarray | None) -> None:
         """Reads the packed features `run` from a part that has all the table's rows. `keep` marks those that stay."""
         expectations, columns, limits = self._roles.expectations, self._roles.columns, self._budget.reading
+        rules = self._packed_rules
 
         def read() -> tuple[PackedGenotypes, np.ndarray]:
-            (batch,) = expectations.batches(part, columns[run], limits, ReadRules(allows_packed=True))
-            return batch.values if keep is None else batch.values.staying(keep), batch.positions
+            (batch,) = expectations.batches(part, columns[run], limits, rules)
+            return batch.values if keep is None else batch.values.staying(keep, rules.packed_memory), batch.positions
 
         self._next_row = (part.rows or 0) if keep is None else int(np.count_nonzero(keep))
         if not self._next_row:

@@ -106,7 +106,9 @@ class _AllRows(Part):
         positions, verbatim = np.split(positions, [len(columns)])
         texts = np.flatnonzero(np.isin(columns, list(rules.as_text))).tolist()
         if rules.allows_packed and self.matrix.is_packed and len(columns) and not texts and not rules.verbatim:
-            yield Batch(self._read_packed(wanted, limits.threads), positions, self.place, path=self.path)
+            genotypes = PackedGenotypes.empty(len(wanted), self.rows, limits.threads, rules.packed_memory)
+            self._read_packed(wanted, genotypes)
+            yield Batch(genotypes, positions, self.place, path=self.path)
             return
         matrix, most_rows = self.matrix, rows_to_copy(limits, 8 * len(wanted))
         if len(wanted) and most_rows < self.rows and not matrix.slices_rows:
@@ -133,15 +135,12 @@ class _AllRows(Part):
             spool.add(self.matrix.read(columns[first:last], 0, self.rows))
         return spool.finish()
 
-    def _read_packed(self, columns: np.ndarray, threads: int) -> PackedGenotypes:
-        genotypes = PackedGenotypes.empty(len(columns), self.rows, threads)
-
+    def _read_packed(self, columns: np.ndarray, genotypes: PackedGenotypes) -> None:
         def read_range(start: int, stop: int) -> None:
             for first, last in row_ranges(start, stop, _READ_CELLS // self.rows):
                 genotypes.put(first, self.matrix.read_codes(columns[first:last]))
 
-        run_ranges(threads, len(columns), self.rows // 16, read_range)
-        return genotypes
+        run_ranges(genotypes.threads, len(columns), self.rows // 16, read_range)
 
 
 def _place_from(place: Callable[[int], str], start: int, row: int) -> str:
