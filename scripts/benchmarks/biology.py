@@ -1,7 +1,8 @@
 """The `biology` suite: binning PLINK's genotypes and AnnData's single cells from their own files."""
 
 import functools
-import os
+import shutil
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -12,23 +13,28 @@ import scipy.sparse
 
 import oocgbm
 from benchmarks.harness import GB, Bench, folder_bytes, isolated, peak_resident_bytes
+from oocgbm.params import Params
 from oocgbm.readers.packed_genotypes import pack_values
+from oocgbm.runtime.resources import thread_count
 
 _LEAST_RATE, _CORES_OF_THE_RATE = 1.0, 16
+_TIMED_RUNS = 3
 _MOST_STORE_SHARE = 1.1
 _BUDGET = 10**9
 _MOST_SLOWDOWN = 1.5
 # A cohort's variants repeat after this many, which makes it quick to write and no quicker to bin.
-_DISTINCT_VARIANTS = 256
+_DISTINCT_VARIANTS = 128
 _CELL_ROWS = 2000
 
 
 def _write_cohort(prefix: Path, samples: int, variants: int) -> Path:
     """Writes a PLINK 1 set of common variants, of which half a percent are missing. The first ten decide the label."""
     random = np.random.default_rng(0)
-    values = random.binomial(2, random.uniform(0.05, 0.5, (_DISTINCT_VARIANTS, 1)), (_DISTINCT_VARIANTS, samples))
+    shape, frequencies = (_DISTINCT_VARIANTS, samples), random.uniform(0.05, 0.5, (_DISTINCT_VARIANTS, 1))
+    values = np.sum([random.random(shape, np.float32) < frequencies for _ in range(2)], axis=0, dtype=np.float32)
     labels = values[:10].sum(axis=0) + random.normal(size=samples)
-    codes = pack_values(np.where(random.random(values.shape) < 0.005, np.nan, values))
+    values[random.random(shape, np.float32) < 0.005] = np.nan
+    codes = pack_values(values)
     with prefix.with_suffix(".bed").open("wb") as file:
         file.write(b"\x6c\x1b\x01")
         file.writelines(codes[: variants - first] for first in range(0, variants, len(codes)))
@@ -55,14 +61,26 @@ def _measured(step: str, data: Any, store: Path, params: dict[str, Any], small: 
 
 
 def _bed(bench: Bench) -> None:
-    samples, variants = 200_000, int(40_000 * bench.scale)
+    """Bins one file again and again. The first time loads all the code, which a smaller file would not."""
+    samples, variants, cores = 200_000, int(40_000 * bench.scale), thread_count(Params.parse({}))
     with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
-        bed, store = isolated(_write_cohort, Path(folder, "a"), samples, variants), Path(folder, "store.zarr")
-        figures = isolated(_measured, "binning", bed, store, {}, _write_cohort(Path(folder, "small"), 9000, 300))
-        title, rate = f"bed, {samples:,} x {variants:,}", bed.stat().st_size / GB / figures["seconds"]
-        bench.show(title, cores=os.cpu_count(), GB_per_second=rate, **figures)
-        if (os.cpu_count() or 1) >= _CORES_OF_THE_RATE:
-            bench.target(f"{title}, GB/s", rate, least=_LEAST_RATE)
+        bed, store = _write_cohort(Path(folder, "a"), samples, variants), Path(folder, "store.zarr")
+        title = f"bed, {samples:,} x {variants:,}"
+
+        def rate(name: str, threads: int) -> float:
+            started, cpu = time.perf_counter(), time.process_time()
+            oocgbm.build_store(bed, store, {"verbosity": -1, "num_threads": threads})
+            seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
+            shutil.rmtree(store)
+            figure = bed.stat().st_size / GB / seconds
+            bench.show(f"{title}, {name}", threads=threads, GB_per_second=figure, seconds=seconds, cpu_seconds=cpu)
+            return figure
+
+        rate("warm-up", cores)
+        median = statistics.median(rate("all cores", cores) for _ in range(_TIMED_RUNS))
+        if cores >= _CORES_OF_THE_RATE:
+            bench.target(f"{title}, median GB/s", median, least=_LEAST_RATE)
+            rate("a quarter of the cores", cores // 4)
 
 
 def _wide(bench: Bench) -> None:
