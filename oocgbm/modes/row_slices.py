@@ -3,6 +3,9 @@
 A slice is made of *ranges* of rows by their numbers in the store, so that it reads whole chunks and does not depend on
 the store's layout. They are spread evenly, since tables are often sorted by time or by label. A range counts as
 several if its gradients are several times the usual, so that no slice misses a rare class that lies in one place.
+
+In a round, all models take the ranges in one order. So a model that needs more of them, as it lacks some labels, also
+takes those of the others.
 """
 
 import functools
@@ -21,6 +24,8 @@ ROWS_OF_A_LOOK, ROWS_OF_A_REFRESH = 250_000, 500_000
 
 # Multiples of this fraction of 2**32, the root of 2 less 1, fall far apart for every interval between refreshes.
 _TURN = 0x6A09E667
+# Multiples of this one, the golden ratio less 1, fall into any interval at even steps.
+_STEP = 0x9E3779B9
 
 
 def slices_in(rows: int, least_rows: int) -> int:
@@ -44,10 +49,11 @@ def weigh_ranges(rows: TrainingRows, model: int) -> np.ndarray:
 
 def choose_slice(weights: np.ndarray, slices: int, index: int, is_look: bool) -> np.ndarray:
     """Return whether each range is in the slice for round `index`, which is one of about `slices`."""
-    period = max(slices * int(weights.sum()) // max(int(np.count_nonzero(weights)), 1), 1)
-    first = (index * _TURN + (is_look << 31)) % 2**32 * period >> 32
-    points_before = (np.append(0, weights.cumsum()) - first + period - 1) // period
-    return np.diff(points_before) > 0
+    live = np.flatnonzero(weights)
+    places = (live * _STEP + (index * _TURN + (is_look << 31)) % 2**32) % 2**32
+    is_chosen = weights * len(live) >= max(slices * int(weights.sum()), 1)
+    is_chosen[live[np.argsort(places / weights[live], kind="stable")[: max(round(len(live) / slices), 1)]]] = True
+    return is_chosen
 
 
 def blocks_of(ranges: np.ndarray, block_starts: np.ndarray) -> np.ndarray:
