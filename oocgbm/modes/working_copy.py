@@ -1,7 +1,7 @@
 """The copy that holds the models' working sets of features.
 
-Models with different labels want different features. Each then has a *region* of the copy to itself, so that its trees
-scan no other model's. Otherwise the sets overlap, and all models share one region and its scans.
+The models of `train_many` may want different features. Each has a *region* of the copy to itself, so that its trees
+scan no other model's. The folds of one `cv` have sets that overlap, and share one region and its scans.
 """
 
 import copy
@@ -59,13 +59,39 @@ class WorkingCopy:
             self._scanners[region].use(self._parts[region], self._slots[region].layout())
         return new
 
+    def fetch(self, store: Bins, new: dict[int, np.ndarray]) -> None:
+        """Copy the bins of the features that `admit` returned.
+
+        If the copy is all on the device, a feature that one region has goes from there to the others, and is not read
+        from the `store` again. Otherwise that would page in every region for a few of its features.
+        """
+        copied, sources = self._copied, np.full(len(self._bits), -1)
+
+        def offer(region: int, features: np.ndarray) -> None:
+            if copied.is_resident:
+                sources[features] = self._parts[region].first_bits_of(features)
+
+        for region, own in new.items():
+            offer(region, np.setdiff1d(self._parts[region].places.features, own, assume_unique=True))
+        for region, own in new.items():
+            absent, present = own[sources[own] < 0], own[sources[own] >= 0]
+            copied.copy(*self.reading(store, region, absent))
+            copied.copy(
+                copied, BitRanges(sources[present], self._parts[region].first_bits_of(present), self._bits[present])
+            )
+            offer(region, absent)
+        copied.entries.fill(store, copied.places)
+
     def held(self, chosen: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
         """Return, by region, those of the models' `chosen` features that have a slot."""
         return {region: wanted[self._slots[region].is_held[wanted]] for region, wanted in self._wanted(chosen).items()}
 
     def ranges(self, features: dict[int, np.ndarray], source: Places) -> BitRanges:
         """Return the bits that copy these `features` of each region from `source`."""
-        parts = [self._parts[region].ranges(own, self._bits, source) for region, own in features.items()]
+        parts = [
+            (source.first_bits_of(own), self._parts[region].first_bits_of(own), self._bits[own])
+            for region, own in features.items()
+        ]
         return BitRanges(*map(np.concatenate, zip(*parts, strict=True)))
 
     def reading(self, store: Bins, region: int, features: np.ndarray) -> tuple[Pages, BitRanges]:

@@ -98,22 +98,20 @@ class WorkingSets(Mode):
         if self._sample:
             self.update_training_scores()
             rows.advance()
-        readings = [self._copied.reading(rows.bins)]
+        reading = self._copied.reading(rows.bins)
         if self._features:
             chooser, copy = self._features
             chooser.refresh(index, intervals, batches, rows.bins if self._sample else self._copied)
             new = self._admit(chooser, copy)
-            missing = copy.held(chooser.chosen) if self._sample else new
-            readings = [copy.reading(rows.bins, region, features) for region, features in missing.items()]
-        with self._traffic.spending("working_set"):
             if self._sample:
-                (reading,) = readings
+                reading = copy.reading(rows.bins, 0, copy.held(chooser.chosen)[0])
+            else:
+                with self._traffic.spending("working_set"):
+                    copy.fetch(rows.bins, new)
+        if self._sample:
+            with self._traffic.spending("working_set"):
                 self._sample.draw(index, sampling.working_rows_key(index), self._copied, *reading)
                 self.scanner.rows.advance()
-            else:
-                for reading in readings:
-                    self._copied.copy(*reading)
-                self._copied.entries.fill(rows.bins, self._copied.places)
 
     def grow(self, batch: TreeBatch) -> GrownTrees:
         if self._features:

@@ -151,9 +151,9 @@ class _Forecaster:
         (workload, slots), count = (self._design.workload, self._design.slots), self._design.sizes.features
         interval, cost = self._sampling.working_set_refresh or FIXED_INTERVAL, Cost()
         if slots and count:
-            reads = expected_reads(
-                workload.models, workload.rounds, count / len(workload.store.features), self._design.regions
-            )
+            share = count / len(workload.store.features)
+            is_resident = not any(map(self._training.copied_bytes, (Tier.HOST, Tier.DISK)))
+            reads = expected_reads(workload.models, workload.rounds, share, self._design.regions, is_resident)
             cost = self._survey() * (reads.looks + reads.shortlists)
             if not self._design.samples_rows:
                 return cost + self._scan(self._training, False, reads.working_set, 0, {})

@@ -19,10 +19,13 @@ class Reads(NamedTuple):
     working_set: float
 
 
-def expected_reads(models: Sequence[ModelShape], rounds: int, share: float, regions: int) -> Reads:
+def expected_reads(
+    models: Sequence[ModelShape], rounds: int, share: float, regions: int, is_resident: bool = True
+) -> Reads:
     """`share` is the part of the features in one model's working set. See `Design.regions`.
 
     Models with regions of their own are taken to want unrelated features, and the others to share half of theirs.
+    If their copy `is_resident` on the device, a feature that one of them has is not read for another.
     """
     refresh, rows = models[0].settings.sampling.working_set_refresh, min(model.rows for model in models)
     refreshes, looks = usual_counts(rounds, refresh)
@@ -31,7 +34,8 @@ def expected_reads(models: Sequence[ModelShape], rounds: int, share: float, regi
         return 1 - (1 - min(own_share, 1)) ** max(regions, (1 + len(models)) / 2)
 
     turnover = _USUAL_TURNOVER * share
-    fetched = refreshes * (regions * turnover if regions > 1 else of_all_models(turnover))
+    unheld = of_all_models(turnover) * (1 - share) ** (regions - 1)
+    fetched = refreshes * (unheld if is_resident or regions == 1 else regions * turnover)
     if refresh:
         return Reads(looks, 0, fetched)
     look_slices, slices = slices_in(rows, ROWS_OF_A_LOOK), slices_in(rows, ROWS_OF_A_REFRESH)

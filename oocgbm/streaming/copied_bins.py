@@ -100,6 +100,11 @@ class CopiedBins:
             self._device.clear(self._array.blank(span, lines))
             self._array.save(span, lines)
 
+    @property
+    def is_resident(self) -> bool:
+        """Whether all the groups lie on the device. Only then may this be its own source in `copy`."""
+        return not self._lines or all(map(self._array.is_resident, range(len(self._rows))))
+
     def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[BinPage]]:
         return contextlib.closing(self._serve(request) for request in requests)
 

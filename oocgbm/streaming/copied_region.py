@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from oocgbm.streaming.bins import BinPage, PageRequest, Pages
-from oocgbm.streaming.copied_bins import BitRanges, CopiedBins
+from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.streaming.places import GROUP_BITS, Places
 
 
@@ -30,10 +30,9 @@ class CopiedRegion:
     def narrowed(self, features: np.ndarray) -> Pages:
         return self if (self.places.first_bits_of(features) >= 0).all() else self._whole.narrowed(features)
 
-    def ranges(self, features: np.ndarray, bits: np.ndarray, source: Places) -> BitRanges:
-        """Like `BitRanges.of_features`, to this region's place in the whole copy."""
-        ranges = BitRanges.of_features(features, bits, source, self.places)
-        return ranges._replace(targets=ranges.targets + self.first_bit)
+    def first_bits_of(self, features: np.ndarray) -> np.ndarray:
+        """Return the bit of the whole copy at which each of these features of the region starts."""
+        return self.places.first_bits_of(features) + self.first_bit
 
     def _in_whole(self, request: PageRequest) -> PageRequest:
         is_own = request.places is None or request.places is self.places

@@ -44,7 +44,8 @@ def first_trees(booster):
 
 
 def test_slices_find_the_features_of_a_sorted_table(expected):
-    assert set(np.flatnonzero(expected.feature_importance())) == {STRONG, LATE, OF_THE_RARE_CLASS}
+    """By the refresh of round 25, the trees have used up the late feature, and noise may take its place."""
+    assert set(np.flatnonzero(expected.feature_importance(iteration=25))) == {STRONG, LATE, OF_THE_RARE_CLASS}
 
 
 def test_any_layout_and_budget_give_the_same_trees(stores, expected, paging_device):
@@ -62,6 +63,18 @@ def test_the_log_and_the_report_say_what_the_reads_were_for(stores, caplog, monk
     assert 0.02 < reads["working_set"] < 0.08
     assert reads["cache"] == reads["other"] == 0
     assert f"{reads['looks']:.2g} on looks at every feature" in caplog.text
+
+
+def test_models_share_the_slices_and_the_features_that_they_fetch(stores, expected, device_type, monkeypatch):
+    """The second model lacks a tenth of the rows, and so has larger slices. The third wants the first's features."""
+    monkeypatch.setattr("oocgbm.planning.design._is_worth_caching", lambda *_: False)
+    params = PARAMS | {"device_type": device_type}
+    listed = [params, params | {"rows": "100000:"}, params]
+    alone = oocgbm.train(listed[1], oocgbm.Dataset(stores[0]), 5)
+    boosters = oocgbm.train_many(listed, oocgbm.Dataset(stores[0]), 5)
+    assert list(map(trees_of, boosters)) == [first_trees(expected), trees_of(alone), first_trees(expected)]
+    for purpose, most in (("looks", 1.2), ("working_set", 1.7)):
+        assert boosters[0].report["reads"][purpose] < most * alone.report["reads"][purpose]
 
 
 def test_a_stopped_run_resumes_with_its_shortlist(stores, expected, tmp_path):
