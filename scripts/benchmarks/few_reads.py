@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,9 +24,10 @@ from benchmarks.harness import (
     planned_seconds,
     test_auc,
 )
+from benchmarks.many_models import with_traits
 from benchmarks.polygenic import Polygenic
 from benchmarks.sparse_tables import count_words
-from benchmarks.workloads import TREE_SHAPES
+from benchmarks.workloads import BASE_PARAMS, TREE_SHAPES
 from oocgbm_storage import Store
 from oocgbm_storage.repeat import repeat_rows
 
@@ -40,23 +42,32 @@ _TABLES = {
 }
 _PAIRS, _INTERACTION_ROUNDS = 12, 300
 _REPEATS = 80
+_TRAITS, _MOST_READS_OF_TRAITS = 40, 6
 _WAYS = {"auto": {}, "fixed": {"working_set_refresh": 25}, "exact": {"working_set_features": 0}}
 _FOLDS, _REAL_ROUNDS = 5, 200
 
 
 def long_runs(bench: Bench, names: list[str]) -> None:
     jobs = {name: partial(_polygenic, name) for name in _TABLES} | {"interactions": _interactions, "real": _real_tables}
-    bench.run_jobs(jobs | {"800GB": _repeated}, names or jobs)
+    bench.run_jobs(jobs | {"800GB": _repeated, "traits": _traits}, names or jobs)
+
+
+def _narrowed(table: Polygenic, scale: float) -> Polygenic:
+    """`--scale` shrinks the features, since the slices depend on the rows."""
+    return replace(table, features=int(table.features * scale), useful=int(table.useful * scale))
 
 
 def _polygenic(name: str, bench: Bench) -> None:
-    """`--scale` shrinks the features, since the slices depend on the rows."""
-    table, most_reads = _TABLES[name]
-    table = replace(table, features=int(table.features * bench.scale), useful=int(table.useful * bench.scale))
+    table, most_reads = _narrowed(_TABLES[name][0], bench.scale), _TABLES[name][1]
     figures = isolated(_train_polygenic, table, bench.device, bench.folder)
     bench.show(name, **({"card": gpu_name()} if bench.device == "cuda" else {}), features=table.features, **figures)
     bench.target(f"{name}, reads", figures["reads"], most=most_reads)
     bench.target(f"{name}, test AUC", figures["auc"], least=figures["true_features_auc"] - AUC_TOLERANCE)
+
+
+def _reads_since(before: int, store: Path, booster: oocgbm.Booster) -> dict[str, float]:
+    purposes = {f"reads_for_{purpose}": share for purpose, share in booster.report["reads"].items()}
+    return {"reads": (bytes_read() - before) / folder_bytes(store)} | purposes
 
 
 def _counted_run(store: Path, params: dict[str, Any]) -> tuple[oocgbm.Booster, dict[str, Any]]:
@@ -64,8 +75,7 @@ def _counted_run(store: Path, params: dict[str, Any]) -> tuple[oocgbm.Booster, d
     run = measured_run(oocgbm.Dataset(store), params, _ROUNDS)
     return run.booster, {
         "trees": run.booster.num_trees(),
-        "reads": (bytes_read() - before) / folder_bytes(store),
-        **{f"reads_for_{purpose}": share for purpose, share in run.booster.report["reads"].items()},
+        **_reads_since(before, store, run.booster),
         "seconds": run.setup_seconds + sum(run.seconds),
         "planned_seconds": planned * _ROUNDS,
     }
@@ -75,9 +85,40 @@ def _train_polygenic(table: Polygenic, device: str, folder: Path) -> dict[str, A
     store = table.store(folder, array_library(device))
     test, params = table.test_set().store(folder, array_library(device), store), _PARAMS | {"device_type": device}
     booster, figures = _counted_run(store, params)
-    told = params | {"working_set_features": 0, "use_columns": [f"Column_{column}" for column in table.columns]}
-    true_features = measured_run(oocgbm.Dataset(store), told, _ROUNDS).booster
+    true_features = measured_run(oocgbm.Dataset(store), params | _told_the_truth(table, 0), _ROUNDS).booster
     return figures | {"auc": test_auc(booster, test), "true_features_auc": test_auc(true_features, test)}
+
+
+def _told_the_truth(table: Polygenic, trait: int) -> dict[str, Any]:
+    return {"working_set_features": 0, "use_columns": [f"Column_{column}" for column in table.effects(trait)[0]]}
+
+
+def _traits(bench: Bench) -> None:
+    """Forty labels of the polygenic table in one run. Each is compared with a model that is told its true features."""
+    table, machine = _narrowed(_PLAIN, bench.scale), {"device_type": bench.device, "host_memory": bench.budget("32GB")}
+    figures = isolated(_train_traits, table, machine, bench.folder)
+    bench.show("traits", **({"card": gpu_name()} if bench.device == "cuda" else {}), features=table.features, **figures)
+    bench.target("traits, reads", figures["reads"], most=_MOST_READS_OF_TRAITS)
+    bench.target("traits, the greatest loss of test AUC", figures["greatest_auc_loss"], most=AUC_TOLERANCE)
+
+
+def _train_traits(table: Polygenic, machine: dict[str, Any], folder: Path) -> dict[str, Any]:
+    from sklearn.metrics import roc_auc_score
+
+    xp = array_library(machine["device_type"])
+    plain, params = table.store(folder, xp), BASE_PARAMS | _PARAMS | machine
+    if not (store := plain.with_suffix(".traits.zarr")).exists():
+        with_traits(plain, table.traits(_TRAITS, xp), store)
+    before, started = bytes_read(), time.perf_counter()
+    boosters = oocgbm.train_many(params | {"labels": "trait_*"}, oocgbm.Dataset(store), _ROUNDS)
+    figures = _reads_since(before, store, boosters[0]) | {"seconds": time.perf_counter() - started}
+
+    test, losses = table.test_set().store(folder, xp, plain), []
+    for trait, labels in enumerate(table.test_set().traits(_TRAITS, xp)):
+        told = params | _told_the_truth(table, trait) | {"label": f"trait_{trait}"}
+        pair = oocgbm.train(told, oocgbm.Dataset(store), _ROUNDS), boosters[trait]
+        losses.append(np.subtract(*(roc_auc_score(labels, booster.predict(test)) for booster in pair)))
+    return figures | {"mean_auc_loss": float(np.mean(losses)), "greatest_auc_loss": float(max(losses))}
 
 
 def _repeated(bench: Bench) -> None:

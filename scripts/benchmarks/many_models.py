@@ -25,6 +25,15 @@ _SETTINGS = [
 ]
 
 
+def with_traits(store: Path, labels: np.ndarray, path: Path) -> None:
+    """Makes `path` a copy of `store` with the kept columns `trait_0`, ..., one for each line of `labels`."""
+    table = pa.table({f"trait_{number}": own.astype(np.int8) for number, own in enumerate(labels)})
+    # An append changes no file in place, so the copy can share the bins of the store that other jobs use.
+    unfinished = shutil.copytree(store, path.with_suffix(".part"), copy_function=os.link)
+    oocgbm.build_store(table, unfinished, {"append": "columns", "keep_columns": "trait_*", "verbosity": 0})
+    unfinished.rename(path)
+
+
 def _with_labels(workload: Workload, count: int, folder: Path, device: str) -> Path:
     """Returns the workload's store with the kept columns `trait_0`, ..., each decided by features of its own."""
     xp, path = array_library(device), folder / f"{workload.name}-{count}-labels.zarr"
@@ -34,11 +43,7 @@ def _with_labels(workload: Workload, count: int, folder: Path, device: str) -> P
         weights = xp.asarray(random.choice([-1, 1], (count, _USEFUL)) / np.sqrt(1 + np.arange(_USEFUL)))
         signals = xp.concatenate([(X[:, columns] * weights).sum(axis=2) for X, _ in workload.batches(xp)])
         labels = (signals if xp is np else signals.get()) + random.logistic(size=signals.shape) > 0
-        table = pa.table({f"trait_{number}": own.astype(np.int8) for number, own in enumerate(labels.T)})
-        # An append changes no file in place, so the copy can share the bins of the store that other suites use.
-        unfinished = shutil.copytree(workload.store(folder, xp), path.with_suffix(".part"), copy_function=os.link)
-        oocgbm.build_store(table, unfinished, {"append": "columns", "keep_columns": "trait_*", "verbosity": 0})
-        unfinished.rename(path)
+        with_traits(workload.store(folder, xp), labels.T, path)
     return path
 
 

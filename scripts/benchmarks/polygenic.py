@@ -29,9 +29,11 @@ class Polygenic:
     """Whether the strongest feature is constant in the first half of the rows."""
     seed: int = 0
 
-    @property
-    def columns(self) -> np.ndarray:
-        return np.random.default_rng(self.features).choice(self.features, self.useful, replace=False)
+    def effects(self, trait: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """The useful columns of a trait, and their weights. Trait 0 is the label."""
+        columns = np.random.default_rng(self.features + trait).choice(self.features, self.useful, replace=False)
+        weights = np.random.default_rng(self.useful + trait).normal(size=self.useful).astype(np.float32)
+        return columns, weights / np.linalg.norm(weights) / _DEVIATION
 
     def test_set(self) -> "Polygenic":
         name, rows = f"{self.name}-test", self.rows // 10
@@ -39,9 +41,8 @@ class Polygenic:
 
     def batches(self, xp: Any) -> Iterator[tuple[Any, Any]]:
         """`xp` is NumPy or CuPy. Every call gives the same rows."""
-        weights = np.random.default_rng(self.useful).normal(size=self.useful).astype(np.float32)
-        strongest, step = int(np.abs(weights).argmax()), _BATCH_CELLS // self.features
-        weights, columns = xp.asarray(weights / np.linalg.norm(weights) / _DEVIATION), xp.asarray(self.columns)
+        columns, weights = map(xp.asarray, self.effects())
+        strongest, step = int(abs(weights).argmax()), _BATCH_CELLS // self.features
         for label in (False, True) if self.is_sorted else (None,):
             for start in range(0, self.rows, step):
                 random = xp.random.default_rng(2 * start + self.seed)
@@ -54,6 +55,15 @@ class Polygenic:
                 X = _genotypes(random, len(y), self.features, xp)
                 X[:, columns] = useful
                 yield X, y.astype(xp.float32)
+
+    def traits(self, count: int, xp: Any) -> np.ndarray:
+        """Returns [count, rows] labels that are made like the table's own, but each from other columns."""
+        weights = np.zeros((count, self.features), np.float32)
+        for trait, line in enumerate(weights):
+            np.put(line, *self.effects(trait))
+        sums = xp.concatenate([(X - xp.float32(_MEAN)) @ xp.asarray(weights.T) for X, _ in self.batches(xp)])
+        noise = np.random.default_rng(self.seed).standard_normal((count, self.rows), np.float32)
+        return (sums if xp is np else sums.get()).T + noise > 0
 
     def store(self, folder: Path, xp: Any, reference: Path | None = None) -> Path:
         """Bins the table into `folder`, unless it is there already."""
