@@ -172,13 +172,16 @@ class SpooledEntries(_SparseFile):
                     bar.advance(min(run.nbytes, (bar.total or 0) - bar.completed))
         return file, runs, census
 
-    def _sort(self, rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def _check_places(self, rows: np.ndarray, columns: np.ndarray) -> None:
         for indices, size, noun in ((rows, self.rows, "row"), (columns, self._width, "column")):
             for index in (indices.min(), indices.max()):
                 if not 0 <= index < size:
                     raise InputError(
                         f"{self._origin} has an entry in {noun} {index:,} (counting from 0), but only {size:,} {noun}s"
                     )
+
+    def _sort(self, rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+        self._check_places(rows, columns)
         keys = rows.astype(np.int64) << _RUN_BITS | np.arange(len(rows))
         keys.sort()
         order, run = keys & (1 << _RUN_BITS) - 1, np.empty(len(rows), self._type)

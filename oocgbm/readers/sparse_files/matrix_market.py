@@ -12,7 +12,8 @@ from oocgbm.errors import InputError
 from oocgbm.files.shard_names import companion_names
 from oocgbm.readers.source import check_width
 from oocgbm.readers.sparse_files.annotated import AnnotatedMatrix, Annotations
-from oocgbm.readers.sparse_files.entries import Entries, SpooledEntries
+from oocgbm.readers.sparse_files.entries import Entries
+from oocgbm.readers.sparse_files.listed_entries import ListedEntries
 from oocgbm.readers.sparse_files.options import FileOptions
 from oocgbm.readers.text.field_lines import read_first_column
 from oocgbm.readers.text.streams import TextFile
@@ -48,7 +49,7 @@ def open_matrix_market(path: Location, opening: Opening, options: FileOptions) -
     is_transposed = options.is_transposed or bool(lists)
     shape, read = header.shape[:: -1 if is_transposed else 1], functools.partial(_entries, file, header, is_transposed)
     check_width(str(path), shape[1])
-    matrix = SpooledEntries(str(path), shape, np.dtype(np.float64), header.lines, read, opening, options.scratch)
+    matrix = ListedEntries(str(path), shape, np.dtype(np.float64), header.lines, read, opening, options.scratch)
     if not lists:
         return matrix
     barcodes = _read_list(path, [each for each in lists if "barcodes.tsv" in each.name], "barcodes", shape[0])

@@ -12,6 +12,7 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.readers.libraries import library_for, reading_as
 from oocgbm.readers.sparse_files.entries import Entries, ReadRange, SpooledEntries, checked_pointers, compressed_entries
+from oocgbm.readers.sparse_files.listed_entries import ListedEntries
 from oocgbm.readers.sparse_files.options import FileOptions
 from oocgbm.readers.sparse_files.stored_columns import StoredColumns
 from oocgbm.readers.typed.field_columns import Opening
@@ -72,7 +73,9 @@ def open_npz(path: Location, opening: Opening, options: FileOptions) -> StoredTa
         return ((columns, rows, values) for rows, columns, values in read(most))
 
     shape, entries = (shape[::-1], turned) if options.is_transposed else (shape, read)
-    return SpooledEntries(str(path), shape, data.dtype, data.size, entries, opening, options.scratch)
+    return (ListedEntries if kind == "coo" else SpooledEntries)(
+        str(path), shape, data.dtype, data.size, entries, opening, options.scratch
+    )
 
 
 def _read_pointers(path: Location, lines: int, entries: int) -> np.ndarray:

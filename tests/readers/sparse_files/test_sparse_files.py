@@ -226,3 +226,22 @@ def test_anndata_by_column_is_binned_with_joined_labels_and_no_sorting(binned, t
     store = binned(path, join=tmp_path / "y.csv", label="y", missing_label="skip", keep_columns="kind")
     assert_same_store(store, binned((COUNTS[21:], np.arange(21, 400))))
     assert store.read_kept("obs_names", 0, 1).to_pylist() == [CELLS[21]]
+
+
+@pytest.mark.parametrize("name", ["a.mtx", "array.mtx", "a.npz"])
+def test_entries_by_column_are_binned_without_sorting_them(binned, tmp_path, monkeypatch, name):
+    sorted_columns, sort = set(), entries.SpooledEntries._sort
+    monkeypatch.setattr(entries.SpooledEntries, "_sort", lambda *run: sorted_columns.update(run[2]) or sort(*run))
+    values = COUNTS if name == "array.mtx" else scipy.sparse.csc_matrix(COUNTS).tocoo()
+    (scipy.sparse.save_npz if name == "a.npz" else scipy.io.mmwrite)(tmp_path / name, values)
+    assert_same_store(binned(tmp_path / name), binned((scipy.sparse.csr_matrix(COUNTS[:, 1:]), COUNTS[:, 0])))
+    assert sorted_columns == {0}  # the label
+
+
+@pytest.mark.parametrize("place", [512, -1], ids=["between two runs", "at the end"])
+def test_entries_by_column_but_for_one_are_sorted(binned, tmp_path, place):
+    coo = scipy.sparse.csc_matrix(COUNTS).tocoo()
+    order = np.insert(np.delete(np.arange(coo.nnz), 100), place % coo.nnz, 100)
+    coords = [coo.row[order], coo.col[order]]
+    np.savez(tmp_path / "a.npz", format=b"coo", shape=coo.shape, data=coo.data[order], coords=coords)
+    assert_same_store(binned(tmp_path / "a.npz"), binned((scipy.sparse.csr_matrix(COUNTS[:, 1:]), COUNTS[:, 0])))
