@@ -58,15 +58,21 @@ def freeze(
     return TrainingData(list(map(_renumbered, sets, renumberings)), folds, choice.ignored, choice.label_index, classes)
 
 
-def rows_to_plan(data: Dataset, params: Params) -> list[tuple[Store, RowSelection, bool]]:
-    """Return the (store, rows, whether they have weights) of the training and validation sets. Needs no label."""
+def rows_to_plan(data: Dataset, params: Params) -> tuple[list[tuple[Store, RowSelection, bool]], int]:
+    """Return the (store, rows, whether they have weights) of the training and validation sets. Needs no label.
+
+    Also return `Workload.ranks`, for the sets that have labels.
+    """
     parts = [part for part in rows_of_run(data, params) if part is not None]
     store = data._open(params)
     for part in parts:
         _check_missing_values(part, params)
     sets = [(store, part) for part in parts]
     sets += [(part._open(params, store), part) for part in map(Dataset, params.valid)]
-    return [(own, part._rows_in_store(), part._has_column("weight")) for own, part in sets]
+    timed = [part for _, part in sets if params.is_survival and part._has_column("label")]
+    outcomes = (_with_outcomes(_labelled_rows(own, params, own is parts[0]), own, store, params) for own in timed)
+    ranks = sum(own.targets.ranks for own in outcomes)
+    return [(own, part._rows_in_store(), part._has_column("weight")) for own, part in sets], ranks
 
 
 def with_renumbered_labels(data: Dataset, renumbering: Renumbering) -> Dataset:

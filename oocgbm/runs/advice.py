@@ -149,14 +149,14 @@ def assess(data: Dataset, params: Params, trials: Sequence[Trial] = ()) -> Outlo
 
 def _workload_of_one(data: Dataset, params: Params) -> Workload:
     """Describe the run of one model. Unlike a trial, that needs no label."""
-    (store, rows, is_weighted), *validation_sets = rows_to_plan(data, params)
+    ((store, rows, is_weighted), *validation_sets), ranks = rows_to_plan(data, params)
     params = params.updated(numbered_constraints(params, store.features.names))
     tables = [Table(store, [rows]), *(Table.to_validate(*own) for own in validation_sets)]
     sorts_scores = any(metric in SORTING_METRICS for metric in params.metric)
     used = used_features(store, params)
     usable = np.intersect1d(splittable_features(params, store), used, assume_unique=True)
     usable = features_at_hand(store.features, usable, used)
-    return Workload.from_params(params, tables, usable, is_weighted, sorts_scores)
+    return replace(Workload.from_params(params, tables, usable, is_weighted, sorts_scores), ranks=ranks)
 
 
 def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:

@@ -8,6 +8,8 @@ import pytest
 import oocgbm
 from command_line import call, succeeded
 from oocgbm import Dataset, InputError, ParameterError
+from oocgbm.params import Params
+from oocgbm.runs.advice import assess
 from survival_samples import cox_derivatives, cox_loss, harrells_c, random_cohort, signed
 from training_samples import tightest_budgets, trees_of
 
@@ -168,6 +170,18 @@ def test_too_many_times_for_the_memory_are_refused():
     data = Dataset(np.zeros((200_000, 1)), np.arange(200_000.0), params={"event_column": "none"}).construct()
     with pytest.raises(ParameterError, match=r"events at 200,000 or more distinct times.*round the times"):
         train({"host_memory": "10MB"}, data)
+
+
+def test_a_plan_counts_the_memory_of_each_distinct_time(binned):
+    store = binned(TABLE.assign(days=np.arange(600)), **COLUMNS).path
+    rates = {"valid_rows": "400:", "kernel_rate": 1, "read_rate": 1}
+    cox, plain = (
+        assess(Dataset(store), Params.parse(PARAMS | rates | {"objective": objective})).given.design.plan.job
+        for objective in ("cox", "l2")
+    )
+    # Each of the two sets has a rank for the rows before its first event, too.
+    ranks = EVENTS.sum() + 2
+    assert (cox.feature_bytes - plain.feature_bytes, cox.layout_bytes - plain.layout_bytes) == (88 * ranks, 16 * ranks)
 
 
 def test_events_without_cox_get_a_warning(caplog):
