@@ -16,6 +16,7 @@ from oocgbm.planning.narrowing import plan_narrowing
 from oocgbm.planning.planner import make_plan
 from oocgbm.planning.refreshes import expected_reads
 from oocgbm.planning.workload import Workload, scanned_features
+from oocgbm.runtime.devices import largest_buffer
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import INTEGRATED_SHARE, Resources, format_bytes, host_budget, thread_count
 from oocgbm.runtime.team import Share
@@ -240,9 +241,8 @@ def find_budgets(resources: Resources, device: Device, caches: Sequence[TileCach
         limit = f"the GPU has only {format_bytes(free)} free"
         gpu_bytes = _gpu_budget(resources, int(free * SHARE_OF_FREE_GPU_MEMORY), free, limit)
     machine = (thread_count(resources), device.kernels.row_list_bytes, device.is_integrated)
-    return Budgets(
-        gpu_bytes, host_bytes, *machine, on_device + on_host > 0, any(cache.pages.buffers for cache in caches[:1])
-    )
+    warmth = (on_device + on_host > 0, any(cache.pages.buffers for cache in caches[:1]))
+    return Budgets(gpu_bytes, host_bytes, *machine, *warmth, largest_buffer(device))
 
 
 def _gpu_budget(resources: Resources, default: int, most: int, limit: str) -> int:

@@ -91,7 +91,8 @@ class _Planner:
         self.survey_bytes = job.survey_slots * self.group_histogram_bytes
         largest = max(max(table.block_strip_bytes, table.largest_chunk) for table in job.tables)
         self.least_slot_bytes = largest + -largest % STRIP_ALIGNMENT
-        self.launch_bytes = max(size for bins, size in _LAUNCH_BYTES.items() if job.most_bins <= bins)
+        launch_bytes = max(size for bins, size in _LAUNCH_BYTES.items() if job.most_bins <= bins)
+        self.launch_bytes = min(launch_bytes, budgets.largest_buffer)
         least_histograms = max(2 * self.group_histogram_bytes, self.survey_bytes)
         self.least = _Buffers(1, least_histograms, (1,) * len(job.tables), Ring(1, self.least_slot_bytes))
 
@@ -205,7 +206,7 @@ class _Planner:
 
     def _with_ring(self, buffers: _Buffers, slot_bytes: int) -> _Buffers:
         """Return `buffers` with a full ring of about `slot_bytes` each, unless those would be too small."""
-        slot_bytes = min(slot_bytes, self.host_spare // 12) if self.on_gpu else slot_bytes
+        slot_bytes = min(slot_bytes, self.host_spare // 12, self.budgets.largest_buffer) if self.on_gpu else slot_bytes
         if slot_bytes < self.least_slot_bytes:
             return buffers
         # Coarse sizes let runs with slightly different buffers cut the store alike, and so share their cached pages.
@@ -267,6 +268,7 @@ class _Planner:
         rows = [table.block_rows for table in self.job.tables if table.grows_trees]
         each = self._tree_bytes() + sum(rows) * self.budgets.row_list_bytes + histograms_each
         limits = [self.job.most_trees or self.job.trees, _MOST_LISTED_ROWS // max(rows), 1 + max(share, 0) // each]
+        limits.append(self.budgets.largest_buffer // max(each, 1))
         if self.job.survey_slots:
             limits.append(2 * MAX_BUCKETS // self.job.survey_slots)
         trees = max(1, min(limits))
@@ -287,8 +289,9 @@ class _Planner:
         panel = min(widest, panel_share, _GPU_PANEL_BYTES if is_large else _CPU_PANEL_BYTES)
         all_slots = min(trees * job.leaves * self.group_histogram_bytes, slot_share)
         whole = trees * self._whole_histogram_bytes()
-        wanted = max(buffers.histogram_bytes, panel, all_slots, whole if whole <= whole_share else 0)
-        return replace(buffers, histogram_bytes=wanted)
+        largest = self.budgets.largest_buffer
+        wanted = max(min(max(panel, all_slots), largest), whole if whole <= min(whole_share, largest) else 0)
+        return replace(buffers, histogram_bytes=max(buffers.histogram_bytes, wanted))
 
     def _page_bytes(self, buffers: _Buffers) -> int:
         return buffers.ring.slot_bytes if buffers.streams else self.launch_bytes
@@ -324,7 +327,8 @@ class _Planner:
         is_packed = shape.keeps_pages and shape.is_cached and buffers.holds_stores
         page_groups = groups_within(shape.group_widths, self.launch_bytes if is_packed else self._pack_bytes(buffers))
         padded = np.full_like(shape.copied_widths, shape.copied_widths.max(initial=0))
-        shelf_groups = groups_within(shape.group_widths, _RESIDENT_SHELF_BYTES) if is_packed else page_groups
+        shelf_bytes = min(_RESIDENT_SHELF_BYTES, self.budgets.largest_buffer)
+        shelf_groups = groups_within(shape.group_widths, shelf_bytes) if is_packed else page_groups
         # The room that a paged span would pass through holds the row state of a table with only one.
         settled = shape.state_bytes if buffers.streams and len(span_blocks) == 1 else ()
         tiers = {name: Tier.DEVICE if name in settled else Tier.DISK for name in shape.arrays}
@@ -362,7 +366,8 @@ class _Planner:
         host_room = min(self.host_room - staging, most_pinned)
         sorting = max(min(self.job.sort_bytes, (room - working) // 16, _MOST_SORT_BYTES), 0) * self.on_gpu
         rooms, may_page_state = (room - working - sorting, host_room), self.on_gpu and buffers.streams
-        tables, on_device, on_host = fill_tiers(tables, *rooms, self.on_gpu, self.job.scans_rarely, may_page_state)
+        rules = (self.on_gpu, self.job.scans_rarely, may_page_state, self.budgets.largest_buffer)
+        tables, on_device, on_host = fill_tiers(tables, *rooms, *rules)
         unused = min(room - working - on_device, _MOST_SORT_BYTES) * self.on_gpu
         beside = staging + on_host if self.on_gpu else working + on_device
         return Plan(

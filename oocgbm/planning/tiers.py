@@ -26,11 +26,17 @@ def fill_tiers(
     on_gpu: bool,
     scans_rarely: bool,
     may_page_state: bool,
+    largest_buffer: int,
 ) -> tuple[tuple[TablePlan, ...], int, int]:
     """Put bins and row state on the device, then in RAM. Return the new plans, and the bytes put in each tier.
 
-    With `may_page_state`, bins get the device before the row state that is needed only once a tree.
+    With `may_page_state`, bins get the device before the row state that is needed only once a tree. On the device,
+    each array of row state is one buffer, as are the copied entries, so none gets more than `largest_buffer` there.
     """
+
+    def in_one_buffer(claim: _Claim) -> _Claim:
+        return lambda tier, room: claim(tier, min(room, largest_buffer) if tier == Tier.DEVICE else room)
+
     placements = [_Placement(table, on_gpu) for table in tables]
     hot: list[_Claim] = []
     cold: list[_Claim] = []
@@ -41,9 +47,9 @@ def fill_tiers(
         table = placement.table
         for name, tiers in table.array_tiers.items():
             sizes, is_hot = np.array(table.span_rows) * table.shape.arrays[name], name in _HOT_ARRAYS or scans_rarely
-            (hot if is_hot else cold).append(partial(_spread, tiers, sizes))
+            (hot if is_hot else cold).append(in_one_buffer(partial(_spread, tiers, sizes)))
             cold_bytes += 0 if is_hot else sizes.sum()
-        hot.append(placement.claim_copied_entries)
+        hot.append(in_one_buffer(placement.claim_copied_entries))
         bins += [placement.claim_pages, placement.claim_chunks] if table.shape.is_cached else []
 
     # Row state on disk would be written as well as read, so it gets RAM before the bins do.

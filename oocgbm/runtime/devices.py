@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import sys
 import weakref
 
 from oocgbm.errors import ParameterError
@@ -96,6 +97,11 @@ def _open_opencl(found: FoundDevice, limits: str | None) -> OpenClDevice | str:
     except DeviceError as failure:
         return str(failure)
     return device
+
+
+def largest_buffer(device: Device) -> int:
+    """Return the most bytes in one of the device's buffers. Only OpenCL has a limit below the size of its memory."""
+    return device.arenas.largest if isinstance(device, OpenClDevice) else sys.maxsize
 
 
 def demands_cuda(params: Params) -> bool:

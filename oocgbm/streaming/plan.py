@@ -1,5 +1,6 @@
 """The memory plan, which says what a run keeps where. The planner makes a `Plan` from a `Job` and `Budgets`."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -180,6 +181,8 @@ class Budgets:
     """Whether an earlier run has left bins in memory."""
     has_pages: bool = False
     """Whether it has left pages of the training data on the device."""
+    largest_buffer: int = sys.maxsize
+    """The most bytes that the device allows in one buffer."""
 
     @property
     def device_bytes(self) -> int:

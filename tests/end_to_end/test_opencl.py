@@ -110,6 +110,15 @@ def test_a_run_goes_on_when_the_driver_has_less_room_than_planned(device, large,
     assert "has run out of memory" in booster.report["healed"][0]
 
 
+@pytest.mark.parametrize("device", ["card"], indirect=True)
+@pytest.mark.parametrize("mode", [{}, {"working_set_features": 400}])
+def test_the_plan_keeps_to_the_largest_buffer(device, large, monkeypatch, mode):
+    path, _ = large
+    monkeypatch.setattr(device.arenas, "largest", 5 << 20)
+    booster = train(path, **OPENCL, **mode, gpu_memory="50MB")
+    assert (trees_of(booster), booster.report["healed"]) == (trees_of(train(path, device_type="cpu", **mode)), [])
+
+
 def test_the_self_check_finds_and_heals_a_flipped_bit(device, monkeypatch):
     build = device.kernels.build_histograms
 
