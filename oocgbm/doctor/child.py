@@ -23,7 +23,7 @@ Facts = dict[str, Any]
 
 # Libraries also print to the child's output, so this marks the lines that carry facts.
 _MARK = "oocgbm-facts "
-_SECONDS_TO_DIE = 2
+_SECONDS_TO_EXIT, _SECONDS_TO_DIE = 10, 2
 
 
 class Program:
@@ -44,12 +44,16 @@ class Program:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_SECONDS_TO_DIE)
 
-    def follow(self, timeout: float | None, on_line: Callable[[str], None]) -> int | None:
-        """Call `on_line` with each line of output. Return the exit status, or None after `timeout` silent seconds."""
+    def follow(self, timeout: float | None, on_line: Callable[[str], bool | None]) -> int | None:
+        """Call `on_line` with each line of output. Return the exit status, or None after `timeout` silent seconds.
+
+        `on_line` returns True for a line that is known to be the last. A driver's helper may keep the output open.
+        """
         self._close_input()
         try:
             while line := self._lines.get(timeout=timeout):
-                on_line(line.decode(errors="replace").replace("\r", " ").strip())
+                if on_line(line.decode(errors="replace").replace("\r", " ").strip()):
+                    return self._child.wait(_SECONDS_TO_EXIT)
             return self._child.wait(timeout)
         except (queue.Empty, subprocess.TimeoutExpired):
             return None
@@ -80,13 +84,14 @@ class Probe(Program):
         """
         facts: Facts = {"step": "starting", "last_words": ""}
 
-        def read(line: str) -> None:
+        def read(line: str) -> bool:
             if _MARK in line:
                 facts.update(json.loads(line.partition(_MARK)[2]))
                 task.description = f"{title}: {facts['step']}"
                 task.advance(0)
             elif line:
                 facts["last_words"] = f": {line[:300]}"
+            return "ended" in facts or "raised" in facts
 
         with self, progress.task(title) as task:
             status = self.follow(timeout, read)

@@ -1,5 +1,6 @@
 import time
 
+import psutil
 import pytest
 
 from oocgbm.doctor.child import Probe
@@ -41,3 +42,17 @@ def test_a_probe_starts_at_once_and_waits_for_its_turn(tmp_path, monkeypatch):
         assert (before.exists(), after.exists()) == (True, False)
         assert probe.finish("Trying", timeout=None) == ({"count": 1}, None)
     assert after.exists()
+
+
+def test_a_probe_is_done_even_if_a_process_that_it_started_keeps_its_output_open(tmp_path, monkeypatch):
+    (tmp_path / "early.py").write_text(PROBE)
+    monkeypatch.syspath_prepend(tmp_path)
+    ended = tmp_path / "ended"
+    helper = f"import os, time; time.sleep(30); os.mkdir({str(ended)!r})"
+    steps = (
+        f"import subprocess, sys; helper = subprocess.Popen([sys.executable, '-c', {helper!r}], stdout=sys.stdout); "
+        "print('oocgbm-facts {\"helper\": %d}' % helper.pid, flush=True)"
+    )
+    facts, failure = Probe("early:probe", [steps]).finish("Trying", timeout=None)
+    assert (failure, ended.exists()) == (None, False)
+    psutil.Process(facts["helper"]).kill()
