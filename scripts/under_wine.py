@@ -3,7 +3,7 @@
     python scripts/under_wine.py FOLDER tour               The README's commands, a config, a kill and Ctrl-C
     python scripts/under_wine.py FOLDER pytest [WORD ...]  The tests, with the reason for each that is skipped
 
-FOLDER keeps Wine's drive C: and the packages, 2 GB in all, for the next call. The tour compares every model with the
+FOLDER keeps Wine's drive C: and the packages, 2.5 GB in all, for the next call. The tour compares every model with the
 one that this Python trains. It exits with 1 if a check fails.
 """
 

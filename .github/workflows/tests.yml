@@ -30,9 +30,11 @@ jobs:
         with:
           python-version: "3.12"
           cache: pip
-      - name: Install PLINK and bcftools, whose files some tests read
+      - name: Install PoCL for the tests of OpenCL, and PLINK and bcftools for those of genotypes
         if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends plink1.9 plink2 bcftools
+        run: |
+          sudo apt-get update
+          sudo apt-get install --yes --no-install-recommends pocl-opencl-icd plink1.9 plink2 bcftools
       - name: Install OpenMP, which LightGBM needs
         if: runner.os == 'macOS'
         run: brew install libomp

@@ -153,7 +153,7 @@ def test_a_workers_error_is_the_message_of_one_machine(client, tmp_path):
     chunk.write_bytes(chunk.read_bytes()[::-1])
     messages = []
     for used in (None, client):
-        with pytest.raises(oocgbm.StoreError, match="c/0/5") as error:
+        with pytest.raises(oocgbm.StoreError, match=r"c[/\\]0[/\\]5") as error:
             oocgbm.train(ON_CPU, oocgbm.Dataset(tmp_path / "store"), 3, client=used)
         messages.append(str(error.value))
     assert messages[0] == messages[1]
