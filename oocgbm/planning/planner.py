@@ -365,9 +365,9 @@ class _Planner:
         staging = read_ring.slots * read_ring.slot_bytes + remembered
         host_room = min(self.host_room - staging, most_pinned)
         sorting = max(min(self.job.sort_bytes, (room - working) // 16, _MOST_SORT_BYTES), 0) * self.on_gpu
-        rooms, may_page_state = (room - working - sorting, host_room), self.on_gpu and buffers.streams
+        device_room, may_page_state = room - working - sorting, self.on_gpu and buffers.streams
         rules = (self.on_gpu, self.job.scans_rarely, may_page_state, self.budgets.largest_buffer)
-        tables, on_device, on_host = fill_tiers(tables, *rooms, *rules)
+        tables, on_device, on_host = fill_tiers(tables, device_room, host_room, *rules)
         unused = min(room - working - on_device, _MOST_SORT_BYTES) * self.on_gpu
         beside = staging + on_host if self.on_gpu else working + on_device
         return Plan(
