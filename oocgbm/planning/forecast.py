@@ -209,7 +209,8 @@ class Expectation(NamedTuple):
     device: str
     plan: str
     round_seconds: float | None
-    shortcuts: Sequence[Shortcut] = ()
+    shortcuts: Sequence[Shortcut] | None = None
+    """None unless the run is long, and mostly waits for its bins."""
 
 
 def expect(
@@ -227,7 +228,7 @@ def expect(
         rates = find_rates(resources, device, design, replace(budgets, host_bytes=room))
     cost = forecast(design, rates)
     is_waiting = cost.limit != "kernel" and cost.seconds * rounds > LONG_RUN_SECONDS
-    shortcuts = _shortcuts(design.workload, budgets, rates, cost) if is_waiting else []
+    shortcuts = _shortcuts(design.workload, budgets, rates, cost) if is_waiting else None
     return short._replace(round_seconds=cost.seconds, shortcuts=shortcuts)
 
 

@@ -15,13 +15,14 @@ def log_expectations(expectations: Sequence[Expectation], rounds: int, params: P
     if seconds := max(expectation.round_seconds or 0 for expectation in expectations):
         total = progress.format_seconds(seconds * rounds)
         progress.log.info("Expecting %.3g s a round, and %s for %s rounds", seconds, total, f"{rounds:,}")
-        _log_shortcut(max(expectations, key=lambda own: own.round_seconds or 0).shortcuts, seconds * rounds, params)
+        if (shortcuts := max(expectations, key=lambda own: own.round_seconds or 0).shortcuts) is not None:
+            _log_shortcut(shortcuts, seconds * rounds, params)
     else:
         progress.log.info("Expecting under a minute for %s rounds", f"{rounds:,}")
 
 
 def _log_shortcut(shortcuts: Sequence[Shortcut], seconds: float, params: Params) -> None:
-    """Name the first of `shortcuts` that the run's other `params` allow."""
+    """Name the first of `shortcuts` that the run's other `params` allow, or else the budgets."""
     for settings, share in shortcuts:
         with contextlib.suppress(ParameterError):
             params.updated(settings).check_complete()
@@ -32,3 +33,6 @@ def _log_shortcut(shortcuts: Sequence[Shortcut], seconds: float, params: Params)
                 progress.format_seconds(share * seconds),
             )
             return
+    progress.log.info(
+        "Most of that is spent fetching bins. More gpu_memory or host_memory would cut it; `oocgbm plan` says how much"
+    )

@@ -1,6 +1,7 @@
 """`working_set_refresh=auto`, with its shortlist and its slices of the rows, and `working_set_keep`."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -139,14 +140,21 @@ def test_a_kept_feature_must_exist(kept, message):
         oocgbm.train(PARAMS | {"working_set_keep": kept}, oocgbm.Dataset(*sparse_signal(100, 40, seed=0)))
 
 
-@pytest.mark.parametrize(("read_rate", "is_advised"), [(1e-5, True), (100, False)])
-def test_a_run_that_would_read_for_hours_names_the_working_set_at_its_start(read_rate, is_advised, caplog):
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"read_rate": 1e-5}, ["With working_set_features=200"]),
+        ({"read_rate": 1e-5, "working_set_features": 2999}, ["More gpu_memory or"]),
+        ({"read_rate": 100}, []),
+    ],
+)
+def test_a_run_that_would_read_for_hours_says_at_its_start_what_would_cut_that(settings, advice, caplog):
     def stop():
         raise KeyError
 
     data = oocgbm.Dataset(*sparse_signal(4000, 3000, seed=4), params={"max_bin": 15}).construct()
-    params = {"device_type": "cpu", "host_memory": "5MB", "read_rate": read_rate, "kernel_rate": 1, "num_leaves": 4}
+    params = {"device_type": "cpu", "host_memory": "5MB", "kernel_rate": 1, "num_leaves": 4} | settings
     with pytest.raises(KeyError):
         oocgbm.train(params, data, 100_000, callbacks=[before_round(1, stop)])
     assert "for 100,000 rounds" in caplog.text
-    assert ("With working_set_features=200 it would take" in caplog.text) == is_advised
+    assert re.findall(r"spent fetching bins\. (With \S+|More gpu_memory or)", caplog.text) == advice
