@@ -186,6 +186,30 @@ def test_models_that_fail_cost_the_others_nothing(store, expected, tmp_path):
         assert essence(boosters[5]) == essence(alone(COMMON | own_loss, store))
 
 
+def test_a_turn_that_breaks_off_costs_the_other_turns_nothing(store, expected, monkeypatch, tmp_path):
+    def filling_the_disk(trainer, *arguments):
+        if trainer._round == 2 and trainer._spec.choice.has_working_set:
+            raise OSError("the disk is full")
+        return boost(trainer, *arguments)
+
+    boost, models = (
+        Trainer.boost,
+        [MODELS[0], MODELS[4] | {"working_set_features": 9}, MODELS[1] | {"look_ahead": True}],
+    )
+    monkeypatch.setattr(Trainer, "boost", filling_the_disk)
+    with pytest.warns(UserWarning, match="failed after 0 rounds: OSError: the disk is full"):
+        first, broken, last = together(store, models)
+    assert (essence(first), broken.num_trees(), essence(last)) == (expected[0], 0, expected[1])
+    with pytest.raises(OSError, match="the disk is full"):
+        together(store, models, checkpoint_dir=tmp_path)
+
+
+def test_what_workers_cannot_train_is_refused_before_the_first_turn(store, client):
+    models = [MODELS[0], MODELS[4] | {"working_set_rows": 900}]
+    with pytest.raises(oocgbm.ParameterError, match="working_set_rows needs workers that own rows"):
+        together(store, models, [at_round(1, Killed())], client, tree_learner="feature")
+
+
 def test_a_run_whose_models_all_fail_raises(store):
     with pytest.raises(KeyError, match="oops"):
         together(store, MODELS[:2], [at_round(2, KeyError("oops"))])

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.errors import ParameterError
 from oocgbm.planning.workload import Table, Workload, scanned_features
 from oocgbm.runtime.team import Share
 from oocgbm.scan.row_tables import state_bytes
@@ -59,13 +58,9 @@ def divide(workload: Workload, offers: Sequence[Offer]) -> Division:
     by_features = seconds(by_features_seconds, len(widths)) < seconds(by_rows_seconds, int(blocks))
     if (len(widths) >= len(offers)) != (blocks >= len(offers)):
         by_features = len(widths) >= len(offers)  # only that way has work for everyone
-    if choice.tree_learner != "auto":
+    choice.check_for_workers()
+    if choice.tree_learner != "auto" or choice.working_set_rows:
         by_features = choice.tree_learner == "feature"
-    # Refreshing a working set of rows needs all of a row's features on one worker.
-    if choice.working_set_rows:
-        if choice.tree_learner == "feature":
-            raise ParameterError("working_set_rows needs workers that own rows: leave tree_learner=feature out")
-        by_features = False
 
     state = sum(state_bytes(nodes=trees, gradients=trees, scores=trees, labels=1).values())
     sizes = widths * rows if by_features else block_rows * (int(widths.sum()) + state)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.runtime.team import Share
 from oocgbm.selection import RowSelection
@@ -108,6 +109,11 @@ class ModeChoice:
     @property
     def has_working_set(self) -> bool:
         return bool(self.working_set_features or self.working_set_rows)
+
+    def check_for_workers(self) -> None:
+        # Refreshing a working set of rows needs all of a row's features on one worker.
+        if self.working_set_rows and self.tree_learner == "feature":
+            raise ParameterError("working_set_rows needs workers that own rows: leave tree_learner=feature out")
 
 
 class ModelShape(NamedTuple):

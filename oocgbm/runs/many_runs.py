@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from oocgbm.dask_cluster.connection import cluster_of_this_thread
 from oocgbm.files.locations import locate
 from oocgbm.params import Params
 from oocgbm.planning.design import WorkingSizes, find_budgets
@@ -13,12 +14,12 @@ from oocgbm.runs.audience import Audience, Outcome
 from oocgbm.runs.checkpoint import locked_folder
 from oocgbm.runs.loop import run_rounds
 from oocgbm.runs.members import Member, blaming
-from oocgbm.runs.opening import device_of, open_session
+from oocgbm.runs.opening import open_session
 from oocgbm.runs.session import Session
 from oocgbm.runs.trial import Trial
 from oocgbm.runs.turns import Turn, divide_into_turns, folder_of_turn, record_turns, recorded_turns
 from oocgbm.runtime import progress
-from oocgbm.runtime.devices import GPU_ROW_LIST_BYTES
+from oocgbm.runtime.devices import GPU_ROW_LIST_BYTES, choose_device
 from oocgbm.runtime.resources import Resources, host_budget, thread_count
 from oocgbm.runtime.stopping import Stop
 from oocgbm.runtime.stopwatch import Stopwatch
@@ -73,39 +74,65 @@ def run_in_turns(
             place = f"Turn {number + 1} of {len(turns)}: " if len(turns) > 1 else ""
             progress.log.info("%s%d of the %d models train side by side", place, len(turn), len(trials))
         try:
-            with contextlib.ExitStack() as stack:
-                if own_folder := folder and folder_of_turn(folder, number):
-                    stack.enter_context(locked_folder(own_folder, turn[0].origins))
-                session = stack.enter_context(open_session(turn, clock, own_folder))
-                audiences = [stack.enter_context(call_of[trial].attending(session)) for trial in turn]
-                outcomes.update(zip(turn, run_rounds(session, audiences), strict=True))
+            outcomes |= _take_turn(turn, call_of, clock, folder and folder_of_turn(folder, number))
             stopped = next(filter(None, (outcomes[trial].report["stopped_by"] for trial in turn)), None)
         except Stop as stop:
             if not outcomes:
                 raise
             stopped = stop.args[0]
             progress.log.warning("%s stopped the run before turn %d of %d", stopped, number + 1, len(turns))
+        except Exception as error:
+            # With checkpoints, the earlier turns are safe, and a resume tries this one again.
+            if folder or not outcomes:
+                raise
+            _fail(turn, error)
         if stopped:
             break
-    if trials[0].error and sum(bool(outcome.report["failure"]) for outcome in outcomes.values()) == len(trials):
+    if trials[0].error and all(
+        trial.error or (trial in outcomes and outcomes[trial].report["failure"]) for trial in trials
+    ):
         raise trials[0].error
     totals = _totals([outcomes[turn[0]].report for turn in turns if turn[0] in outcomes]) | {"turns": len(turns)}
     sections = []
     for member, trial in zip(members, trials, strict=True):
         if not trial.models:
             trial.join(0, 0, WorkingSizes())
-        outcome = outcomes.get(trial, Outcome(0, [], [], _OF_A_MODEL | {"stopped_by": stopped}))
+        ending = {"failure": trial.failure, "stopped_by": None} if trial.error else {"stopped_by": stopped}
+        outcome = outcomes.get(trial, Outcome(0, [], [], _OF_A_MODEL | ending))
         own = {key: outcome.report[key] for key in (*_OF_A_MODEL, "stopped_by")}
         sections.append({"name": member.name, "label": member.label, "settings": member.settings} | own)
         outcomes[trial] = outcome._replace(report=totals | sections[-1])
     return [outcomes[trial] for trial in trials], totals | {"stopped_by": stopped, "models": sections}
 
 
+def _take_turn(
+    turn: Turn, call_of: Mapping[Trial, Call], clock: Stopwatch, folder: Location | None
+) -> dict[Trial, Outcome]:
+    with contextlib.ExitStack() as stack:
+        if folder:
+            stack.enter_context(locked_folder(folder, turn[0].origins))
+        session = stack.enter_context(open_session(turn, clock, folder))
+        audiences = [stack.enter_context(call_of[trial].attending(session)) for trial in turn]
+        return dict(zip(turn, run_rounds(session, audiences), strict=True))
+
+
+def _fail(turn: Turn, error: Exception) -> None:
+    """End the trials of a turn that `error` broke off. They lose their rounds, which may not have been checked."""
+    for trial in turn:
+        if trial.models:
+            trial.rewind()
+        trial.fail(error)
+
+
 def _turns(trials: Sequence[Trial], params: Params) -> list[Turn]:
-    if (device := device_of(params)) is None:
+    if cluster_of_this_thread():
+        for trial in trials:
+            with blaming(trial.name):
+                trial.spec.choice.check_for_workers()
         # A cluster's workers are taken to be like this machine.
         budgets = Budgets(params.gpu_memory, host_budget(params), thread_count(params), GPU_ROW_LIST_BYTES)
         return divide_into_turns(trials, budgets, is_sure=False)
+    device = choose_device(params, is_quiet=True)
     with device.activate():
         return divide_into_turns(trials, find_budgets(Resources.from_params(params), device, []))
 

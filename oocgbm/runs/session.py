@@ -145,10 +145,8 @@ class Session:
         except Exception as error:
             if not trial.name or isinstance(error, DeviceError | ClusterError):
                 raise
-            cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            progress.log.warning("the model %s has failed, and any others go on: %s", trial.name, cause)
-            trial.has_ended, trial.error = True, error
-            self.note(trial, failure=cause)
+            trial.fail(error)
+            self.note(trial, failure=trial.failure)
 
     @contextlib.contextmanager
     def calling_user(self, trial: Trial, description: str) -> Iterator[None]:

@@ -7,7 +7,7 @@ from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.strategies import RoundEffect, take_round
 from oocgbm.boosting.training_protocol import Probe, RoundTrees, Scores
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.errors import ParameterError
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.origins import Origins
 from oocgbm.model import Model, Tree
 from oocgbm.params import PARAMETERS, Params, Role
@@ -17,6 +17,7 @@ from oocgbm.runs.checkpoint import Results
 from oocgbm.runs.model_state import ModelState
 from oocgbm.runs.setup import empty_models
 from oocgbm.runs.user_functions import UserFunction
+from oocgbm.runtime import progress
 from oocgbm.trees.settings import TreeSettings
 
 _FIXED = (
@@ -72,6 +73,7 @@ class Trial:
         self.models: list[ModelState] = []
         self.has_ended = False
         self.error: Exception | None = None
+        self.failure = ""
 
     def join(self, first_model: int, first_tree: int, sizes: WorkingSizes) -> None:
         """Make the models, which have the numbers from `first_model` and `first_tree` on in their session."""
@@ -96,6 +98,12 @@ class Trial:
         if any(state.params is not params and state.params != params for state in self.models):
             raise ParameterError("the folds share their parameters: call reset_parameter on the whole CVBooster")
         return params
+
+    def fail(self, error: Exception) -> None:
+        """End a trial of a run of many models. `failure` then has the cause in words."""
+        self.has_ended, self.error = True, error
+        self.failure = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        progress.log.warning("the model %s has failed, and any others go on: %s", self.name, self.failure)
 
     def set_params(self, params: Params) -> None:
         for state in self.models:

@@ -109,11 +109,12 @@ def demands_cuda(params: Params) -> bool:
     return params.device_type not in ("auto", "cpu") and choose_device(params).kind == "cuda"
 
 
-def choose_device(params: Params | Resources) -> Device:
-    """Return the device to train on. If `device_type=auto` finds no GPU, log why and return the CPU."""
+def choose_device(params: Params | Resources, is_quiet: bool = False) -> Device:
+    """Return the device to train on. If `device_type=auto` finds no GPU, return the CPU, and log why unless quiet."""
     device = check_device(params)
     if isinstance(device, str):
-        log.info("Using the CPU, because %s", device)
+        if not is_quiet:
+            log.info("Using the CPU, because %s", device)
         return open_cpu(thread_count(params))
     return device
 
