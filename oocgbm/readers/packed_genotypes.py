@@ -121,20 +121,28 @@ def unpack_values(codes: np.ndarray, start: int, stop: int) -> np.ndarray:
     return _VALUES_OF_BYTES.take(codes, axis=0).reshape(len(codes), 4 * codes.shape[1])[:, start:stop]
 
 
-def pack_values(values: np.ndarray) -> np.ndarray | None:
-    """Return the numbers `values` [columns, rows] as codes, or None if any is not 0, 1, 2 or NaN."""
-    codes = np.zeros((len(values), -(-values.shape[1] // 4)), np.uint8)
-    return codes if _pack(values, codes) else None
+def pack_values(values: np.ndarray, missing: float = np.nan) -> np.ndarray | None:
+    """Return the numbers `values` [columns, rows] as codes, or None if any is not 0, 1, 2, NaN or `missing`."""
+    codes = np.empty((len(values), -(-values.shape[1] // 4)), np.uint8)
+    return codes if _pack(np.ascontiguousarray(values), values.dtype.type(missing), codes) else None
 
 
 @compiled
-def _pack(values: np.ndarray, codes: np.ndarray) -> bool:
+def _pack(values: np.ndarray, missing: float, codes: np.ndarray) -> bool:
+    """Neither inner loop has a branch, so both vectorise."""
+    fours = np.zeros(codes.shape[1], np.uint32)
+    singles = fours.view(np.uint8)
     for column in range(len(values)):
-        for row in range(values.shape[1]):
-            value = values[column, row]
-            if not (value == 0 or value == 1 or value == 2 or value != value):
-                return False
-            codes[column, row >> 2] |= (ZERO * (value == 0) + ONE * (value == 1) + (value != value)) << 2 * (row & 3)
+        line, packed, are_calls = values[column], codes[column], True
+        for row in range(len(line)):
+            value = line[row]
+            is_zero, is_one, is_missing = value == 0, value == 1, (value != value) | (value == missing)
+            are_calls &= is_zero | is_one | is_missing | (value == 2)
+            singles[row] = ZERO * is_zero + ONE * is_one + MISSING * is_missing
+        if not are_calls:
+            return False
+        for index in range(len(packed)):
+            packed[index] = fours[index] | fours[index] >> 6 | fours[index] >> 12 | fours[index] >> 18
     return True
 
 

@@ -1,6 +1,7 @@
 """PLINK 2's binary genotypes and dosages: a .pgen file, which pgenlib reads, with a .pvar and a .psam file."""
 
 import threading
+from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ _HEADER_BYTES, _BLOCK_VARIANTS = 12, 1 << 16
 _FIXED_CALLS, _INDEXED = 0x02, (0x10, 0x11)
 _DOSAGE_BITS = 0x60
 _MISSING = -9
-_UNPACKED_CELLS = 1 << 18
+_UNPACKED_CELLS = 1 << 20
 
 
 class _Header(NamedTuple):
@@ -111,25 +112,33 @@ class _PgenMatrix(FeatureMatrix):
         self.rows, self.width, self.is_packed = header.samples, int(alt_counts.sum()), not header.may_have_dosages
 
     def read(self, columns: np.ndarray, start: int, stop: int) -> np.ndarray:
-        records = self._first_columns.searchsorted(columns, "right") - 1
-        alleles = columns - self._first_columns[records] + 1
-        # pgenlib has no dosages for a variant of several ALT alleles.
-        are_calls = self.is_packed | (self._first_columns[records + 1] - self._first_columns[records] > 1)
-        out, calls = np.empty((len(columns), self.rows), np.float32), np.empty(self.rows, np.int8)
+        out, calls = np.empty((len(columns), stop - start), np.float32), np.empty(self.rows, np.int8)
+        dosages = np.empty(self.rows, np.float32)
         with self._lock, reading_as(self._path, ".pgen"):
-            for line, record, allele, is_calls in zip(out, records.tolist(), alleles.tolist(), are_calls, strict=True):
-                if is_calls:
+            for line, (record, allele, alts) in zip(out, self._places(columns), strict=True):
+                # pgenlib has no dosages for a variant of several ALT alleles.
+                if is_calls := self.is_packed or alts > 1:
                     self._reader.read(record, calls, allele)
-                    line[:] = calls
                 else:
-                    self._reader.read_dosages(record, line)
+                    self._reader.read_dosages(record, dosages)
+                line[:] = (calls if is_calls else dosages)[start:stop]
         out[out == _MISSING] = np.nan
-        return out[:, start:stop]
+        return out
 
     def read_codes(self, columns: np.ndarray) -> np.ndarray:
         codes = np.empty((len(columns), -(-self.rows // 4)), np.uint8)
         for start, stop in row_ranges(0, len(columns), _UNPACKED_CELLS // self.rows):
-            packed = pack_values(self.read(columns[start:stop], 0, self.rows))
+            calls = np.empty((stop - start, self.rows), np.int8)
+            with self._lock, reading_as(self._path, ".pgen"):
+                for line, (record, allele, _) in zip(calls, self._places(columns[start:stop]), strict=True):
+                    self._reader.read(record, line, allele)
+            packed = pack_values(calls, _MISSING)
             assert packed is not None
             codes[start:stop] = packed
         return codes
+
+    def _places(self, columns: np.ndarray) -> Iterator[tuple[int, int, int]]:
+        """Yield each column's variant, the number of its allele, and how many ALT alleles the variant has."""
+        records = self._first_columns.searchsorted(columns, "right") - 1
+        firsts, stops = self._first_columns[records], self._first_columns[records + 1]
+        return zip(records.tolist(), (columns - firsts + 1).tolist(), (stops - firsts).tolist(), strict=True)
