@@ -168,9 +168,9 @@ def _added_columns(schema: Schema, table: Schema, key: int, asked: AskedColumns)
     is_added[key] = False
     is_taken = Names.of(schema.names).find(names) != ABSENT
     if schema.has_genotypes:
-        for name, is_asked in zip(_OTHER_IDS, asked.among(_OTHER_IDS), strict=True):
-            if name in names:
-                is_added[names.index(name)] &= is_asked and name not in schema.names
+        for name, column in zip(_OTHER_IDS, match_names(_OTHER_IDS, names).tolist(), strict=True):
+            if column != ABSENT:
+                is_added[column] &= asked.among([names[column]])[0] and name not in schema.names
     for column in np.flatnonzero(is_added & is_taken)[:1]:
         raise InputError(f"{table.origin} has a column {quote(names[column])}, which the data has already; rename it")
     return np.flatnonzero(is_added)

@@ -123,6 +123,16 @@ def test_a_joined_name_does_not_make_a_feature_of_its_namesake_in_the_fam_file(b
     assert (store.features.names, store.kept_names) == ([*COHORT.names, "age"], ("IID", "sex"))
 
 
+def test_families_are_no_covariate_in_small_letters_either(binned, bed, tmp_path):
+    TRAITS.assign(FID=ROWS // 4).rename(columns=str.lower).to_csv(table := tmp_path / "traits.csv", index=False)
+    for kept in ([], ["fid"], ["FID"]):
+        store = binned(bed, join=table, label="height", keep_columns=kept)
+        assert (store.features.names, sorted(store.kept_names)) == (
+            [*COHORT.names, "age", "site"],
+            sorted(["IID", *kept]),
+        )
+
+
 def test_long_ids_match_although_they_are_stored_as_floats(written, tmp_path):
     pd.DataFrame({"key": [12345678901, 7, 1.5, np.nan], "y": [1, 2, 3, 4]}).to_parquet(tmp_path / "t")
     data = written("a.csv", "key,x\n7,0\n12345678901,0\n1.5,0\n1,0\n")
