@@ -68,7 +68,7 @@ def open_files(
     has_sparse = any(isinstance(opener, SparseOpener) for opener in found)
     if has_sparse and len(paths) > 1:
         params.refuse(["transposed"], "several sparse files")
-    options = FileOptions(asked(), scratch_folder(params), params.transposed) if has_sparse else None
+    options = FileOptions(asked(), scratch_folder(params), params.transposed, params.encoding) if has_sparse else None
     openers = [functools.partial(o.open, options=options) if isinstance(o, SparseOpener) else o for o in found]
     open_shards = functools.partial(_open_shards, paths, openers, all_keys, kinds_of_keys, params, opening, spread)
     if params.transposed and not has_sparse:

@@ -51,7 +51,7 @@ def open_bgen(path: Location, params: Params) -> GenotypeFile:
         raise InputError(f"{path} is truncated: it has {size:,} bytes, but its last variant ends at {end:,}")
     samples, label = samples_named(own_ids), None
     if not own_ids or path.with_suffix(".sample").is_file():
-        samples, label = _read_sample_file(listing := find_companion(path, [".sample"], "samples"))
+        samples, label = _read_sample_file(listing := find_companion(path, [".sample"], "samples"), params.encoding)
         if (count := len(samples[ID])) != header.nsamples:
             raise InputError(
                 f"{listing} has the wrong length: it lists {count:,}, but {path.name} holds {header.nsamples:,}"
@@ -87,10 +87,10 @@ def _fields_of(variant: Any, path: Location) -> tuple[str, ...]:
     return name, alleles[1], alleles[0], variant.chrom, str(variant.pos)
 
 
-def _read_sample_file(path: Location) -> tuple[Samples, str | None]:
+def _read_sample_file(path: Location, encoding: str | None) -> tuple[Samples, str | None]:
     """Return the samples, and the name of their phenotype if they have exactly one. The second line gives types."""
     samples, phenotypes = {}, []
-    for column in read_fields(path, lambda count: list(map(str, range(count))), is_even=True).values():
+    for column in read_fields(path, encoding, lambda count: list(map(str, range(count))), is_even=True).values():
         if len(column) < 2:
             raise InputError(f"{path} is not a .sample file: it lacks the line of types")
         (name, kind), texts = column[:2].to_pylist(), column[2:]

@@ -45,7 +45,7 @@ def open_bed(path: Location, params: Params) -> GenotypeFile:
     if start != _START:
         raise InputError(f"{path} is not a PLINK .bed file, or is truncated: it does not start as such a file does")
     bim, fam = find_companion(path, [".bim"], "variants"), find_companion(path, [".fam"], "samples")
-    fields, samples = read_variant_fields(bim), read_samples(fam)
+    fields, samples = read_variant_fields(bim, params.encoding), read_samples(fam, params.encoding)
     variants = Variants.of(*(fields[name] for name in ("ID", "ALT", "REF", "CHROM", "POS")))
     matrix = _BedMatrix(path, len(samples[ID]), len(variants))
     _check_size(path, size - len(_START), matrix, bim, fam)
@@ -53,10 +53,10 @@ def open_bed(path: Location, params: Params) -> GenotypeFile:
     return GenotypeFile(matrix, variants, samples, default_label(samples))
 
 
-def read_variant_fields(path: Location) -> dict[str, Any]:
+def read_variant_fields(path: Location, encoding: str | None) -> dict[str, Any]:
     """Return the columns CHROM, POS, ID, REF and ALT of a .bim or .pvar file."""
     wanted = [name for name in _BIM_NAMES if name != "CM"]
-    fields = read_fields(path, lambda count: wanted if count == len(wanted) else _BIM_NAMES, wanted)
+    fields = read_fields(path, encoding, lambda count: wanted if count == len(wanted) else _BIM_NAMES, wanted)
     for name in [name for name in wanted if name not in fields][:1]:
         raise InputError(f"{path} has no column {name}")
     return fields

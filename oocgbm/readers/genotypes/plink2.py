@@ -44,7 +44,7 @@ def open_pgen(path: Location, params: Params) -> GenotypeFile:
         find_companion(path, [".pvar", ".pvar.zst", ".bim"], "variants"),
         find_companion(path, [".psam", ".fam"], "samples"),
     )
-    fields, samples = read_variant_fields(pvar), read_samples(psam)
+    fields, samples = read_variant_fields(pvar, params.encoding), read_samples(psam, params.encoding)
     with reading_file(path), path.open("rb") as file:
         header, size = _read_header(file, path), path.stat().st_size
     if size < header.least_size:

@@ -23,9 +23,9 @@ def samples_named(ids: Sequence[str]) -> Samples:
     return {ID: pa.array(ids, pa.large_string())}
 
 
-def read_samples(path: Location) -> Samples:
+def read_samples(path: Location, encoding: str | None) -> Samples:
     """Read a .fam or .psam file. A column of phenotypes without any value is left out."""
-    columns = read_fields(path, lambda fields: FAM_NAMES[:5] if fields == 5 else FAM_NAMES, is_even=True)
+    columns = read_fields(path, encoding, lambda fields: FAM_NAMES[:5] if fields == 5 else FAM_NAMES, is_even=True)
     if ID not in columns:
         raise InputError(f"{path} has no column {ID}")
     for name in [name for name in columns if name not in _TEXT_NAMES]:

@@ -27,8 +27,8 @@ _RAW_HEADING = r"^(?P<id>.+)_(?P<counted>[^_(]+)(?:\(/(?P<other>.+)\))?$"
 
 
 def open_traw(path: Location, params: Params) -> GenotypeFile:
-    # The parameters for text describe a joined table, and not this file.
-    layout = Params.parse({"host_memory": params.host_memory or "auto"})
+    # The other parameters for text describe a joined table, and not this file.
+    layout = Params.parse({"host_memory": params.host_memory or "auto", "encoding": params.encoding})
     (shard,) = open_text_shards([path], layout, True, NO_PRECEDENT, one_by_one)
     assert shard.schema is not None
     shard.columns = ColumnMap(str(path), np.arange(shard.schema.width))

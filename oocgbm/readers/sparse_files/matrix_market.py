@@ -52,18 +52,19 @@ def open_matrix_market(path: Location, opening: Opening, options: FileOptions) -
     matrix = ListedEntries(str(path), shape, np.dtype(np.float64), header.lines, read, opening, options.scratch)
     if not lists:
         return matrix
-    barcodes = _read_list(path, [each for each in lists if "barcodes.tsv" in each.name], "barcodes", shape[0])
-    features = _read_list(path, [each for each in lists if "barcodes.tsv" not in each.name], "features", shape[1])
+    read_list = functools.partial(_read_list, path, options.encoding)
+    barcodes = read_list([each for each in lists if "barcodes.tsv" in each.name], "barcodes", shape[0])
+    features = read_list([each for each in lists if "barcodes.tsv" not in each.name], "features", shape[1])
     matrix.held_bytes += barcodes.nbytes
     annotations = Annotations({_ID: lambda: lambda first, stop: barcodes[first:stop]}, _ID)
     return AnnotatedMatrix(matrix, features.to_pylist(), annotations, options.asked)
 
 
-def _read_list(matrix: Location, found: list[Location], content: str, length: int) -> pa.Array:
+def _read_list(matrix: Location, encoding: str | None, found: list[Location], content: str, length: int) -> pa.Array:
     """Return the first column of the first of `found`, which must list so many barcodes or features."""
     if not found:
         raise InputError(f"{matrix} is from 10x Genomics, but its {content}.tsv.gz is not beside it")
-    names = read_first_column(found[0])
+    names = read_first_column(found[0], encoding)
     if len(names) != length:
         raise InputError(
             f"{found[0]} has the wrong length: it lists {len(names):,}, but {matrix.name} holds {length:,}"

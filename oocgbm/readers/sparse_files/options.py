@@ -7,8 +7,9 @@ from oocgbm.readers.annotations import AskedColumns
 
 
 class FileOptions(NamedTuple):
-    """The annotations that are asked for, `scratch_dir` and `transposed`."""
+    """The annotations that are asked for, `scratch_dir`, `transposed` and `encoding`."""
 
     asked: AskedColumns
     scratch: Path
     is_transposed: bool
+    encoding: str | None

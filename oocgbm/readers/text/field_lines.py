@@ -24,6 +24,7 @@ class _Lines(NamedTuple):
 
 def read_fields(
     path: Location,
+    encoding: str | None,
     default_names: Callable[[int], Sequence[str]],
     wanted: Sequence[str] | None = None,
     *,
@@ -38,7 +39,7 @@ def read_fields(
     names: Sequence[str] = ()
     chunks: dict[str, list[pa.Array]] = {}
     has_rows, count = False, 0
-    for fields, numbers in _lines(path, pc.ascii_split_whitespace):
+    for fields, numbers in _lines(path, encoding, pc.ascii_split_whitespace):
         if not has_rows:
             is_comment = np.asarray(pc.starts_with(pc.list_element(fields, 0), "#"))
             comments = len(fields) if is_comment.all() else int(is_comment.argmin())
@@ -65,14 +66,14 @@ def read_fields(
     return {name: pa.concat_arrays(some) for name, some in chunks.items()}
 
 
-def read_first_column(path: Location) -> pa.Array:
+def read_first_column(path: Location, encoding: str | None) -> pa.Array:
     """Return the first field of each line of a file that has tabs between its fields, and no header."""
-    lines = _lines(path, functools.partial(pc.split_pattern, pattern="\t", max_splits=1))
+    lines = _lines(path, encoding, functools.partial(pc.split_pattern, pattern="\t", max_splits=1))
     return pa.concat_arrays([pa.array([], pa.large_string()), *(pc.list_element(fields, 0) for fields, _ in lines)])
 
 
-def _lines(path: Location, split: Callable[[pa.Array], pa.Array]) -> Iterator[_Lines]:
-    file, _ = TextFile.detect(path, None, 4)
+def _lines(path: Location, encoding: str | None, split: Callable[[pa.Array], pa.Array]) -> Iterator[_Lines]:
+    file, _ = TextFile.detect(path, encoding, 4)
     rest, first_line = b"", 1
     with file.open(0) as (stream, _):
         while (more := stream.read(_CHUNK_BYTES)) or rest:
@@ -80,6 +81,7 @@ def _lines(path: Location, split: Callable[[pa.Array], pa.Array]) -> Iterator[_L
             text = (rest + more).removeprefix(codecs.BOM_UTF8)
             end = text.rfind(b"\n") + 1 if more else len(text)
             text, rest = text[:end].decode(), text[end:]
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
             lines = pc.split_pattern(pa.array([text], pa.large_string()), "\n").flatten()
             lines = pc.ascii_trim_whitespace(lines)
             filled = np.flatnonzero(np.asarray(pc.binary_length(lines)))

@@ -87,10 +87,11 @@ def test_a_variant_without_an_id_is_named_by_its_place_and_alleles(bed):
     assert opened(bed).schema.names[:4] == ["rs0_A", "1:101:C:T_C", "1:102:A:G_G", "rs3_0"]
 
 
-def test_lists_may_have_any_spaces_and_line_ends(bed):
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_lists_may_have_any_spaces_and_line_ends(bed, end):
     for path in (bed.with_suffix(".bim"), bed.with_suffix(".fam")):
-        text = path.read_text().replace("\t", "  ").replace(" 0 0 ", "\t0\t 0 ").replace("\n", " \r\n")
-        path.write_text(text + "\r\n", "utf-8-sig", newline="")
+        text = path.read_text().replace("\t", "  ").replace(" 0 0 ", "\t0\t 0 ").replace("\n", f" {end}")
+        path.write_text(text + end, "utf-8-sig", newline="")
     source = opened(bed)
     assert source.schema.names == [*COHORT.names, "IID", "PHENOTYPE"]
     np.testing.assert_array_equal(matrix(source, columns=np.arange(60)), COHORT.values)
@@ -161,6 +162,14 @@ def test_genotypes_are_no_shards_of_a_table(bed, written):
             opened(paths)
     with pytest.raises(InputError, match="give the file of its genotypes"):
         opened(bed.with_suffix(".bim"))
+
+
+def test_the_lists_are_read_in_the_encoding_that_the_error_asks_for(binned, bed):
+    fam = bed.with_suffix(".fam")
+    fam.write_text(fam.read_text().replace(" s1 ", " Zoë "), "cp1252")
+    with pytest.raises(InputError, match=r"cohort.fam, line 2 .* set encoding="):
+        opened(bed)
+    assert binned(bed, encoding="cp1252").read_kept("IID", 1, 2).to_pylist() == ["Zoë"]
 
 
 def test_the_lists_are_inputs_too(bed, tmp_path):
