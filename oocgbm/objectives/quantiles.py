@@ -17,7 +17,6 @@ from oocgbm_kernels.records import KEY_BUCKET, KEY_RANGE, Buffer, Weighing
 
 _LEAST_BUCKETS, _MOST_BUCKETS, _BUCKETS_OF_ALL_GROUPS = 4, 256, 1 << 14
 _LOWEST, _HIGHEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
-_UNWEIGHTED = Weighing(False, 1.0)
 
 
 class Located(NamedTuple):
@@ -100,7 +99,7 @@ def find_quantiles(
     `count(weighing, ranges, table)` fills histograms as for `locate`; `weighing` turns row weights into integers.
     """
     is_weighted = has_weights or weighing.is_relative
-    weighing = weighing if is_weighted else _UNWEIGHTED
+    weighing = weighing if is_weighted else weighing._replace(scale=1.0)
 
     def positions(total: np.ndarray) -> np.ndarray:
         return quantile * (total if is_weighted else total - 1)

@@ -18,22 +18,8 @@ def trained(options, rounds=4, rows=2000):
     return oocgbm.train(PARAMS | options, oocgbm.Dataset(X, y), rounds), X, y
 
 
-# One objective for each way of finding initial scores and leaf values is also run without weights.
-ALSO_UNWEIGHTED = (
-    "l1",
-    "quantile",
-    "mape",
-    "forest of medians",
-    "is_unbalance",
-    "poisson",
-    "cross_entropy",
-    "intensity",
-)
-
-
-@pytest.mark.parametrize(
-    ("name", "is_weighted"), [*((name, True) for name in EXACT_OPTIONS), *((name, False) for name in ALSO_UNWEIGHTED)]
-)
+@pytest.mark.parametrize("is_weighted", [True, False])
+@pytest.mark.parametrize("name", EXACT_OPTIONS)
 def test_the_first_trees_and_their_metric_are_lightgbms(name, is_weighted, device_type):
     params = PARAMS | EXACT_OPTIONS[name]
     X, y, weights = table_for(params, 2000, is_weighted)
