@@ -105,7 +105,8 @@ def _training_jobs(bench: Bench, workload: Workload) -> dict[str, tuple[dict[str
         jobs["paged from RAM"] = (_PLAIN | paged, 3, 1)
     if workload.name == "wide":
         jobs["paged, look-ahead"] = (TREE_SHAPES["depth 6"] | paged, 10, 5)
-        jobs["paged, working set"] = (TREE_SHAPES["depth 6"] | paged | {"working_set_features": 0.02}, 26, 1)
+        working_set = {"working_set_features": 0.02, "working_set_refresh": 25}
+        jobs["paged, working set"] = (TREE_SHAPES["depth 6"] | paged | working_set, 26, 1)
     return jobs
 
 

@@ -1,14 +1,12 @@
 """Times each kernel call of a run on the GPU, with CUDA events."""
 
 import contextlib
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from oocgbm.params import Params
 from oocgbm.runtime.devices import choose_device
-from oocgbm_kernels.protocol import call_each
 
 
 class KernelTimer:
@@ -23,7 +21,11 @@ class KernelTimer:
         return self._timed(name, member) if callable(member) and not name.startswith("new_") else member
 
     def prepare(self, calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
-        return functools.partial(call_each, calls)
+        def make_calls() -> None:
+            for call in calls:
+                call()
+
+        return make_calls
 
     def _timed(self, name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         import cupy
