@@ -1,5 +1,6 @@
 """The doctor's checks of OpenCL devices."""
 
+import functools
 import json
 
 import pytest
@@ -8,7 +9,9 @@ from command_line import call, succeeded
 from oocgbm.cli.doctor import summarize
 from oocgbm.doctor.opencl import examine_opencl, probe_opencl
 from oocgbm.params import Params
+from oocgbm_kernels.opencl import launcher
 from oocgbm_kernels.opencl.kernels import OpenClKernels
+from oocgbm_kernels.opencl.sources import Source, read_program
 
 pytestmark = pytest.mark.opencl
 
@@ -30,6 +33,15 @@ def test_a_device_that_fails_the_self_test_is_listed_and_not_chosen(monkeypatch)
     device = list(probe_opencl(True, -1, 0))[-1]["devices"][0]
     assert device["failure"].endswith("with wrong histograms")
     assert "is_chosen" not in device
+
+
+def test_a_driver_that_ends_the_sweep_over_bins_early_fails_the_self_test(monkeypatch):
+    text, parameters = read_program(has_float64=True)
+    broken = Source(text.replace("steps = high - low;", "steps = (high - low) / 2;"), parameters)
+    monkeypatch.setattr(launcher, "read_program", lambda _: broken)
+    monkeypatch.setattr(launcher, "_build", functools.cache(launcher._build.__wrapped__))
+    device = list(probe_opencl(True, -1, 0))[-1]["devices"][0]
+    assert device["failure"].endswith("with wrong splits")
 
 
 def test_a_device_that_was_asked_for_and_is_absent_is_a_fault():

@@ -38,7 +38,8 @@ static inline Split sweep_bins(global const long2* cells, FeatureLane lane, bool
   int only_threshold = only_split(search, lane.feature, lane.num_bins - 2);
   int move = downward ? -1 : 1, first = downward ? high - 1 : low;
   long2 moved = (long2)(0), next = low < high ? cells[first * step_of(lane)] : (long2)(0);
-  for (int bin = first; low <= bin && bin < high; bin += move) {
+  // The steps are counted, since NVIDIA's compiler ends a downward loop early that compares `bin` with both bounds.
+  for (int bin = first, steps = high - low; steps > 0; steps--, bin += move) {
     long2 cell = next;
     next = cells[(bin + move) * step_of(lane)];
     // An empty bin only repeats the gain of the threshold before.
