@@ -3,8 +3,8 @@
 Start with `protocol.py`, and the tables that it names in `records.py`. `cpu/`, `cuda/` and `opencl/` are the back ends,
 and give bit-identical results. To add a back end:
 
-1. In a folder beside them, implement `protocol.Device`, which owns memory and copies, and its `Kernels`,
-   `MetricKernels` and `SurvivalKernels`, and the `ForestKernels` of `forest_protocol.py`.
+1. In a folder beside them, implement `protocol.Device`, which owns memory and copies, and its `Kernels`, and
+   the kernels of `metric_protocol.py`, `survival_protocol.py` and `forest_protocol.py`.
 2. Add its name to the values of `device_type` in `oocgbm/params/table.py`, and its library and a test marker
    to `pyproject.toml`. Run `scripts/write_parameter_reference.py`.
 3. Teach `oocgbm/runtime/devices.py` to open it, to try it under `auto`, and to list its cards for clusters.

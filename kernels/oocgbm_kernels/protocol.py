@@ -23,7 +23,7 @@ from numpy.typing import DTypeLike
 
 from oocgbm_kernels.forest_protocol import ForestKernels
 from oocgbm_kernels.histogram_layout import LayoutTables
-from oocgbm_kernels.metric_records import GatheredScores, Marking, QueryRules, RowLossRules, ScoreBatch, ScoreBuckets
+from oocgbm_kernels.metric_protocol import MetricKernels
 from oocgbm_kernels.records import (
     EXTENT,
     Bag,
@@ -49,7 +49,7 @@ from oocgbm_kernels.records import (
     TreeTables,
     Weighing,
 )
-from oocgbm_kernels.survival_records import OutcomeFilter, RankSums
+from oocgbm_kernels.survival_protocol import SurvivalKernels
 
 
 class DeviceError(RuntimeError):
@@ -227,76 +227,6 @@ class Kernels(Protocol):
 
     def checksum_ranges(self, extents: Buffer, total: Buffer | None = None) -> Buffer:
         """Returns the uint64 XXH3 of each EXTENT in `extents`, and adds them to any uint64 `total[0]`, wrapping."""
-
-
-class MetricKernels(Protocol):
-    """The arithmetic of the metrics. Every back end must give the same bits as the one for the CPU."""
-
-    def sum_losses(self, rules: RowLossRules, batch: ScoreBatch, memory: int) -> np.ndarray:
-        """Returns on the host the exact sum of each loss times the rows' weights, as int64 [losses, LIMBS].
-
-        The CPU works in about `memory` bytes.
-        """
-
-    def sum_query_scores(self, rules: QueryRules, batch: ScoreBatch, starts: np.ndarray) -> np.ndarray:
-        """Returns on the host the exact sums of the queries' weights, and of their scores times those for each top.
-
-        Query q is the rows from `starts[q]` to `starts[q + 1]`, and counts if its first is selected. On a GPU it has at
-        most `MOST_RANKED_ROWS` rows.
-        """
-
-    def count_scores(self, batch: ScoreBatch, first_row: int, buckets: ScoreBuckets, tables: Buffer) -> None:
-        """Counts the rows into `tables` of scores, int64 [lanes, buckets, 2, 4]. `first_row` rows came before them.
-
-        The stripes of rows go to the lanes in turn. A GPU has one lane.
-        """
-
-    def gather_scores(
-        self, batch: ScoreBatch, first_row: int, buckets: ScoreBuckets, cursors: Buffer, gathered: GatheredScores
-    ) -> None:
-        """Copies the rows of some buckets to `gathered`, in any order within a class, bucket and lane.
-
-        `cursors` is int64 [lanes, buckets, 2, 2]: the index for the next such row, which it advances, and the index
-        from which on rows are dropped. Both are -1 for a bucket that is left out.
-        """
-
-    def sum_marks(self, gathered: GatheredScores, spare: GatheredScores | None, marking: Marking) -> int:
-        """Returns the sum of each positive row's weight times its mark. It overwrites `gathered` as it sorts them.
-
-        A GPU also needs a `spare` of the same size.
-        """
-
-
-class SurvivalKernels(Protocol):
-    """The arithmetic of Cox's loss and of concordance. The labels are outcomes, which `survival_records` explains."""
-
-    def raise_exponents(self, batch: ScoreBatch, rules: RankSums) -> None:
-        """Raises each of `rules.exponents` to that of its rank's largest term. Rows of rank 0 have no term."""
-
-    def add_terms(self, batch: ScoreBatch, rules: RankSums, sums: Buffer) -> None:
-        """Adds each row's scaled term to int64 `sums[rank]`. The exponents must have been raised by all the rows."""
-
-    def cox_gradients(self, batch: ScoreBatch, hazards: Buffer, gradients: Buffer) -> None:
-        """Writes each row's weighted gradient and hessian. A row that is not selected gets zeros.
-
-        `hazards` is float64 [ranks, 2]: over the events up to a rank, the sums of an event's weight divided by the sum
-        of the risks at that event, and by its square.
-        """
-
-    def gather_outcomes(
-        self, batch: ScoreBatch, chosen: OutcomeFilter, by_outcome: Buffer, count: Buffer, gathered: Buffer
-    ) -> None:
-        """Adds the `chosen` rows' weights to int64 `by_outcome`, and their number to int64 `count[0]`.
-
-        As far as they fit, it appends them in any order to the contiguous `gathered`. A row without a weight weighs 1.
-        """
-
-    def weigh_concordant(self, gathered: Buffer, rows: int, spare: Buffer | None) -> int:
-        """Returns a sum over the pairs of an event and a row that outlived it, among the first `rows` of `gathered`.
-
-        A pair adds the product of its weights twice if the event has the higher key, and once if the keys are equal.
-        A GPU overwrites `gathered` as it sorts, and needs a `spare` of the same shape.
-        """
 
 
 class Marker(Protocol):

@@ -13,8 +13,8 @@ from oocgbm.runtime.exact_sum import ExactSum
 from oocgbm.runtime.team import Team
 from oocgbm.training_data.whole_queries import QueryBatch
 from oocgbm_kernels.cpu.metric_kernels import CpuMetricKernels
+from oocgbm_kernels.metric_protocol import MetricKernels
 from oocgbm_kernels.metric_records import QueryRules, ScoreBatch
-from oocgbm_kernels.protocol import MetricKernels
 
 
 class QueryRun(NamedTuple):

@@ -12,8 +12,10 @@ from oocgbm_kernels.cpu.kernels import CpuKernels
 from oocgbm_kernels.cpu.metric_kernels import CpuMetricKernels
 from oocgbm_kernels.cpu.survival_kernels import CpuSurvivalKernels
 from oocgbm_kernels.forest_protocol import ForestKernels
-from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker, MetricKernels, SurvivalKernels
+from oocgbm_kernels.metric_protocol import MetricKernels
+from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker
 from oocgbm_kernels.records import Page
+from oocgbm_kernels.survival_protocol import SurvivalKernels
 
 _CACHE_LINE_BYTES = 64
 

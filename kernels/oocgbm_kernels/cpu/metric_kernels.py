@@ -1,4 +1,4 @@
-"""The CPU's `MetricKernels`. `protocol.MetricKernels` describes each."""
+"""The CPU's `MetricKernels`. `metric_protocol.py` describes each."""
 
 from collections.abc import Callable
 from functools import partial

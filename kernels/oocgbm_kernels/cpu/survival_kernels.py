@@ -1,4 +1,4 @@
-"""The CPU's `SurvivalKernels`. `protocol.SurvivalKernels` describes each."""
+"""The CPU's `SurvivalKernels`. `survival_protocol.py` describes each."""
 
 from collections.abc import Callable
 from functools import partial

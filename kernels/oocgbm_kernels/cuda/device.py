@@ -24,16 +24,16 @@ from oocgbm_kernels.cuda.metric_kernels import CudaMetricKernels
 from oocgbm_kernels.cuda.pinning import Pins
 from oocgbm_kernels.cuda.survival_kernels import CudaSurvivalKernels
 from oocgbm_kernels.forest_protocol import ForestKernels
+from oocgbm_kernels.metric_protocol import MetricKernels
 from oocgbm_kernels.protocol import (
     CopyQueue,
     DeviceError,
     DeviceMemoryError,
     Kernels,
     Marker,
-    MetricKernels,
-    SurvivalKernels,
 )
 from oocgbm_kernels.records import LANES, Buffer, Page
+from oocgbm_kernels.survival_protocol import SurvivalKernels
 
 SHARED_MEMORY_VARIABLE = "OOCGBM_SHARED_MEMORY_KB"
 """Set this environment variable to 48 to run the kernels of the GTX 10 series on any card."""

@@ -1,4 +1,4 @@
-"""Launches the `.cu` kernels of the metrics. `protocol.MetricKernels` says what each one does."""
+"""Launches the `.cu` kernels of the metrics. `metric_protocol.py` says what each one does."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Launches the `.cu` kernels of survival. `protocol.SurvivalKernels` says what each one does."""
+"""Launches the `.cu` kernels of survival. `survival_protocol.py` says what each one does."""
 
 from typing import Any
 

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 
 from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.forest_protocol import ForestKernels
+from oocgbm_kernels.metric_protocol import MetricKernels
 from oocgbm_kernels.opencl.arenas import OUT_OF_MEMORY, Arenas
 from oocgbm_kernels.opencl.buffers import OpenClBuffer
 from oocgbm_kernels.opencl.discovery import FoundDevice, find_limits, import_pyopencl
@@ -29,10 +30,9 @@ from oocgbm_kernels.protocol import (
     DeviceMemoryError,
     Kernels,
     Marker,
-    MetricKernels,
-    SurvivalKernels,
 )
 from oocgbm_kernels.records import Buffer, Page
+from oocgbm_kernels.survival_protocol import SurvivalKernels
 
 _RECENT_PAGES = 16
 # An upload up to this size sends a copy of its source, and so need not wait for the kernels before it.
