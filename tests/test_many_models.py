@@ -12,7 +12,7 @@ from long_runs import once
 from oocgbm.boosting.trainer import Trainer
 from oocgbm.runtime import stopping
 from oocgbm.runtime.faults import DamagedCache
-from training_samples import least_budgets
+from training_samples import QUIET, least_budgets, mixed_table, trees_of
 from trait_samples import COMMON, MODELS, ROUNDS, alone, essence, trait_store, trait_table
 
 ON_ROWS = [own for own in MODELS if own.get("objective") != "cross_entropy_lambda"]
@@ -86,6 +86,19 @@ def test_the_least_budgets_give_turns_and_the_same_models(store, expected, pagin
     boosters = together(store, **shared, **budgets)
     assert list(map(essence, boosters)) == expected
     assert boosters[0].report["turns"] > 1
+
+
+def test_a_short_table_is_scanned_once_a_level_though_the_nodes_outnumber_the_slots(paging_device):
+    X, y = mixed_table(3000, 900, seed=0)
+    X[:, 5] = np.searchsorted([-2, 0, 1, 3], y) * 3 % 5
+    shared = QUIET | {"max_depth": 5, "num_leaves": 32, "look_ahead": False, "categorical_feature": [5]}
+    shared |= {"interaction_constraints": [list(range(600)), list(range(400, 900))], "device_type": paging_device}
+    data, listed = oocgbm.Dataset(X, y + 3 * X[:, 7]), [shared | {"lambda_l2": 30 * number} for number in range(4)]
+    budgets = {name: least + 10**6 for name, least in least_budgets(shared, data).items()}
+    boosters = oocgbm.train_many([own | budgets for own in listed], data, 2)
+    assert list(map(trees_of, boosters)) == [trees_of(oocgbm.train(own, data, 2)) for own in listed]
+    assert boosters[0].report["bytes_scanned"] > 0
+    assert boosters[0].report["passes"] == 2 * 5
 
 
 def test_models_leave_row_state_that_is_paged(store, expected, paging_device, monkeypatch):

@@ -171,18 +171,23 @@ class _Planner:
         """Plan for `room` bytes of device memory, and stream whatever does not fit through a ring of buffers."""
         page_tables, pinned = self._page_tables(room - self._working_bytes(self.least))
         room -= page_tables
-        spare = room - self._working_bytes(self.least)
+        spare, training = room - self._working_bytes(self.least), self.job.tables[0]
+        # If a page has all the rows, a level's nodes take turns on it, and few slots cost no scans. See `scan_all`.
+        takes_turns = training.live_blocks.sum() == 1 and not training.entry_bytes
         # Each further batch of trees scans the bins again, which costs more than a cache of the same room saves.
-        buffers = self._with_trees(self.least, spare // (4 if self.job.survey_slots else 2), self.survey_bytes)
+        buffers = self._with_trees(
+            self.least,
+            spare // 4 if self.job.survey_slots else spare * (3 if takes_turns else 2) // 4,
+            self.survey_bytes,
+        )
         spare = room - self._working_bytes(buffers)
         # Subtracting a sibling's histogram halves the work. That matters on the CPU; a GPU waits for PCIe anyway.
         whole_share = spare // (8 if self.on_gpu and not self.job.scans_rarely else 2)
-        buffers = self._with_histograms(buffers, whole_share, spare // 8, spare // 2)
+        buffers = self._with_histograms(buffers, whole_share, spare // 8, spare // (4 if takes_turns else 2))
         # If the device could keep only a small share of the bins anyway, larger pages cost little.
         bins = sum(table.page_bytes for table in self.job.tables)
         page_bytes = min(max(spare // 40, min(bins // 64, spare // 12)), _GPU_PAGE_BYTES)
         # A page of whole rows also serves the splits, which saves a second fetch at every level.
-        training = self.job.tables[0]
         if (whole_rows := int(strip_bytes(training.block_rows, training.group_widths).sum())) <= spare // 12:
             page_bytes = max(page_bytes, min(whole_rows + whole_rows // 8, _GPU_PAGE_BYTES))
         buffers = self._with_ring(buffers, page_bytes if self.on_gpu else min(spare // 24, _CPU_PAGE_BYTES))
@@ -190,7 +195,7 @@ class _Planner:
             buffers = replace(buffers, ring=Ring(2, self.least_slot_bytes))
         buffers = self._with_spans(buffers, spare // 8)
         left = room - self._working_bytes(buffers)
-        if buffers.trees_at_once > 1 and not self.job.scans_rarely and bins > 4 * left:
+        if buffers.trees_at_once > 1 and not (self.job.scans_rarely or takes_turns) and bins > 4 * left:
             # A level with more nodes than slots is scanned twice, which so small a cache would not make up for.
             left -= sum(own.rows * sum(own.arrays.values()) for own in self.job.tables if own.rows > own.block_rows)
             buffers = self._with_histograms(buffers, 0, 0, buffers.histogram_bytes + left)

@@ -12,6 +12,8 @@ from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import BUCKET, MAX_BUCKETS, Buffer
 
 _MOST_USUAL_WIDTH = 127
+# The tables of this many orders may be on the device together.
+_MOST_ORDERS = 16
 
 
 class ScanningFinder:
@@ -49,13 +51,18 @@ class ScanningFinder:
         _place_level(*tables, level.start, level.stop, self._first_masks[0], slots, subtracts)
         # Few different widths let the scanner reuse the calls that it has prepared.
         width = 1 << max(nodes.widest, self._usual_width).bit_length()
-        for first in range(level.start, level.stop, step):
+
+        def order_from(first: int) -> ScanOrder:
             some = slice(first, min(first + step, level.stop))
             searches, links = nodes.searches[some], nodes.links[some]
             node_buckets = np.empty((len(nodes.sizes), width), np.int32)
             buckets = np.empty(len(links) // 2 if subtracts else len(links), BUCKET)
             _list_buckets(links, searches, self._batch.table, node_buckets, buckets)
-            parts.append(scanner.scan(ScanOrder(nodes, node_buckets, buckets, searches, links), junctions, self._gains))
+            return ScanOrder(nodes, node_buckets, buckets, searches, links)
+
+        firsts = range(level.start, level.stop, step)
+        for at in range(0, len(firsts), _MOST_ORDERS):
+            parts += scanner.scan_all(list(map(order_from, firsts[at : at + _MOST_ORDERS])), junctions, self._gains)
             junctions = None
         found = scanner.best_of_team(Found.joined(parts))
         return self._forcing.apply(nodes, found) if self._forcing else found

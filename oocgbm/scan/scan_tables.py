@@ -39,6 +39,11 @@ class TableSizes(NamedTuple):
     set_words: int = 0
     """The room for `Routes.sets`, or 0 if the tables hold no routes."""
 
+    @classmethod
+    def of(cls, order: ScanOrder, most_left: int) -> "TableSizes":
+        counts = len(order.buckets) + (0 if order.sums is None else len(order.sums))
+        return cls(order.node_buckets.shape, len(order.buckets), counts, len(order.searches), most_left)
+
 
 class TableBuffer:
     """The device memory of the tables. One scan runs at a time, so all the scanners of a run share it."""
@@ -55,10 +60,11 @@ class TableBuffer:
 class ScanTables:
     """Views of a `TableBuffer`, for scans of the given sizes."""
 
-    def __init__(self, device: Device, buffer: TableBuffer, sizes: TableSizes) -> None:
+    def __init__(self, device: Device, buffer: TableBuffer, sizes: TableSizes, candidates: Buffer = None) -> None:
+        """With `candidates`, it uses that scratch room of other tables, which have no fewer searches."""
         # The widest types come first, which aligns each table.
         layout = [
-            ((sizes.searches + SPARE_CANDIDATES + sizes.searches % 2,), SPLIT),
+            ((sizes.searches + SPARE_CANDIDATES + sizes.searches % 2 if candidates is None else 0,), SPLIT),
             (sizes.nodes if sizes.set_words else (0, 0), ROUTE),
             ((sizes.searches,), NODE_SEARCH),
             ((sizes.searches,), SPLIT),
@@ -72,11 +78,11 @@ class ScanTables:
         for shape, dtype in layout:
             starts.append(starts[-1] + math.prod(shape) * dtype.itemsize)
         whole, self._device, self._sizes = buffer.of(starts[-1] + _INT64.itemsize), device, sizes
-        candidates, routes, self.searches, splits, self.bucket_rows, self.buckets, self.node_buckets, sets, left = (
+        scratch, routes, self.searches, splits, self.bucket_rows, self.buckets, self.node_buckets, sets, left = (
             device.view(whole[start:], *table) for start, table in zip(starts, layout, strict=False)
         )
         self.routes, self._sent = Routes(routes, sets), whole[starts[1] :]
-        self.best = BestSplits(splits, candidates, left if sizes.most_left else None)
+        self.best = BestSplits(splits, scratch if candidates is None else candidates, left if sizes.most_left else None)
 
     def send(self, order: ScanOrder, searches: np.ndarray, routes: Routes | None = None) -> None:
         """Fill the tables for a new scan. `routes` are on the host, and are given if the tables have room for them."""

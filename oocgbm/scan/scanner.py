@@ -112,17 +112,17 @@ class Scanner:
             masks = np.stack([self.layout.mask_of(chosen) for chosen in features])
             groups = self.layout.groups_of(np.bitwise_or.reduce(masks)).astype(np.int32)
             if not np.array_equal(groups, self._groups):
-                self._groups, self._pages, self._prepared = groups, self._cut_pages(groups), {}
+                self._groups, self._pages, self._prepared = groups, self._cut_pages(groups, self._runs), {}
                 self._resident_pages = self._find_resident_pages()
             if (team := self.rows.share.with_other_rows).size > 1:
                 masks = np.stack([self.layout.mask_of(searched_by(team, chosen)) for chosen in features])
             self._device.upload(self._masks[: len(masks)], masks)
             self._features = features
 
-    def _cut_pages(self, groups: np.ndarray) -> list[tuple[Panel, list[PageRequest]]]:
-        """Return each panel that has some of `groups`, with the requests for their pages, in span 0."""
+    def _cut_pages(self, groups: np.ndarray, runs: Sequence[range]) -> list[tuple[Panel, list[PageRequest]]]:
+        """Return each panel of `runs` that has some of `groups`, with the requests for their pages, in span 0."""
         step, pages = self.bins.page_groups, []
-        for run in self._runs:
+        for run in runs:
             panel = self.layout.panel(run)
             first, stop = np.searchsorted(groups, (run.start, run.stop)).tolist()
             dense = first + int(np.count_nonzero(groups[first:stop] < panel.groups.stop))
@@ -145,10 +145,8 @@ class Scanner:
 
         If `gains` is given, each feature's entry in it is raised to the best gain that the feature reaches.
         """
-        nodes, launches = order.node_buckets.shape, order.launches()
-        junctions = self.rows.apply_with_team(self.bins, junctions, self._batch.trees, nodes[1])
-        counts = len(order.buckets) + (0 if order.sums is None else len(order.sums))
-        sizes = TableSizes(nodes, len(order.buckets), counts, len(order.searches), self._most_left)
+        sizes, launches = TableSizes.of(order, self._most_left), order.launches()
+        junctions = self.rows.apply_with_team(self.bins, junctions, self._batch.trees, sizes.nodes[1])
         if self._resident_pages and len(launches) == 1 and order.sums is None and not order.nodes.rules.choices:
             tables = self._scan_resident(order, sizes, _Search(launches, None, gains), junctions)
         else:
@@ -160,6 +158,39 @@ class Scanner:
             self._traffic.passes += 1
         return tables.fetch()
 
+    def scan_all(self, orders: Sequence[ScanOrder], junctions: Junctions | None, gains: Buffer | None) -> list[Found]:
+        """Like `scan`, for several orders that use the same slots. The first has the most searches.
+
+        If a page has all the rows, each order takes its turn on it, and so they need only one scan between them.
+        """
+        is_whole = len(self._scanned_spans) == 1 == self.rows.share.with_other_rows.size
+        if len(orders) == 1 or self._resident_pages or not is_whole or len(self.bins.places.sparse):
+            return [self.scan(order, None if index else junctions, gains) for index, order in enumerate(orders)]
+        (span,), shape, step = self._scanned_spans, orders[0].node_buckets.shape, self.bins.page_groups
+        steps = self.router.steps(self.rows.apply_with_team(self.bins, junctions, self._batch.trees, shape[1]), shape)
+        with self.router.pages(steps, [span]) as pages:
+            self._route(span, steps, pages)
+        panels = self._cut_pages(
+            self._groups, [run[at : at + step] for run in self._runs for at in range(0, len(run), step)]
+        )
+        parts: list[tuple[ScanOrder, ScanTables, _Search]] = []
+        for order in orders:
+            (searches, allowed), sizes = self._with_allowed_masks(order), TableSizes.of(order, self._most_left)
+            buffer, scratch = (
+                (TableBuffer(self._device), parts[0][1].best.candidates) if parts else (self._workspace.tables, None)
+            )
+            (tables := ScanTables(self._device, buffer, sizes, scratch)).send(order, searches)
+            parts.append((order, tables, _Search(order.launches(), allowed, gains)))
+        with self.bins.pages([request._replace(span=span) for _, (request,) in panels]) as pages:
+            for panel, page in zip(panels, pages, strict=True):
+                for order, tables, search in parts:
+                    self._device.clear(tables.bucket_rows)
+                    for call in self._calls(order, tables, search, [panel], iter([page])):
+                        call()
+        if self._traffic:
+            self._traffic.passes += 1
+        return [tables.fetch() for _, tables, _ in parts]
+
     def _scan_pages(self, order: ScanOrder, tables: ScanTables, search: _Search, junctions: Junctions | None) -> None:
         steps, rides_along = self._plan_routing(junctions, order.node_buckets.shape[1])
         requests = [
@@ -169,7 +200,7 @@ class Scanner:
             for request in ([step.request(0) for step in steps] if index == 0 and not rides_along else []) + own
         ]
         with self.bins.pages(requests) as pages:
-            for call in self._calls(order, tables, search, pages, steps, rides_along):
+            for call in self._calls(order, tables, search, self._pages, pages, steps, rides_along):
                 call()
 
     def _scan_resident(
@@ -194,7 +225,7 @@ class Scanner:
             if routes and router.resident_page:
                 state = nodes.load(0, trees), nodes.sums(0, trees)
                 calls.append(functools.partial(router.resident_page.route_rows, tables.routes, *state))
-            calls += self._calls(order, tables, search, iter(self._resident_pages))
+            calls += self._calls(order, tables, search, self._pages, iter(self._resident_pages))
             self._prepared[key] = tables, self._kernels.prepare(calls)
         tables, run = self._prepared[key]
         tables.send(order, order.searches, routes)
@@ -207,6 +238,7 @@ class Scanner:
         order: ScanOrder,
         tables: ScanTables,
         search: _Search,
+        panels: Sequence[tuple[Panel, list[PageRequest]]],
         pages: Iterator[BinPage],
         steps: Sequence[RouteStep] = (),
         rides_along: bool = False,
@@ -215,7 +247,7 @@ class Scanner:
         device, kernels, spans, histograms = self._device, self._kernels, self._scanned_spans, self._histograms
         lists, team, call = self._workspace.lists, self.rows.share.with_other_rows, functools.partial
         sums = None if order.sums is None else device.put(order.sums)
-        for index, (panel, own) in enumerate(self._pages):
+        for index, (panel, own) in enumerate(panels):
             yield call(kernels.clear_histograms, tables.buckets, panel, histograms)
             # If there is only one span, its row lists serve every panel. Sparse features need no lists.
             lists_anew = index == 0 or (len(spans) > 1 and not own[0].sparse)
