@@ -1,7 +1,7 @@
 """The copy that holds the models' working sets of features.
 
 The models of `train_many` may want different features. Each has a *region* of the copy to itself, so that its trees
-scan no other model's. The folds of one `cv` have sets that overlap, and share one region and its scans.
+scan no other model's. The folds of one `cv`, and models with a working set of rows, share one region and its scans.
 """
 
 import copy

@@ -32,7 +32,11 @@ _FIRST_TURNOVERS, _TURNOVER, _LEAST_NEWCOMERS = (0.25, 0.25), 0.5, 32
 # is *much* if it reaches this share of the scores of a whole set.
 _NOISE_FACTOR, _MUCH = 2, 0.05
 
-_BY_MODEL = ("chosen", "used", "shortlists", "paces")
+# Once the trees have used up a true feature's gain, the best of thousands of useless ones outscore it. So this share of
+# a set, the members that once stood highest above the noise, can be displaced only by features that stand above it too.
+_PROVEN_SHARE = 0.5
+
+_BY_MODEL = ("chosen", "used", "shortlists", "paces", "merits")
 
 
 class Choice(NamedTuple):
@@ -64,7 +68,8 @@ class WorkingFeatures:
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
         models = len(self._choices)
-        self._state: dict[str, Any] = {"shortlists": [[]] * models, "paces": [list(Pace())] * models} | state
+        of_auto = {"shortlists": [[]] * models, "merits": [[]] * models, "paces": [list(Pace())] * models}
+        self._state: dict[str, Any] = of_auto | state
         self.chosen = [np.array(features, np.int64) for features in state["chosen"]]
 
     def keep_models(self, remaining: Remaining) -> None:
@@ -114,12 +119,14 @@ class WorkingFeatures:
 
         new = {name: list(old[name]) for name in _BY_MODEL}
         for model in due:
-            members = self._renewed_set(model, pools.get(model, self._choices[model].usable), scores[model])
-            new["chosen"][model], new["used"][model] = members.tolist(), []
-            if model in paces:
+            if model not in paces:
+                members = self._renewed_set(model, self._choices[model].usable, scores[model])
+            else:
+                members, new["merits"][model] = self._renewed_sparing_the_proven(model, pools[model], scores[model])
                 is_much = self._is_much(scores[model], pools[model], self.chosen[model])
                 new["paces"][model] = list(paces[model].after_refresh(index, is_much))
                 new["shortlists"][model] = np.setdiff1d(pools[model], members).tolist()
+            new["chosen"][model], new["used"][model] = members.tolist(), []
         self.state = old | new | {"refreshes": old["refreshes"] + 1}
 
     def _weigh_ranges(self, model: int) -> np.ndarray | None:
@@ -144,10 +151,29 @@ class WorkingFeatures:
         challengers = best_of(scores, others, max(int(turnover * self._count), _LEAST_NEWCOMERS))
         return np.union1d(kept, best_of(scores, np.union1d(members, challengers), self._count))
 
+    def _renewed_sparing_the_proven(
+        self, model: int, pool: np.ndarray, scores: np.ndarray
+    ) -> tuple[np.ndarray, list[list[float]]]:
+        """Return the next working set, and [feature, *merit*] for those of it that have ever scored above the noise.
+
+        A merit is the feature's best score since it joined the set, as a multiple of the noise at that time.
+        """
+        noise, raised = _noise_among(scores[pool]), scores.copy()
+        merits = scores.astype(np.float64) / (noise or math.inf)
+        for feature, merit in self._state["merits"][model]:
+            merits[feature] = max(merits[feature], merit)
+        old = np.setdiff1d(self.chosen[model], self._choices[model].kept)
+        proven = best_of(merits, old[merits[old] > 1], int(_PROVEN_SHARE * self._count))
+        raised[proven] = np.maximum(raised[proven], noise)
+        members = self._renewed_set(model, pool, raised)
+        return members, [[feature, float(merits[feature])] for feature in members[merits[members] > 1].tolist()]
+
     def _is_much(self, scores: np.ndarray, pool: np.ndarray, known: np.ndarray) -> bool:
         """Return whether the features of `pool` that are not among those `known` stand well out of the noise."""
-        if not len(pool):
-            return False
-        ascending = np.sort(scores[pool]).astype(np.float64)
-        excess = scores[np.setdiff1d(pool, known)] - _NOISE_FACTOR * ascending[len(pool) // 2]
-        return math.fsum(excess[excess > 0]) > _MUCH * math.fsum(ascending[-self._count :])
+        excess = scores[np.setdiff1d(pool, known)].astype(np.float64) - _noise_among(scores[pool])
+        return math.fsum(excess[excess > 0]) > _MUCH * math.fsum(np.sort(scores[pool])[-self._count :])
+
+
+def _noise_among(scores: np.ndarray) -> float:
+    """Return the level that useless features rarely exceed, given the `scores` of a set and its shortlist."""
+    return _NOISE_FACTOR * float(np.sort(scores)[len(scores) // 2]) if len(scores) else 0.0

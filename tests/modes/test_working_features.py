@@ -40,6 +40,10 @@ def expected(stores):
     return oocgbm.train(PARAMS, oocgbm.Dataset(stores[0]), ROUNDS)
 
 
+def state_of_features(folder):
+    return json.loads(max(folder.glob("*.oocgbm")).read_text().partition("\n")[2])["position"]["growth"]["features"]
+
+
 def first_trees(booster):
     return trees_of(oocgbm.Booster(model_str=booster.model_to_string(5)))
 
@@ -85,7 +89,7 @@ def test_a_stopped_run_resumes_with_its_shortlist(stores, expected, tmp_path):
     params = PARAMS | {"checkpoint_dir": tmp_path, "checkpoint_interval": 0}
     with pytest.raises(KeyError):
         oocgbm.train(params, oocgbm.Dataset(stores[0]), ROUNDS, callbacks=[before_round(7, stop)])
-    state = json.loads(max(tmp_path.glob("*.oocgbm")).read_text().partition("\n")[2])["position"]["growth"]["features"]
+    state = state_of_features(tmp_path)
     assert [len(features) for features in (*state["chosen"], *state["shortlists"])] == [3, 18]
     resumed = oocgbm.train(params, oocgbm.Dataset(stores[0]), ROUNDS)
     assert (resumed.report["resumed_from"], trees_of(resumed)) == (6, trees_of(expected))
@@ -107,15 +111,31 @@ def test_a_run_that_began_with_an_interval_of_25_keeps_it(tmp_path):
     assert trees_of(resumed) != trees_of(oocgbm.train(params, data, 60))
 
 
-def test_a_look_that_finds_much_brings_the_next_one_forward():
+def test_a_look_that_finds_much_brings_the_next_one_forward(monkeypatch):
     """Each pair's second feature shows only below a split on its first, and the pairs emerge one after another."""
+    monkeypatch.setattr("oocgbm.planning.design._is_worth_caching", lambda *_: False)
     random = np.random.default_rng(2)
     X = 2.0 * random.integers(0, 2, (4000, 600)) - 1
     y = (X[:, :8] * (1 + X[:, 8:16])) @ 0.6 ** np.arange(8)
     params = PARAMS | {"objective": "l2", "working_set_features": 16, "num_leaves": 8}
     signal, noise = (oocgbm.train(params, oocgbm.Dataset(X, own), 201) for own in (y, random.normal(size=4000)))
     assert (signal.feature_importance()[:16] > 0).all()
-    assert signal.report["passes"] > noise.report["passes"] == 9
+    assert signal.report["reads"]["looks"] > noise.report["reads"]["looks"] == 6  # Rounds 0, 1, 4, 50, 100 and 200.
+
+
+def test_true_features_keep_their_places_once_their_gain_is_used_up(tmp_path):
+    random = np.random.default_rng(5)
+    X = random.integers(0, 2, (2000, 1500))
+    data = oocgbm.Dataset(X, X[:, :6].sum(axis=1) + random.normal(size=2000))
+    params = PARAMS | {"objective": "l2", "working_set_features": 12, "learning_rate": 0.3, "num_leaves": 8}
+
+    def members(refresh):
+        for rounds in (30, 110):  # The second run resumes.
+            oocgbm.train(params | {"working_set_refresh": refresh, "checkpoint_dir": tmp_path / refresh}, data, rounds)
+        return set(state_of_features(tmp_path / refresh)["chosen"][0])
+
+    assert members("auto") >= set(range(6))
+    assert len(members("25") & set(range(6))) <= 3
 
 
 @pytest.mark.parametrize("refresh", ["auto", 3])
