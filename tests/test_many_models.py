@@ -247,6 +247,24 @@ def test_callbacks_stop_and_change_only_their_own_model(store, tmp_path):
         assert histories[1] == solo_histories[1]
 
 
+def test_a_model_whose_trees_are_made_larger_chooses_the_features_of_its_own_run(store):
+    shared, growing = (
+        {"working_set_features": 5, "working_set_refresh": 2},
+        oocgbm.reset_parameter(num_leaves=[20] * ROUNDS),
+    )
+    models = [{"label": "height", "num_leaves": 2}, {"label": "share", "num_leaves": 20}]
+    solo = alone(COMMON | shared | models[0], store, callbacks=[growing])
+    assert essence(together(store, models, [[growing], []], **shared)[0]) == essence(solo)
+
+
+@pytest.mark.parametrize("name", ["bagging_seed", "working_set_refresh"])
+def test_one_model_cannot_change_how_the_others_draw_their_rows(store, name):
+    models, callbacks = [MODELS[0], MODELS[4]], [[oocgbm.reset_parameter(**{name: lambda index: 2})], []]
+    with pytest.warns(UserWarning, match=f"{name} cannot be reset"):
+        _, other = together(store, models, callbacks, working_set_rows=900)
+    assert essence(other) == essence(alone(COMMON | MODELS[4] | {"working_set_rows": 900}, store))
+
+
 def test_more_rounds_continue_only_models_that_have_not_been_left_behind(store, tmp_path):
     def run(*rounds):
         models = [

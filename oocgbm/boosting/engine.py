@@ -206,8 +206,13 @@ class _Assembly:
         assert design.sizes.features is not None
         scorer = FeatureScorer(self._store_scanner(survey_slots), stored)
         kept, pairs = design.workload.kept_features, zip(self._usable, self._spec.models, strict=True)
-        choices = [Choice(usable, np.intersect1d(kept, usable), model.rows.count) for usable, model in pairs]
-        return WorkingFeatures(scorer, choices, design.sizes.features, survey_slots // 2, self._memory.traffic)
+        choices = [
+            Choice(
+                usable, np.intersect1d(kept, usable), model.rows.count, min(model.settings.leaves, survey_slots // 2)
+            )
+            for usable, model in pairs
+        ]
+        return WorkingFeatures(scorer, choices, design.sizes.features, self._memory.traffic)
 
     def _store_scanner(self, slots_per_tree: int) -> Scanner:
         return self._scanner(self._rows, self._rows.bins, self._design.layout, slots_per_tree, self._memory.traffic)

@@ -47,16 +47,16 @@ class Choice(NamedTuple):
     """The features that are always in the set, beside those that are chosen."""
     rows: int
     """The number of the model's training rows."""
+    leaves: int
+    """The features are scored on the model's last trees, cut to this many leaves."""
 
 
 class WorkingFeatures:
     """Keeps each model's working set, and chooses it again at that model's own pace."""
 
-    def __init__(
-        self, scorer: FeatureScorer, choices: Sequence[Choice], count: int, leaves: int, traffic: Traffic
-    ) -> None:
-        """A set has up to `count` chosen features, which are scored on the last trees, cut to `leaves`."""
-        self._scorer, self._choices, self._count, self._leaves, self._traffic = scorer, choices, count, leaves, traffic
+    def __init__(self, scorer: FeatureScorer, choices: Sequence[Choice], count: int, traffic: Traffic) -> None:
+        """A set has up to `count` chosen features."""
+        self._scorer, self._choices, self._count, self._traffic = scorer, choices, count, traffic
         none: list[list[int]] = [[]] * len(choices)
         self.state = {"refreshes": 0, "chosen": none, "used": none, "latest": [[] for _ in scorer.rows.trees]}
 
@@ -78,11 +78,11 @@ class WorkingFeatures:
         self.state = state | by_model | {"latest": remaining.of_trees(state["latest"])}
 
     def note(self, done: Round) -> None:
-        used = [set(features) for features in self._state["used"]]
+        used, latest = [set(features) for features in self._state["used"]], []
         trees = [(grown.nodes, inner) for grown in done.batches for inner in grown.inner]
         for model, (nodes, inner) in zip(self._scorer.rows.model_of_tree, trees, strict=True):
             used[model].update(nodes.splits["feature"][inner].tolist())
-        latest = [outline_of(nodes, inner[: self._leaves - 1]) for nodes, inner in trees]
+            latest.append(outline_of(nodes, inner[: self._choices[model].leaves - 1]))
         self._state = self._state | {"used": list(map(sorted, used)), "latest": latest}
 
     def due(self, index: int, intervals: Sequence[int | None]) -> list[int]:

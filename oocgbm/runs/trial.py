@@ -28,11 +28,14 @@ _FIXED = (
     "working_set_keep",
     *("working_set_features", "working_set_rows", "metric", "eval_at", "multi_error_top_k", "auc_mu_weights"),
 )
+# The models of a turn draw their working sets of rows together.
+_OF_SHARED_ROWS = ("bagging_seed", "working_set_refresh")
 
 
-def check_reset(original: Params, reset: Params) -> None:
+def check_reset(original: Params, reset: Params, is_one_of_many: bool = False) -> None:
     """Raise if `reset` changes a parameter that must keep its `original` value throughout training."""
-    for name in () if reset is original else _FIXED:
+    shared = _OF_SHARED_ROWS if is_one_of_many and original.working_set_rows else ()
+    for name in () if reset is original else (*_FIXED, *shared):
         if getattr(reset, name) != getattr(original, name):
             raise ParameterError(f"{name} cannot be reset during training")
 
@@ -119,7 +122,7 @@ class Trial:
 
     def round_settings(self) -> list[TreeSettings]:
         """Return each model's settings for the next round."""
-        check_reset(self.params, params := self.round_params)
+        check_reset(self.params, params := self.round_params, bool(self.name))
         if params is self.params:
             return [model.settings for model in self.spec.models]
         return [TreeSettings.from_params(params, self.spec.data.store.rows)] * len(self.models)
