@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.params import Params
+from oocgbm.readers.lightgbm.fields import SIGNATURE
 from oocgbm.readers.source import reading_file
 from oocgbm.readers.text.streams import COMPRESSED_SUFFIXES, find_compression
 from oocgbm.readers.typed import npy
@@ -52,7 +53,7 @@ _UNREAD_FORMATS = (
     _Unread(
         "is a binary Dataset of LightGBM, which holds bins and no values; name that one file, unpacked, as the data to "
         "bin or train on, and predict from its store",
-        rb"______LightGBM_B",
+        SIGNATURE,
     ),
     _Unread(f"is an Avro file; {_TO_PARQUET}", rb"Obj\x01"),
     _Unread(f"is an ORC file; {_TO_PARQUET}", suffixes=(".orc",)),

@@ -115,7 +115,7 @@ class Importer:
             columns["init_score"] = self._scores.row_values()
         if self._positions.found:
             columns["position"] = self._positions.row_values()
-        columns |= {name: checked_chunks(name, values) for name, values in arrays.items() if name != "group"}
+        columns |= {name: checked_chunks(name, arrays[name], can_skip=False) for name in arrays if name != "group"}
         with task("Writing labels", file.header.rows * len(columns), "rows") as bar:
             for name, chunks in columns.items():
                 row = 0
@@ -130,7 +130,7 @@ class Importer:
     def _checked_values(self, name: str) -> Iterator[np.ndarray]:
         start = 0
         for values in self._file.row_values(name):
-            yield checked_row_column(name, values, functools.partial(self._place, start))
+            yield checked_row_column(name, values, functools.partial(self._place, start), can_skip=False)
             start += len(values)
 
     def _place(self, start: int, row: int) -> str:

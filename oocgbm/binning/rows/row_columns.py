@@ -20,6 +20,8 @@ from oocgbm.readers.values.strings import PLAIN, Spelling, as_words, read_number
 from oocgbm_storage.locations import Location
 
 MOST_LISTED_ROWS = 5
+_SKIPPING = ", or give missing_label=skip when binning"
+_NO_SKIPPING = ". Rows that are binned already cannot be skipped, so give other labels, or the raw data"
 
 
 @dataclasses.dataclass
@@ -124,8 +126,13 @@ class RowColumns:
         return numbers
 
 
-def checked_row_column(name: str, vector: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
-    """Returns labels, weights or another row column as float64, or refuses a bad one. `place(row)` names its row."""
+def checked_row_column(
+    name: str, vector: np.ndarray, place: Callable[[int], str], *, can_skip: bool = True
+) -> np.ndarray:
+    """Returns labels, weights or another row column as float64, or refuses a bad one. `place(row)` names its row.
+
+    `can_skip` says whether `missing_label=skip` could leave rows out of this input.
+    """
     values = _on_host(vector)
     allowed = np.isfinite(values) & (values >= 0) if name == "weight" else np.isfinite(values)
     if name == "position":
@@ -135,7 +142,8 @@ def checked_row_column(name: str, vector: np.ndarray, place: Callable[[int], str
         value = values.flat[cell]
         found = "missing" if np.isnan(value) else f"{value:g}"
         expected = {"weight": "a finite number >= 0", "position": "a whole number"}.get(name, "a finite number")
-        remedy = ", or give missing_label=skip when binning" if name == "label" and np.isnan(value) else ""
+        remedy = _SKIPPING if can_skip else _NO_SKIPPING
+        remedy = remedy if name == "label" and np.isnan(value) else ""
         row = cell // (values.size // len(values))
         raise InputError(f"{place(row)}: the {name} is {found}; expected {expected}{remedy}")
     return values

@@ -205,10 +205,10 @@ def fitted_arrays(arrays: Mapping[str, Any], rows: int) -> dict[str, Any]:
     return fitted
 
 
-def checked_chunks(name: str, array: Any) -> Iterator[np.ndarray]:
+def checked_chunks(name: str, array: Any, *, can_skip: bool = True) -> Iterator[np.ndarray]:
     for start in range(0, len(array), _ARRAY_CHUNK_ROWS):
         place = lambda row: f"the data, row {start + row} (counting from 0)"  # noqa: B023, E731
-        yield checked_row_column(name, array[start : start + _ARRAY_CHUNK_ROWS], place)
+        yield checked_row_column(name, array[start : start + _ARRAY_CHUNK_ROWS], place, can_skip=can_skip)
 
 
 def _common_type(first: pa.DataType | None, second: pa.DataType) -> pa.DataType:

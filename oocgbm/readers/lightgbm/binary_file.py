@@ -10,7 +10,7 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.params import Params
-from oocgbm.readers.lightgbm.fields import TOKEN, Damage
+from oocgbm.readers.lightgbm.fields import SIGNATURE, Damage
 from oocgbm.readers.lightgbm.groups import GroupReader, Groups
 from oocgbm.readers.lightgbm.header import find_row_columns, read_header
 from oocgbm.readers.source import reading_file
@@ -34,7 +34,7 @@ def find_binary_file(data: Any, params: Params) -> Location | None:
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return path if file.read(len(TOKEN)) == TOKEN else None
+                return path if file.read(len(SIGNATURE)) == SIGNATURE else None
     return None
 
 

@@ -10,6 +10,8 @@ from oocgbm.errors import InputError
 from oocgbm_storage.locations import Location
 
 TOKEN = b"______LightGBM_Binary_File_Token______\n"
+# A file that starts with this much of the token is taken for a binary Dataset, even if the rest is damaged.
+SIGNATURE = TOKEN[:16]
 LENGTH_BYTES = 8
 
 

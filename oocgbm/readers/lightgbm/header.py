@@ -48,7 +48,8 @@ class RowPlaces:
 
 def read_header(file: BinaryIO, size: int, path: Location, check_width: Callable[[int], None]) -> Header:
     """Read the header in the first version that fits it. `check_width` may refuse the number of features."""
-    for version in VERSIONS:
+    file.seek(0)
+    for version in VERSIONS if file.read(len(TOKEN)) == TOKEN else ():
         with contextlib.suppress(Damage):
             start = version.padded(len(TOKEN))
             return _parse(Section(file, size, start, version, "the header"), check_width)

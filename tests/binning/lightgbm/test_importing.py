@@ -146,6 +146,15 @@ def test_arrays_replace_the_files_columns_and_initial_scores_come_from_a_side_fi
         oocgbm.Dataset(path, [1, 2, 3]).construct()
 
 
+def test_a_missing_label_gets_advice_that_works(binned, tmp_path):
+    (text := tmp_path / "train.csv").write_text("".join(f"{'NA' if row == 7 else row},{row}\n" for row in range(99)))
+    path = save(lightgbm.Dataset(text, params=QUIET), tmp_path / "train.bin")
+    for labels, rule in ((None, "skip"), (None, "error"), (np.where(np.arange(99) == 7, np.nan, 1), "error")):
+        with pytest.raises(InputError, match=r"row 7 .* label is missing; .* cannot be skipped, so give other labels"):
+            oocgbm.Dataset(path, labels, params={"missing_label": rule}).construct()
+    assert oocgbm.Dataset(path, np.ones(99)).construct().num_data() == 99
+
+
 def test_a_ranker_trains_on_the_files_queries(tmp_path):
     columns, labels, _ = varied_table()
     values, grades = matrix_of(columns)[:1500, :4], np.digitize(labels[:1500], np.quantile(labels, [0.5, 0.8]))

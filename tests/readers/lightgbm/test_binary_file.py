@@ -46,6 +46,13 @@ def test_an_older_version_is_refused(binned):
         binned(SAVED / "2.2.3" / "train.bin")
 
 
+def test_a_file_whose_token_is_cut_or_changed_is_called_damaged(binned, tmp_path):
+    (cut := tmp_path / "cut.bin").write_bytes(TOKEN[:30])
+    for path in (cut, changed(tmp_path, 30, b"2")):
+        with pytest.raises(InputError, match="it is damaged, cut short, or from another version"):
+            binned(path)
+
+
 def test_a_file_that_is_cut_anywhere_or_is_too_long_is_refused(tmp_path):
     whole, path = TRAIN.read_bytes(), tmp_path / "cut.bin"
     for size in [*range(len(TOKEN), len(whole), 397), len(whole) - 1]:
