@@ -159,7 +159,7 @@ def first_in_store(store: Store, names: Sequence[str]) -> str | None:
 def match_by_name(origin: str, given: Sequence[str], names: Sequence[str], used: np.ndarray, owner: str) -> np.ndarray:
     """Returns the index in the header `given` of each of `names`, or ABSENT. Those in `names[used]` must be there."""
     found = match_names(names, given)
-    absent = used[found[used] == ABSENT]
+    absent = list(dict.fromkeys(used[found[used] == ABSENT].tolist()))
     if len(absent):
         more = f" (nor {len(absent) - 1} more)" if len(absent) > 1 else ""
         raise InputError(f"{origin} has no column {quote(names[absent[0]])}{more}, which {owner} uses")

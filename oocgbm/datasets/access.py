@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from oocgbm.binning.rows.input_rows import InputRows
+from oocgbm.datasets.arguments import column_names
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.files.origins import NO_ORIGINS, Origins, origins_of_data, origins_of_store
 from oocgbm.params import Params
@@ -35,6 +36,19 @@ def label_classes(data: DatasetBase) -> list[str]:
 def exact_labels(data: DatasetBase) -> np.ndarray | None:
     """Return all the labels as a float64 array, even before binning. They are no copy, so do not edit them."""
     return data._whole_column("label")
+
+
+def has_array_instead(data: DatasetBase, column: str, name: str) -> bool:
+    """Return whether the row `column`, such as "label", came as an array beside a table that has no column `name`.
+
+    Files are not opened, and count as having it.
+    """
+    has_array = column in data._overrides or column in data._binned_arrays
+    while isinstance(data.data, DatasetBase):
+        data = data.data
+        has_array |= column in data._overrides or column in data._binned_arrays
+    is_table = data.data is None or hasattr(data.data, "shape")
+    return has_array and is_table and name not in (column_names(data.data) or ())
 
 
 def check_bins(data: DatasetBase, params: Params, training: DatasetBase) -> None:

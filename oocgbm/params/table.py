@@ -441,8 +441,8 @@ COLUMN_PARAMETERS = (
     "use_columns",
     *KEEPING_PARAMETERS,
 )
-# This names a file, so it is not recorded like other parameters: a store has a hash of the file, and a model nothing.
 DART_PARAMETERS = ("drop_rate", "max_drop", "skip_drop", "uniform_drop", "xgboost_dart_mode", "drop_seed")
+# These name files, so they are not recorded like other parameters. A store or a checkpoint has a hash, a model nothing.
 FORCED_SPLITS = "forcedsplits_filename"
 FORCED_BINS = "forcedbins_filename"
 LISTS_OF_COLUMNS = tuple(name for name in PARAMETERS if PARAMETERS[name].kind in (kinds.COLUMNS, kinds.COLUMNS_OR_AUTO))

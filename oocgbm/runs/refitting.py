@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
+from oocgbm.datasets.access import has_array_instead
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.stores import data_parameters
 from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model import Model
@@ -13,6 +15,7 @@ from oocgbm.model.text_reader import typed_parameters
 from oocgbm.model.text_writer import model_text
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.params.inherited import inherited_settings
+from oocgbm.params.kinds import BY_NAME
 from oocgbm.params.spellings import as_shown
 from oocgbm.runs.audience import Audience
 from oocgbm.runs.loop import run_rounds, write_run_report
@@ -24,7 +27,14 @@ from oocgbm.runtime import stopping
 # Of the parameters that shape a tree, only these bear on a refit. The biases of positions take `learning_rate`.
 _OF_LEAF_VALUES = ("lambda_l1", "lambda_l2", "max_delta_step", "path_smooth", "learning_rate")
 _ROLES_OF_GROWING = (Role.BOOSTING, Role.SAMPLING, Role.SCANS, Role.EVALUATION, Role.FOLDS)
-_ROLES_OF_ONE_RUN = (Role.ROWS, Role.EVALUATION, Role.FOLDS, Role.LONG_RUNS, Role.TASK)
+# These belong to one run, or to its bins. Those of a refit follow from the model's thresholds.
+_ROLES_NOT_INHERITED = (Role.ROWS, Role.EVALUATION, Role.FOLDS, Role.LONG_RUNS, Role.TASK, Role.BINNING)
+_PARAMETER_OF_COLUMN = {
+    "label": "label_column",
+    "weight": "weight_column",
+    "query_sizes": "group_column",
+    "init_score": "init_score_column",
+}
 # A refit searches for no splits, so it plans the least room for that.
 _FIXED = {"task": "refit", "num_leaves": 2, "look_ahead": False, "metric": "none"}
 
@@ -44,11 +54,25 @@ def _recorded_settings(model: Model) -> dict[str, Any]:
     return recorded | objective_settings(model)
 
 
+def _inherited_by(data: Dataset, trained: Params) -> dict[str, Any]:
+    """Return the settings of a model's training that hold for `data`. An array stands in for a column that it lacks."""
+    replaced = [
+        name
+        for column, name in _PARAMETER_OF_COLUMN.items()
+        if (value := getattr(trained, name)).startswith(BY_NAME)
+        and has_array_instead(data, column, value.removeprefix(BY_NAME))
+    ]
+    return {
+        name: value
+        for name, value in inherited_settings(trained).items()
+        if PARAMETERS[name].role not in _ROLES_NOT_INHERITED and name not in replaced
+    }
+
+
 def refitted_state(old: ModelState, data: Dataset, given: Mapping[str, Any], client: Any) -> ModelState:
-    """Do the work of `Booster.refit`. The parameters `given` replace those of `old`."""
-    inherited = inherited_settings(old.params)
-    inherited = {name: value for name, value in inherited.items() if PARAMETERS[name].role not in _ROLES_OF_ONE_RUN}
-    params = Params.parse(_recorded_settings(old.model) | inherited).updated(given)
+    """Do the work of `Booster.refit`. The parameters `given` replace those of `data`, and both those of `old`."""
+    params = Params.parse(_recorded_settings(old.model) | _inherited_by(data, old.params))
+    params = params.updated(data_parameters(data.params)).updated(given)
     with continuing(params, model_text(old.model), old.origins) as with_model:
         state = refit(old.model, data, with_model.settings, client)
     state.params, state.shown_params = params, old.shown_params | as_shown(given)

@@ -73,6 +73,41 @@ def test_a_frame_is_matched_by_name_and_the_booster_can_go_on():
     assert (expected.current_iteration(), booster.current_iteration()) == (5, 4)
 
 
+def test_the_new_data_need_not_be_binned_as_the_training_data_was(tmp_path):
+    (X, y, _), (new, labels, _) = table({}, 0), table({}, 1)
+    (edges := tmp_path / "edges.json").write_text('[{"feature": 0, "bin_upper_bound": [4.25]}]')
+    params = PARAMS | {"max_bin": 7, "forcedbins_filename": str(edges)}
+    ours, theirs = (library.train(params, library.Dataset(X, y), 3) for library in (oocgbm, lightgbm))
+    expected = leaves(theirs.refit(new, labels))
+    edges.unlink()
+    ours.save_model(tmp_path / "model.txt")
+    oocgbm.build_store((new, labels), tmp_path / "store", QUIET | {"input_model": tmp_path / "model.txt"})
+    for refitted in (ours.refit(new, labels), ours.refit(tmp_path / "store")):
+        np.testing.assert_allclose(leaves(refitted), expected, rtol=0, atol=1e-6)
+
+
+def test_arrays_and_a_datasets_own_parameters_replace_the_columns_that_training_named(tmp_path):
+    X, y, weights = table_for({}, 800)
+    features = pd.DataFrame(X[:, :4], columns=list("abcd"))
+    features.assign(y=y, w=weights).to_csv(tmp_path / "old.csv", index=False)
+    features.assign(y=y, w=weights, z=1 - y.astype(float)).to_parquet(tmp_path / "new.parquet")
+    booster = oocgbm.train(PARAMS | {"label": "name:y", "weight": "name:w"}, oocgbm.Dataset(tmp_path / "old.csv"), 3)
+    labels = 1 - y.astype(float)
+    expected = oocgbm.Booster(QUIET, model_str=booster.model_to_string()).refit(features, labels, weight=weights)
+    for refitted in (
+        booster.refit(features, labels, weight=weights),
+        booster.refit(features.assign(w=weights), labels),
+        booster.refit(oocgbm.Dataset(features, labels, weight=weights).subset(range(800))),
+        booster.refit(oocgbm.Dataset(tmp_path / "new.parquet", params={"label": "name:z"})),
+    ):
+        assert trees_of(refitted) == trees_of(expected) != trees_of(booster.refit(tmp_path / "new.parquet"))
+    # A column of labels that is still in the table must not become a feature of later rounds.
+    (refitted := booster.refit(features.assign(y=y), labels, weight=weights)).update()
+    assert "y" not in refitted.feature_name()
+    with pytest.raises(oocgbm.InputError, match=r"has no column '.' \(nor 1 more\), which the model uses"):
+        booster.refit(features[["b", "d"]], labels, weight=weights)
+
+
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     """A model of a store's first rows, the store, and the model's refit to the other rows in memory."""
