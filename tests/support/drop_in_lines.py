@@ -404,7 +404,10 @@ lgb.Dataset(X, params=P).construct().get_label()
 data(weight=np.ones(ROWS)).construct().get_weight()
 full().construct().set_weight(None).get_weight()
 """),
-    "`subset`": lines("data().subset([1]).data"),
+    "`subset`": lines("""
+data().subset([1]).data
+data(position=KINDS).construct().subset([1]).construct().get_position()
+"""),
     "`add_features_from`": lines("""
 data(FRAME).construct().add_features_from(data(FRAME).construct()).get_feature_name()
 data().construct().add_features_from(data().construct()).get_feature_name()
@@ -472,6 +475,15 @@ lgb.LGBMClassifier(objective="multiclass", **E).fit(X, YES)
     "`plot_tree`, `create_tree_digraph`": lines("lgb.create_tree_digraph(model()).body"),
     "`refit`": lines("""
 model().refit(FRAME, W).feature_name()
+model("binary").refit(FRAME, np.ones(ROWS)).predict(FRAME)
+"""),
+    "`reset_parameter`": lines("""
+stepped().reset_parameter({"feature_contri": [0, 1, 1, 1]}).update()
+stepped(P | {"boosting": "dart"}).reset_parameter({"drop_rate": 0.5}).update()
+"""),
+    "`update`": lines("""
+b = trained(P | {"boosting": "dart", "drop_rate": 1, "skip_drop": 0}, keep_training_booster=True); b.update();
+    b.predict(X)
 """),
     "`set_network`": lines("""
 model().set_network("")
