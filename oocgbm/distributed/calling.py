@@ -64,6 +64,7 @@ class _Watch:
     idle: float = 0.0
     beats: int = -1
     is_waiting: bool = False
+    early_parts: int = 0  # as `Link.early_parts_read` was last seen
 
 
 class Caller:
@@ -173,6 +174,9 @@ class Caller:
         seconds = min(time.monotonic() - started, 4 * _SECONDS_BETWEEN_POLLS)
         for remote, watch in list(waiting.items()):
             watch.silent, watch.idle = watch.silent + seconds, watch.idle + seconds
+            if watch.early_parts != (parts := remote.link.early_parts_read):
+                watch.silent, watch.idle, watch.early_parts = 0.0, 0.0, parts
+                progress.beat()
             if watch.silent > self._silence_seconds:
                 remote.give_up(f"it has been silent for {progress.format_seconds(watch.silent)}")
             elif watch.idle > self._stall_seconds:

@@ -42,7 +42,8 @@ class Link:
     def __init__(self, comm: Any) -> None:
         self._comm, self._loop, self._in_turn = comm, asyncio.get_running_loop(), asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
-        self.parts_read = 0
+        self.messages_read = self.early_parts_read = 0
+        """The parts before a message's last show that a long one is on its way, which may take minutes."""
 
     @classmethod
     async def open(cls, comm: Any, **greeting: Any) -> "Link":
@@ -83,8 +84,8 @@ class Link:
         parts: list[bytes] = []
         while isinstance(part := await self._comm.read(), tuple):
             parts += part
-            self.parts_read += 1
-        self.parts_read += 1
+            self.early_parts_read += 1
+        self.messages_read += 1
         return b"".join([*parts, part])
 
     async def _write(self, message: bytes) -> None:
@@ -112,7 +113,7 @@ class Inbox:
 
     @property
     def signs_of_life(self) -> int:
-        return self._link.parts_read if self._link else 0
+        return self._link.messages_read + self._link.early_parts_read if self._link else 0
 
     def close(self) -> None:
         if self._link:

@@ -44,7 +44,7 @@ class Command(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """What a worker sends the client at intervals during a command, to show that it is alive."""
+    """What a worker sends the client at intervals while a command arrives or runs, to show that it is alive."""
 
     beats: int  # a count that rises with any progress
     is_waiting: bool  # for another worker
@@ -196,11 +196,14 @@ class _Actor:
 
     async def _send_heartbeats(self) -> None:
         while True:
+            parts = self.link.early_parts_read
             await asyncio.sleep(_SECONDS_BETWEEN_HEARTBEATS)
             if current := self._current:
                 run, team = current[2], self.work.team
                 steps = ((task.description, task.total, task.unit, task.completed) for task in list(run.tasks)[::-1])
                 self.link.send(pickle.dumps(Heartbeat(run.beats, bool(team and team.is_waiting), next(steps, None))))
+            elif self.link.early_parts_read > parts:
+                self.link.send(pickle.dumps(Heartbeat(self.link.early_parts_read, False, None)))
 
     def _obey(self) -> None:
         with progress.verbosity(0) as run, stopping.scope(None) as scope, contextlib.closing(self.work):

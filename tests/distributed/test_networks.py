@@ -9,7 +9,8 @@ import oocgbm
 from clusters import local_client, patched_worker, wait_until
 from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.dask_cluster.runner import ClusterRunner
-from oocgbm.distributed import relay
+from oocgbm.distributed import links, relay, worker
+from oocgbm.distributed.calling import Caller
 from oocgbm.runtime import progress
 from oocgbm.runtime.calls import Call
 from training_samples import QUIET, mixed_table, trees_of
@@ -47,6 +48,36 @@ def test_a_client_that_reaches_only_the_scheduler_trains_through_it(client, stor
     monkeypatch.setattr(relay, "connect", behind_a_firewall)
     assert train(store, client, verbosity=1)["device_name"] == "3 workers"
     assert "The scheduler passes on the messages of 3 of 3 new workers" in caplog.text
+
+
+def test_a_command_and_an_answer_may_take_longer_than_the_timeout_to_arrive(client, monkeypatch):
+    async def slowly(part):
+        await asyncio.sleep(0.1 * isinstance(part, tuple))
+        return part
+
+    async def open_slow_link(address):
+        comm = await links.connect(address, **client.connection_args)
+        read, write = comm.read, comm.write
+
+        async def read_slowly():
+            return await slowly(await read())
+
+        async def write_slowly(part):
+            await write(await slowly(part))
+
+        comm.read, comm.write = read_slowly, write_slowly
+        return await links.Link.open(comm, run="slow")
+
+    monkeypatch.setattr(links, "_PART_BYTES", 1000)
+    caller, message = Caller(silence_seconds=2, stall_seconds=2), bytes(30_000)
+    with (
+        patched_worker(client, f"{LINKS}:_PART_BYTES", lambda _: 1000) as address,
+        patched_worker(client, "oocgbm.distributed.worker:Work.claim", lambda _: lambda work, value: value),
+    ):
+        client.run(worker.install, workers=[address])
+        remote = caller.adopt(address, client.sync(open_slow_link, address))
+        assert caller.call([remote], "claim", message) == [message]
+        caller.dismiss([remote], 0)
 
 
 def unable_to_connect(marker):
@@ -105,11 +136,11 @@ def test_a_worker_that_is_cut_off_from_the_others_is_left_out_until_it_reaches_t
 
 def test_a_run_that_has_lost_every_worker_ends_with_a_checkpoint(store, tmp_path):
     with local_client(1, processes=False, protocol="tcp") as client:
-        (worker,) = client.cluster.workers.values()
+        (only,) = client.cluster.workers.values()
 
         def lose(number):
             if number == 2:
-                client.sync(worker.close)
+                client.sync(only.close)
 
         saving = {"checkpoint_dir": tmp_path / "saved", "checkpoint_interval": 0}
         with pytest.MonkeyPatch.context() as patch:
