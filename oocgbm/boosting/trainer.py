@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, cast
@@ -22,6 +23,7 @@ from oocgbm.model import Tree
 from oocgbm.modes.plain import EarlierRounds, ModeState
 from oocgbm.planning.design import WorkingSizes, design_in_team, find_budgets
 from oocgbm.planning.forecast import Expectation, expect
+from oocgbm.runtime.devices import keeping_to, plannable_bytes
 from oocgbm.runtime.resources import Resources
 from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees
@@ -76,6 +78,10 @@ class Trainer:
         if is_short_of_memory:
             self._most_gpu_bytes = int(_SHARE_AFTER_SHORTAGE * self._budgets.device_bytes)
         budgets = find_budgets(self._resources, self._device, self._caches)
+        self._device_limit = sys.maxsize  # By default, a card's budget leaves some of its memory free anyway.
+        if budgets.gpu_bytes and (self._resources.gpu_memory or budgets.is_integrated):
+            self._device_limit = budgets.gpu_bytes
+            budgets = dataclasses.replace(budgets, gpu_bytes=plannable_bytes(self._device, budgets.gpu_bytes))
         if budgets.gpu_bytes and self._most_gpu_bytes:
             budgets = dataclasses.replace(budgets, gpu_bytes=min(budgets.gpu_bytes, self._most_gpu_bytes))
         self._design = design_in_team(self._share, self._workload, budgets, sizes)
@@ -89,6 +95,7 @@ class Trainer:
         spec, sets = self._whole, self._whole.data.sets
         scoring_tables = self._workload.tables[len(sets) :]  # See `Workload.of_share`.
         caches = [*self._caches, *(TileCache(table.store, self._device) for table in scoring_tables)]
+        self._keep_to_budget()
         opening = open_engine(spec, self._resources, self._share, self._design, caches, self._traffic)
         engine = self._stack.enter_context(opening)
         self._spec, self._numbers = spec, list(range(len(spec.models)))
@@ -101,6 +108,20 @@ class Trainer:
         engine.mode.start(self._replay(engine, own_rounds, mode_state))
         engine.coupled = coupled_loss(self._spec, engine, mode_state)
         self._running = engine
+
+    def _keep_to_budget(self) -> None:
+        """Limit the device's memory until the trainer stops. Drop the bins on it if they might be in the way.
+
+        A buffer cannot move, so the gaps between an earlier run's bins may be of no use to this one.
+        """
+        plan = self._design.plan
+        room = self._stack.enter_context(keeping_to(self._device, plan.device_bytes, self._device_limit))
+        pairs = zip(self._caches, plan.tables, strict=False)
+        kept = sum(min(cache.held_bytes(Tier.DEVICE), table.bin_bytes(Tier.DEVICE)) for cache, table in pairs)
+        if plan.device_bytes - kept > room:
+            for cache in self._caches:
+                cache.pages.clear()
+                cache.chunks.replace([shelf for shelf in cache.chunks if shelf.tier != Tier.DEVICE])
 
     def _replay(self, engine: Engine, rounds: Sequence[list[Tree]], mode_state: ModeState) -> EarlierRounds:
         """Add the earlier trees to the scores. Return the rounds, with any trees left for the mode to add."""

@@ -1,15 +1,17 @@
 """Chooses the device that a run computes on. Only this module and the doctor name a GPU back end."""
 
+import contextlib
 import functools
 import importlib.util
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.runtime.progress import log
-from oocgbm.runtime.resources import INTEGRATED_SHARE, Resources, host_budget, thread_count
+from oocgbm.runtime.resources import Resources, thread_count
 from oocgbm_kernels import Device, DeviceError
 from oocgbm_kernels.binning import Binner
 from oocgbm_kernels.cpu.device import CpuDevice
@@ -21,6 +23,9 @@ from oocgbm_kernels.opencl.self_test import self_test
 
 GPU_ROW_LIST_BYTES = CudaKernels.row_list_bytes
 """The bytes per row of a GPU's lists of each node's rows. The planner needs it even on a machine with no GPU."""
+
+# The ends of an OpenCL device's arenas stay unused. A plan's own slack covers those in the first part of a budget.
+_PART_FOR_ARENAS, _BUDGET_WITHIN_SLACK = 12, 1 << 29
 
 open_cpu = functools.cache(CpuDevice)
 """Returns the CPU as a device with this many threads."""
@@ -84,8 +89,7 @@ def _use_opencl(params: Params | Resources) -> Device:
     device = _open_opencl(found, os.environ.get(LIMITS_VARIABLE))
     if isinstance(device, str):
         raise DeviceError(device)
-    shared = int(host_budget(params) * INTEGRATED_SHARE) if device.is_integrated else None
-    device.keep_to(thread_count(params), params.gpu_memory or shared)
+    device.use_threads(thread_count(params))
     return device
 
 
@@ -102,6 +106,25 @@ def _open_opencl(found: FoundDevice, limits: str | None) -> OpenClDevice | str:
 def largest_buffer(device: Device) -> int:
     """Return the most bytes in one of the device's buffers. Only OpenCL has a limit below the size of its memory."""
     return device.arenas.largest if isinstance(device, OpenClDevice) else sys.maxsize
+
+
+def plannable_bytes(device: Device, budget: int) -> int:
+    """Return how much of a `budget` of the device's memory a plan may fill."""
+    return budget - isinstance(device, OpenClDevice) * max(budget - _BUDGET_WITHIN_SLACK, 0) // _PART_FOR_ARENAS
+
+
+@contextlib.contextmanager
+def keeping_to(device: Device, planned: int, budget: int) -> Iterator[int]:
+    """Hold a run to its `budget` on a device whose memory comes in arenas. Yield the bytes that those may still gain.
+
+    Other devices take no more than the `planned` bytes anyway.
+    """
+    if not isinstance(device, OpenClDevice):
+        yield sys.maxsize
+        return
+    with device.arenas.keeping_to(planned, budget):
+        device.reset_peak()
+        yield device.arenas.limit - device.arenas.held_bytes
 
 
 def demands_cuda(params: Params) -> bool:

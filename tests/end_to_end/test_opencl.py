@@ -92,6 +92,15 @@ def test_a_store_is_paged_within_the_least_gpu_memory(device, large):
     assert 0 < device.peak_bytes <= budgets["gpu_memory"]
 
 
+@pytest.mark.parametrize("device", ["card"], indirect=True)
+def test_every_budget_holds_whatever_the_last_run_left_on_the_device(device, large):
+    data, params = oocgbm.Dataset(large[0]), COMMON | OPENCL | {"num_leaves": 4, "look_ahead": False}
+    for megabytes in (9, 20, 5):
+        booster = oocgbm.train(params | {"gpu_memory": f"{megabytes}MB"}, data, 2)
+        assert (trees_of(booster), booster.report["healed"]) == (large[1], [])
+        assert booster.report["peak_gpu_bytes"] <= megabytes * 1e6
+
+
 @pytest.mark.parametrize("device", ["apple"], indirect=True)
 def test_bins_that_fit_unified_memory_are_held_once(device, large):
     path, trees = large

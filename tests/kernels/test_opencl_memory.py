@@ -65,13 +65,30 @@ def test_live_buffers_never_overlap_and_dropped_ones_go_back_to_the_driver(devic
 
 @pytest.mark.parametrize("size", [100_000, 3_000_000, 11_000_000])
 def test_arenas_keep_to_the_budget_and_the_largest_buffer(device, size):
-    device.keep_to(1, 200 * MB)
     device.arenas.largest = 24 * MB
-    buffers = [device.empty(size, np.uint8) for _ in range(195 * MB // size)]
+    with device.arenas.keeping_to(195 * MB, 200 * MB):
+        buffers = [device.empty(size, np.uint8) for _ in range(195 * MB // size)]
+        with pytest.raises(DeviceMemoryError, match=r"has run out of memory$"):
+            device.empty(20 * MB, np.uint8)
     assert len(buffers) * size <= device.peak_bytes <= 200 * MB
     assert max(buffer.allocation.arena.size for buffer in buffers) <= 24 * MB
     with pytest.raises(DeviceMemoryError, match="its largest has 25,165,824"):
         device.empty(25 * MB, np.uint8)
+
+
+def test_runs_side_by_side_have_a_budget_each(device):
+    with device.arenas.keeping_to(7 * MB, 8 * MB):
+        buffers = [device.empty(MB // 4, np.uint8) for _ in range(28)]
+        with device.arenas.keeping_to(3 * MB, 4 * MB):
+            buffers += [device.empty(MB // 4, np.uint8) for _ in range(12)]
+    assert 10 * MB <= device.peak_bytes <= 12 * MB
+    device.empty(20 * MB, np.uint8)
+
+
+def test_a_small_run_takes_little_of_a_large_budget(device):
+    with device.arenas.keeping_to(3 * MB, 1000 * MB):
+        buffers = [device.empty(size, np.uint8) for size in (100, MB, 5000, MB // 2, MB)]
+    assert sum(buffer.nbytes for buffer in buffers) <= device.peak_bytes <= 4 * MB
 
 
 def test_one_launch_follows_locations_into_every_arena(device):

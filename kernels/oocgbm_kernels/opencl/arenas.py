@@ -1,8 +1,10 @@
 """Shares out a few large OpenCL buffers, the *arenas*, so that one launch can be given all the device's memory."""
 
 import bisect
+import contextlib
 import threading
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from oocgbm_kernels.opencl.discovery import FoundDevice, import_pyopencl
@@ -22,8 +24,10 @@ _OUT_OF_RESOURCES = -5
 
 _ALIGNMENT = 256
 _LEAST_ARENA_BYTES = 1 << 20
-# A new arena has this many times the size of all the others, up to the second figure's share of the budget.
-_GROWTH, _ARENAS_IN_BUDGET = 3, 8
+# What is planned is divided among all the arenas but these. The smaller they are, the less is lost at their ends.
+_SPARE_ARENAS = 4
+# Beyond the plan, a new arena has this many times the excess so far, and at least the second figure's part of the plan.
+_GROWTH, _LEAST_PART_OF_PLAN = 3, 64
 # The first arenas are small, so only this many are sure to reach the size of the device's largest buffer.
 _FULL_ARENAS = 12
 
@@ -69,8 +73,9 @@ class Arenas:
 
     def __init__(self, queue: Any, found: FoundDevice) -> None:
         self._queue, self._found, self.largest = queue, found, min(found.handle.max_mem_alloc_size, 1 << OFFSET_BITS)
-        self.capacity = self.budget = min(found.handle.global_mem_size, _FULL_ARENAS * self.largest)
-        """Arenas get no spare room beyond the budget."""
+        self.capacity = min(found.handle.global_mem_size, _FULL_ARENAS * self.largest)
+        self._runs: list[tuple[int, int]] = []
+        """The planned bytes and the budget of each run that is under way."""
         self.by_number: list[Arena | None] = [None] * MOST_ARENAS
         self._used_bytes = 0
         self._dropped = deque[tuple[Arena, int, int]]()
@@ -79,6 +84,20 @@ class Arenas:
     @property
     def held_bytes(self) -> int:
         return sum(arena.size for arena in self.by_number if arena)
+
+    @property
+    def limit(self) -> int:
+        """The most that the arenas may hold: the sum of the runs' budgets, or without a run all that the device has."""
+        return min(sum(budget for _, budget in self._runs) or self.capacity, self.capacity)
+
+    @contextlib.contextmanager
+    def keeping_to(self, planned: int, budget: int) -> Iterator[None]:
+        """Returns the context of a run, which expects to need `planned` bytes, and is refused more than `budget`."""
+        self._runs.append((planned, budget))
+        try:
+            yield
+        finally:
+            self._runs.remove((planned, budget))
 
     def allocate(self, size: int) -> Allocation:
         size = max(size + -size % _ALIGNMENT, _ALIGNMENT)
@@ -125,13 +144,10 @@ class Arenas:
             limit = f"a buffer of {needed:,} bytes, and its largest has {self.largest:,}"
             raise DeviceMemoryError(f"{self._found} has run out of memory: the run needs {limit}")
         self._release_empty_arenas()
-        held = self.held_bytes
-        spare = self.budget - held
-        wanted = min(_GROWTH * held, self.budget // _ARENAS_IN_BUDGET) if spare > 0 else 2 * -spare
-        # Large buffers tend to come in runs of one size, so an arena holds a whole number of them.
-        size = min(round(max(wanted, _LEAST_ARENA_BYTES) / needed), self.largest // needed) * needed
-        size = max(min(size, spare if spare > 0 else size, self.capacity - held), needed)
-        if None in self.by_number and held + size <= self.capacity:
+        room = min(self.limit - self.held_bytes, self.largest)
+        if None in self.by_number and needed <= room:
+            # Large buffers tend to come in runs of one size, so an arena holds a whole number of them.
+            size = min(max(round(self._wanted_bytes(needed) / needed), 1), room // needed) * needed
             while (memory := self._create(size)) is None and size > needed:
                 size = max(size // 2, needed)
             if memory is not None:
@@ -139,6 +155,19 @@ class Arenas:
                 arena = self.by_number[number] = Arena(number, memory, self._queue, size)
                 return arena
         raise DeviceMemoryError(f"{self._found} has run out of memory")
+
+    def _wanted_bytes(self, needed: int) -> int:
+        """Returns a good size for the next arena. Arenas are few, so they are as large as the limit makes safe."""
+        planned, unused = sum(planned for planned, _ in self._runs), self.by_number.count(None)
+        if unused == 1:
+            return self.largest
+        to_come, least = planned - self.held_bytes, planned // _LEAST_PART_OF_PLAN or _LEAST_ARENA_BYTES
+        if to_come <= 0:
+            return max(min(_GROWTH * -to_come, self.limit // _FULL_ARENAS), least)
+        if needed <= least // 2 and all(arena.size > 2 * least for arena in filter(None, self.by_number)):
+            return least  # The small buffers get an arena of their own, so that they spoil no room for large ones.
+        harmless = min(to_come, (self.limit - planned) // _SPARE_ARENAS)
+        return max(to_come // max(unused - _SPARE_ARENAS, 1), harmless, least)
 
     def _create(self, size: int) -> Any:
         """Returns an OpenCL buffer, or None if there is no room. A first write makes a lazy driver find the room."""

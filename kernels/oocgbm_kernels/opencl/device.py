@@ -86,9 +86,9 @@ class OpenClDevice:
     def _on_host(self, kernels: str) -> OnHost:
         return OnHost(self.launcher, lambda: getattr(self._twin, kernels))
 
-    def keep_to(self, threads: int, memory: int | None) -> None:
-        """Sets the threads of the kernels that run on the host, and the memory that the arenas may take, or None."""
-        self._twin, self.arenas.budget = CpuDevice(threads), min(memory or self.arenas.capacity, self.arenas.capacity)
+    def use_threads(self, threads: int) -> None:
+        """Sets the threads of the kernels that run on the host."""
+        self._twin = CpuDevice(threads)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
