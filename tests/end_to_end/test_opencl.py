@@ -128,6 +128,14 @@ def test_the_plan_keeps_to_the_largest_buffer(device, large, monkeypatch, mode):
     assert (trees_of(booster), booster.report["healed"]) == (trees_of(train(path, device_type="cpu", **mode)), [])
 
 
+@pytest.mark.parametrize("learner", ["feature", "data"])
+def test_workers_give_the_cpus_trees(client, large, learner):
+    params = COMMON | OPENCL | {"num_leaves": 4, "look_ahead": False, "tree_learner": learner}
+    client.wait_for_workers(3)
+    booster = oocgbm.train(params | {"worker_keep_time": 0}, oocgbm.Dataset(large[0]), 2, client=client)
+    assert (trees_of(booster), booster.report["device"], booster.report["healed"]) == (large[1], "opencl", [])
+
+
 def test_the_self_check_finds_and_heals_a_flipped_bit(device, monkeypatch):
     build = device.kernels.build_histograms
 
