@@ -103,7 +103,7 @@ class Probe(Program):
             return facts, kind(f"it failed while {step}: {facts.pop('raised')}")
         if status is None:
             return facts, TimeoutError(f"it hung while {step}, for more than {timeout:g} s")
-        cause = next((known.name for known in signal.Signals if known == -status), f"status {status}")
+        cause = next((known.name for known in signal.Signals if known == -status > 0), f"status {status}")
         return facts, RuntimeError(f"it crashed while {step} ({cause}){last_words}")
 
 

@@ -81,6 +81,7 @@ print(peak() - before)
 TABLES = {
     "big-endian": lambda values: values.astype(">f8"),
     "float16": lambda values: values.astype(np.float16),
+    "long double": lambda values: values.astype(np.longdouble),
     "reversed strides": lambda values: values[::-1, ::-1].copy()[::-1, ::-1],
     "masked": lambda values: np.ma.array(np.nan_to_num(values, nan=99), mask=np.isnan(values)),
     "lists": lambda values: values.tolist(),

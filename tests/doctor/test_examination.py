@@ -76,7 +76,7 @@ def test_a_damaged_store_is_a_fault(tmp_path):
         chunk.unlink()
     with timing_disk(tmp_path / "store", Params()) as finish:
         _, findings = finish()
-    assert (findings[0].level, "c/0/0 is missing" in findings[0].text) == ("fault", True)
+    assert (findings[0].level, "c/0/0 is missing" in findings[0].text.replace(os.sep, "/")) == ("fault", True)
 
 
 def test_aliased_memory_and_wrong_checksums_are_caught(monkeypatch):

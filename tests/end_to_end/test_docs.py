@@ -81,6 +81,8 @@ def make_tables(given):
 
 
 def bash(script, *options):
+    if os.name != "posix":
+        pytest.skip("the page has examples that need bash")
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     arguments = ["bash", "-e", *options, "-c", script]
     succeeded(subprocess.run(arguments, capture_output=True, text=True, env=os.environ | {"PATH": path}, timeout=60))

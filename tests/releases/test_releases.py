@@ -1,6 +1,7 @@
 """The files of each release open, resume and predict as they did. Those in 0.1.0 were written by commit df9c947."""
 
 import json
+import os
 import pickle
 import shutil
 from pathlib import Path
@@ -50,6 +51,7 @@ def test_the_model_predicts_as_it_did(facts, form):
     np.testing.assert_array_equal(model.predict(frame), facts["predictions"][: len(frame)])
 
 
+@pytest.mark.skipif(os.name != "posix", reason="the pickle holds a PosixPath, which Python cannot make on Windows")
 def test_the_pickled_datasets_train_as_they_did(facts):
     datasets = pickle.loads(Path("datasets.pickle").read_bytes())
     known = oocgbm.Booster(model_file="store-model.txt")

@@ -89,7 +89,7 @@ def save_files(folder, rows=ROWS, **params):
     booster = lightgbm.Booster(TRAINING | params, training)
     for _ in range(ROUNDS):
         booster.update()
-    (folder / "model.txt").write_text(booster.model_to_string())
+    (folder / "model.txt").write_text(booster.model_to_string(), newline="\n")  # LightGBM aborts on CRLF.
     return folder
 
 

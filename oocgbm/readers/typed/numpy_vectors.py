@@ -58,7 +58,7 @@ def arrow_vector(vector: np.ndarray) -> pa.Array:
         dtype = np.dtype(f"{dtype.kind}8[{'ns' if unit[0] in ('ps', 'fs', 'as') else 's'}]")
     elif dtype.kind in "mM":
         dtype = np.dtype(f"{dtype.kind}8[{unit[0]}]")
-    elif dtype.itemsize > 8:
+    elif dtype.type is np.longdouble:  # Arrow lacks it even where it has 8 bytes, as on Windows and Apple's chips.
         dtype = np.dtype(np.float64)
     native = np.ascontiguousarray(vector, dtype.newbyteorder("="))
     return pa.array(native, mask=np.ma.getmaskarray(vector)) if np.ma.is_masked(vector) else pa.array(native)

@@ -17,7 +17,8 @@ from text_tables import read_table
 
 NUMBERS = st.floats(allow_nan=False) | st.integers(-(10**7), 10**7).map(lambda number: number / 100)
 TEXTS = st.text('ab é€,;|\t"\r\n#1', max_size=6).map(lambda text: f"x{text}z")
-MOMENTS = st.integers(-(10**9), 4 * 10**9).map(lambda seconds: datetime.datetime.fromtimestamp(seconds, datetime.UTC))
+EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+MOMENTS = st.integers(-(10**9), 4 * 10**9).map(lambda seconds: EPOCH + datetime.timedelta(seconds=seconds))
 # The first row settles what is otherwise ambiguous: the decimal mark and the order of dates.
 FIRST_ROW = (0.5, "xz", True, datetime.datetime(2020, 1, 31, tzinfo=datetime.UTC), 2.0)
 ROWS = st.lists(
