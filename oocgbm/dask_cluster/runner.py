@@ -54,6 +54,7 @@ class ClusterRunner:
 
             if installed != version:
                 raise ImportError(f"a worker has oocgbm {installed}, but this is oocgbm {version}")
+            from oocgbm.dask_cluster.runner import _perform  # As a global, it would be imported before the check.
 
             return _perform(*arguments)
 

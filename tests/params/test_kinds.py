@@ -19,7 +19,7 @@ from oocgbm.params import PARAMETERS, Params
         ("use_missing", np.False_, False),
         ("header", "+", True),
         ("header", "auto", None),
-        ("device_type", "GPU", "cuda"),
+        ("device_type", "GPU", "gpu"),
         ("gpu_device_id", -1, (0,)),
         ("gpu_device_id", [2], (2,)),
         ("gpu_memory", "6GB", 6_000_000_000),
