@@ -34,6 +34,7 @@ from oocgbm_kernels.records import (
     LeafTotals,
     LossRules,
     Moves,
+    Opening,
     Packing,
     Page,
     Panel,
@@ -195,6 +196,13 @@ class Kernels(Protocol):
 
         Each node's NODE_SEARCH names the features to search (`parent_mask`), any sibling whose histogram is subtracted
         first, and the line of `searches.splittable` that receives the features with a valid split (`mask`).
+        """
+
+    def open_level(self, tables: Opening, depth: int, first_mask: int) -> None:
+        """Writes the routes, buckets and searches that the level at `depth` needs, from the `splits` of the one above.
+
+        The smaller child is built from rows, in the slot that has its bucket's index, and the other subtracts it. The
+        level's masks count from `first_mask`. A node with no split on a threshold gets children without rows.
         """
 
     def sum_leaves(self, nodes: Buffer, gradients: Buffer, by_leaf: LeafTotals, gradient_sums: Buffer | None) -> None:

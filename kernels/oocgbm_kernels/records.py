@@ -396,6 +396,24 @@ class BestSplits(NamedTuple):
     """If given, keeps each feature's highest gain, as float32 [a search's `gain_line`, the feature's bit in a mask]."""
 
 
+class Opening(NamedTuple):
+    """The tables of the first levels of some trees, with a place for every node that those levels could have.
+
+    The children of a tree's node n are its nodes 2n + 1 and 2n + 2. `searches` and `splits` go level by level, and
+    within a level tree by tree. `buckets` has one for each root, and then one for each node of the levels but the last.
+    """
+
+    searches: Buffer
+    splits: Buffer
+    buckets: Buffer
+    node_buckets: Buffer
+    routes: Buffer
+    features: Buffer
+    """The features that may be split on, as ascending int64."""
+    feature_routes: Buffer
+    """For each of `features`, a ROUTE with its place in the page, and with its missing values' bin as `flipped_bin`."""
+
+
 class Moves(NamedTuple):
     """Which bits of each row `copy_bits` copies, and to where."""
 

@@ -145,7 +145,8 @@ def _new_workspace(device: Device, plan: Plan) -> Workspace:
     # On the CPU, a bin that has been damaged in memory must not reach beyond the buffer. Unused pages cost nothing.
     cells, guard = plan.histogram_bytes // CELL_BYTES, LANES << (16 if plan.job.most_bins > 256 else 8)
     histograms = device.empty((cells + guard * device.is_host, 2), np.int64)[:cells]
-    return Workspace(histograms, device.kernels.new_row_lists(listed, buckets), TableBuffer(device))
+    lists = device.kernels.new_row_lists(listed, buckets)
+    return Workspace(histograms, lists, TableBuffer(device), plan.most_opened_features)
 
 
 def _load_targets(rows: ScoredRows, targets: Sequence[Targets], selections: Sequence[RowSelection]) -> None:

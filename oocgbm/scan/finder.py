@@ -1,5 +1,8 @@
 """Finds the best splits of a level's nodes by scanning, for the grower."""
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 
 from oocgbm.scan.forcing import Forcing
@@ -14,6 +17,8 @@ from oocgbm_kernels.records import BUCKET, MAX_BUCKETS, Buffer
 _MOST_USUAL_WIDTH = 127
 # The tables of this many orders may be on the device together.
 _MOST_ORDERS = 16
+# A level with a lower share of its possible nodes would mostly clear histograms that nothing uses.
+_LEAST_FULL_SHARE = 0.25
 
 
 class ScanningFinder:
@@ -22,50 +27,85 @@ class ScanningFinder:
     If there is room for whole histograms, each stays until its node is split, and only the smaller child is built
     from rows. Otherwise every node is built, one panel of features at a time. A tree never has more than half its
     leaves to split at once, so a slot for each leaf is enough, and so is a mask for each leaf on each of two levels.
+
+    In a tree's first levels, its *opening*, the grower splits every node that has a split. The device then needs no
+    word from the host, and scans for them all at once if it can.
     """
 
     def __init__(self, scanner: Scanner, batch: TreeBatch, gains: Buffer | None = None) -> None:
         self._scanner, self._batch, self._gains = scanner, batch, gains
         self._subtracts = scanner.holds_whole_histograms and scanner.slots >= batch.total_leaves
         self._usual_width = min(2 * batch.total_leaves // len(batch.trees) - 1, _MOST_USUAL_WIDTH)
-        self._first_masks = [len(batch.trees), len(batch.trees) + batch.total_leaves]
+        self._first_masks = (len(batch.trees) + batch.total_leaves, len(batch.trees))
         scanner.begin(batch, len(batch.trees) + 2 * batch.total_leaves)
         self._forcing = Forcing(scanner, batch) if batch.constraints.forced else None
+        self._depth = 0
 
     def search_roots(self, nodes: Nodes) -> Found:
         roots = nodes.searches[: nodes.count]
         roots["gradient"], roots["hessian"] = self._scanner.rows.start_trees(self._batch).T
         roots["mask"] = np.arange(nodes.count)
-        return self._search(nodes, None, subtracts=False)
+        levels, self._scanner.full_levels = self._levels_to_open(nodes), 1
+        if levels == 1:
+            return self._search(nodes, None, subtracts=False)
+        nodes.number_fully(levels)
+        (order,) = self._orders(nodes, subtracts=False)
+        first_masks = tuple(self._first_masks[depth % 2] for depth in range(1, levels))
+        self._opened = self._scanner.scan_opening(order._replace(first_masks=first_masks), self._gains)
+        return self._from_opening(nodes)
 
     def search_children(self, nodes: Nodes, parents: np.ndarray) -> Found:
+        self._depth += 1
+        if len(nodes.newest) / (len(nodes.sizes) << self._depth) >= _LEAST_FULL_SHARE:
+            self._scanner.full_levels = self._depth + 1
+        if self._depth < nodes.full_levels:
+            return self._from_opening(nodes)
         return self._search(nodes, Junctions.of(nodes, parents), self._subtracts)
+
+    def _levels_to_open(self, nodes: Nodes) -> int:
+        """Return how many levels to scan for at once. The last trees tell which would mostly have no nodes."""
+        batch, scanner = self._batch, self._scanner
+        needs_host = self._forcing or nodes.rules.is_needed or batch.needs_outputs or batch.has_mixed_rules
+        if needs_host or not (self._subtracts and scanner.can_open):
+            return 1
+        return min(scanner.full_levels, batch.unrivalled_levels, (MAX_BUCKETS // len(batch.trees)).bit_length()) or 1
+
+    def _from_opening(self, nodes: Nodes) -> Found:
+        """Return the best splits that the opening has found for the newest nodes."""
+        (searches, splits), level, each = self._opened, slice(nodes.newest.start, nodes.count), 1 << self._depth
+        links = nodes.links[level]
+        places = links["number"] + (each * links["line"] + (len(nodes.sizes) - 1) * (each - 1))
+        if self._depth + 1 == nodes.full_levels:
+            for name in ("slot", "mask"):
+                nodes.searches[name][level] = searches[name][places]
+        self._scanner.count_scan()
+        return Found(splits.take(places))
 
     def _search(self, nodes: Nodes, junctions: Junctions | None, subtracts: bool) -> Found:
         """Apply `junctions` to the rows, and then search the newest nodes: in one scan, if they all fit."""
-        scanner, level, parts = self._scanner, nodes.newest, []
+        scanner, orders, parts = self._scanner, self._orders(nodes, subtracts), []
+        while some := list(itertools.islice(orders, _MOST_ORDERS)):
+            parts += scanner.scan_all(some, junctions, self._gains)
+            junctions = None
+        found = scanner.best_of_team(Found.joined(parts))
+        return self._forcing.apply(nodes, found) if self._forcing else found
+
+    def _orders(self, nodes: Nodes, subtracts: bool) -> Iterator[ScanOrder]:
+        """Give the newest nodes their masks and slots, and yield an order for as many of them as fit at a time."""
+        scanner, level = self._scanner, nodes.newest
         step = MAX_BUCKETS if self._subtracts else min(scanner.slots, MAX_BUCKETS)
         slots = scanner.slots if self._subtracts else step
-        self._first_masks.reverse()
         tables = (nodes.links, nodes.searches, nodes.splits)
-        _place_level(*tables, level.start, level.stop, self._first_masks[0], slots, subtracts)
+        _place_level(*tables, level.start, level.stop, self._first_masks[self._depth % 2], slots, subtracts)
         # Few different widths let the scanner reuse the calls that it has prepared.
         width = 1 << max(nodes.widest, self._usual_width).bit_length()
-
-        def order_from(first: int) -> ScanOrder:
+        for first in range(level.start, level.stop, step):
             some = slice(first, min(first + step, level.stop))
             searches, links = nodes.searches[some], nodes.links[some]
             node_buckets = np.empty((len(nodes.sizes), width), np.int32)
             buckets = np.empty(len(links) // 2 if subtracts else len(links), BUCKET)
             _list_buckets(links, searches, self._batch.table, node_buckets, buckets)
-            return ScanOrder(nodes, node_buckets, buckets, searches, links)
-
-        firsts = range(level.start, level.stop, step)
-        for at in range(0, len(firsts), _MOST_ORDERS):
-            parts += scanner.scan_all(list(map(order_from, firsts[at : at + _MOST_ORDERS])), junctions, self._gains)
-            junctions = None
-        found = scanner.best_of_team(Found.joined(parts))
-        return self._forcing.apply(nodes, found) if self._forcing else found
+            yield ScanOrder(nodes, node_buckets, buckets, searches, links)
 
 
 @compiled

@@ -25,6 +25,8 @@ class ScanOrder(NamedTuple):
 
     The same numbers index the buckets' row counts, so each slot's number must also be its bucket's.
     """
+    first_masks: tuple[int, ...] = ()
+    """If the searches are of roots, the device goes on to a level for each of these. Its masks count from that one."""
 
     def launches(self) -> list[tuple[slice, SplitRules]]:
         """Cut `searches` into slices that one kernel launch can take: of one tree level, with the same split rules."""

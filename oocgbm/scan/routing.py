@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from oocgbm.scan.uploads import put_together
 from oocgbm.streaming.bins import BinPage, Bins, PageRequest
 from oocgbm.streaming.places import Places
-from oocgbm.trees.nodes import Nodes
+from oocgbm.trees.nodes import NO_SETS, Nodes
 from oocgbm_kernels import Device
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import ROUTE, Buffer, Routes, record
@@ -145,6 +146,18 @@ class Router:
             RouteStep(junctions.take(own), shape, self._features, places, _distinct(groups[own]))
             for own in np.split(order, starts)
         ]
+
+    @cached_property
+    def feature_routes(self) -> list[Buffer]:
+        """`Opening.features` and `.feature_routes` for the `resident_page`, on the device."""
+        assert self.resident_page is not None
+        features = self.bins.places.features.astype(np.int64)
+        # No bin is below this threshold, so sending missing values left flips theirs.
+        table = np.zeros(len(features), JUNCTION)
+        table["number"], table["feature"] = np.arange(len(features)), features
+        table["threshold"], table["missing_left"] = -1, 1
+        (step,) = self.steps(Junctions(table, NO_SETS), (1, len(features)))
+        return put_together(self._device, features, step.routes().table[0])
 
     def pages(self, steps: Sequence[RouteStep], spans: Sequence[int]) -> AbstractContextManager[Iterator[BinPage]]:
         """Return the pages that `apply` takes for `steps`, for each of `spans` in turn."""

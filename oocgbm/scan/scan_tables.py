@@ -1,5 +1,6 @@
 """The small tables that steer one scan's kernels. They lie side by side on the device, so that one copy fills them."""
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -36,13 +37,16 @@ class TableSizes(NamedTuple):
     searches: int
     most_left: int
     """The most categories that a split can send left."""
+    first_masks: tuple[int, ...] = ()
     set_words: int = 0
     """The room for `Routes.sets`, or 0 if the tables hold no routes."""
 
     @classmethod
     def of(cls, order: ScanOrder, most_left: int) -> "TableSizes":
-        counts = len(order.buckets) + (0 if order.sums is None else len(order.sums))
-        return cls(order.node_buckets.shape, len(order.buckets), counts, len(order.searches), most_left)
+        spread = 2 ** len(order.first_masks)
+        buckets, searches = len(order.buckets) * spread, len(order.searches) * (2 * spread - 1)
+        counts = buckets + (0 if order.sums is None else len(order.sums))
+        return cls(order.node_buckets.shape, buckets, counts, searches, most_left, order.first_masks)
 
 
 class TableBuffer:
@@ -84,16 +88,33 @@ class ScanTables:
         self.routes, self._sent = Routes(routes, sets), whole[starts[1] :]
         self.best = BestSplits(splits, scratch if candidates is None else candidates, left if sizes.most_left else None)
 
+    def of_level(self, depth: int) -> "ScanTables":
+        """Return the part of the tables that one level of an `Opening` has."""
+        level, trees = copy.copy(self), self._sizes.nodes[0]
+        nodes = slice((trees << depth) - trees, (trees << depth + 1) - trees)
+        buckets = slice(trees << depth - 1 if depth else 0, trees << depth)
+        level.searches, level.best = self.searches[nodes], self.best._replace(splits=self.best.splits[nodes])
+        level.buckets, level.bucket_rows = self.buckets[buckets], self.bucket_rows[buckets]
+        return level
+
     def send(self, order: ScanOrder, searches: np.ndarray, routes: Routes | None = None) -> None:
         """Fill the tables for a new scan. `routes` are on the host, and are given if the tables have room for them."""
-        blanks = _NO_SPLIT * len(searches), bytes(_INT64.itemsize * self._sizes.counts)
-        tables = [searches.tobytes(), *blanks, order.buckets.tobytes(), order.node_buckets.tobytes()]
+        sizes = self._sizes
+        tables = [
+            searches.tobytes().ljust(NODE_SEARCH.itemsize * sizes.searches, b"\0"),
+            _NO_SPLIT * sizes.searches,
+            bytes(_INT64.itemsize * sizes.counts),
+            order.buckets.tobytes().ljust(BUCKET.itemsize * sizes.buckets, b"\0"),
+            order.node_buckets.tobytes(),
+        ]
         joined = b"".join(tables if routes is None else [routes.table.tobytes(), *tables, routes.sets.tobytes()])
         self._device.upload(self._sent, np.frombuffer(joined, np.uint8))
 
-    def fetch(self) -> Found:
-        """Wait for the scan's searches, and return their best splits."""
+    def fetch(self, searches: np.ndarray | None = None) -> Found:
+        """Wait for the scan's searches, and return their best splits. Any `searches` receive their records."""
         device, sizes, categories = self._device, self._sizes, None
+        if searches is not None:
+            device.download(searches, self.searches)
         device.download(splits := np.empty(sizes.searches, SPLIT), self.best.splits)
         if sizes.most_left:
             device.download(categories := np.empty((sizes.searches, sizes.most_left), np.int32), self.best.categories)

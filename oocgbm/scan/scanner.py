@@ -18,9 +18,20 @@ from oocgbm.streaming.bins import NO_GROUPS, BinPage, Bins, PageRequest
 from oocgbm.streaming.plan import Panels
 from oocgbm.streaming.traffic import Traffic
 from oocgbm.trees.batch import TreeBatch
-from oocgbm.trees.nodes import Found
+from oocgbm.trees.nodes import NO_SETS, Found
 from oocgbm_kernels.histogram_layout import HistogramLayout, LayoutTables
-from oocgbm_kernels.records import BestSplits, BucketedRows, Buffer, Panel, RowLists, Searches
+from oocgbm_kernels.records import (
+    NODE_SEARCH,
+    ROUTE,
+    BestSplits,
+    BucketedRows,
+    Buffer,
+    Opening,
+    Panel,
+    Routes,
+    RowLists,
+    Searches,
+)
 from oocgbm_kernels.rules import SplitRules
 
 # A scan of more pages than this is long enough to need a progress bar, and to hide the work of preparing it.
@@ -35,6 +46,7 @@ class Workspace(NamedTuple):
     """Room for histograms, as int64 [cells, 2]."""
     lists: RowLists
     tables: TableBuffer
+    most_opened_features: int
 
 
 class _Search(NamedTuple):
@@ -70,6 +82,8 @@ class Scanner:
         self._masks = self._device.empty((0, 0), np.uint32)
         self._prepared_in: Buffer = None
         self._prepared_gains: Buffer = None
+        self.full_levels = 1
+        """How many levels of the last batch's trees had a fair share of the nodes that they could have had."""
         self.use(bins, layout)
 
     def use(self, bins: Bins, layout: HistogramLayout, spans: Sequence[int] | None = None) -> None:
@@ -154,9 +168,25 @@ class Scanner:
             tables = ScanTables(self._device, self._workspace.tables, sizes)
             tables.send(order, searches)
             self._scan_pages(order, tables, _Search(launches, allowed, gains), junctions)
+        self.count_scan()
+        return tables.fetch()
+
+    @property
+    def can_open(self) -> bool:
+        """Whether `scan_opening` can scan for the current batch."""
+        is_resident = bool(self._resident_pages and self.router.resident_page) and self.rows.share.team.size == 1
+        return is_resident and not self._most_left and len(self.bins.places) <= self._workspace.most_opened_features
+
+    def scan_opening(self, order: ScanOrder, gains: Buffer | None) -> tuple[np.ndarray, np.ndarray]:
+        """Scan for roots and the levels of `order.first_masks`. Return the `searches` and `splits` of an `Opening`."""
+        sizes = TableSizes.of(order, most_left=0)
+        tables = self._scan_resident(order, sizes, _Search(order.launches(), None, gains), None)
+        searches = np.empty(sizes.searches, NODE_SEARCH)
+        return searches, tables.fetch(searches).splits
+
+    def count_scan(self) -> None:
         if self._traffic:
             self._traffic.passes += 1
-        return tables.fetch()
 
     def scan_all(self, orders: Sequence[ScanOrder], junctions: Junctions | None, gains: Buffer | None) -> list[Found]:
         """Like `scan`, for several orders that use the same slots. The first has the most searches.
@@ -187,8 +217,7 @@ class Scanner:
                     self._device.clear(tables.bucket_rows)
                     for call in self._calls(order, tables, search, [panel], iter([page])):
                         call()
-        if self._traffic:
-            self._traffic.passes += 1
+        self.count_scan()
         return [tables.fetch() for _, tables, _ in parts]
 
     def _scan_pages(self, order: ScanOrder, tables: ScanTables, search: _Search, junctions: Junctions | None) -> None:
@@ -210,10 +239,13 @@ class Scanner:
         steps, router, routes, trees = self.router.steps(junctions, sizes.nodes), self.router, None, self._batch.trees
         if steps and router.resident_page:
             routes = steps[0].routes()
-            sizes = sizes._replace(set_words=1 << len(routes.sets).bit_length())
         elif steps:
             with router.pages(steps, [0]) as pages:
                 self._route(0, steps, pages)
+        elif order.first_masks:
+            routes = Routes(np.zeros(sizes.nodes, ROUTE), NO_SETS)
+        if routes:
+            sizes = sizes._replace(set_words=1 << len(routes.sets).bit_length())
         key, buffer = (sizes, trees, search.launches[0][1]), self._workspace.tables
         if self._prepared_in is not buffer.current or self._prepared_gains is not search.gains:
             self._prepared, self._prepared_in, self._prepared_gains = {}, buffer.current, search.gains
@@ -221,17 +253,31 @@ class Scanner:
             tables = ScanTables(self._device, buffer, sizes)
             if len(self._prepared) == _MOST_PREPARED:
                 self._prepared.clear()
-            calls, nodes = list[Callable[[], None]](), self.rows.state["nodes"]
-            if routes and router.resident_page:
-                state = nodes.load(0, trees), nodes.sums(0, trees)
-                calls.append(functools.partial(router.resident_page.route_rows, tables.routes, *state))
-            calls += self._calls(order, tables, search, self._pages, iter(self._resident_pages))
-            self._prepared[key] = tables, self._kernels.prepare(calls)
+            calls = self._resident_calls(order, tables, search, applies_routes=bool(routes))
+            self._prepared[key] = tables, self._kernels.prepare(list(calls))
         tables, run = self._prepared[key]
         tables.send(order, order.searches, routes)
         run()
         progress.beat()
         return tables
+
+    def _resident_calls(
+        self, order: ScanOrder, tables: ScanTables, search: _Search, applies_routes: bool
+    ) -> Iterator[Callable[[], None]]:
+        page, nodes, trees = self.router.resident_page, self.rows.state["nodes"], self._batch.trees
+        state = nodes.load(0, trees), nodes.sums(0, trees)
+        routing = [functools.partial(page.route_rows, tables.routes, *state)] if page and applies_routes else []
+        if not order.first_masks:
+            yield from routing
+            yield from self._calls(order, tables, search, self._pages, iter(self._resident_pages))
+            return
+        own = (tables.searches, tables.best.splits, tables.buckets, tables.node_buckets, tables.routes.table)
+        opening = Opening(*own, *self.router.feature_routes)
+        for depth in range(1 + len(order.first_masks)):
+            if depth:
+                yield functools.partial(self._kernels.open_level, opening, depth, order.first_masks[depth - 1])
+                yield from routing
+            yield from self._calls(order, tables.of_level(depth), search, self._pages, iter(self._resident_pages))
 
     def _calls(
         self,

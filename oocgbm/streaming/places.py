@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from oocgbm_kernels.cpu.bisection import place_of
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import COLUMN, GROUP_WORDS, LANES
 from oocgbm_storage import FeatureTable
@@ -36,20 +37,10 @@ def _find_in_page(
 ) -> np.ndarray:
     found = np.empty((len(features), 3), np.int64)
     for index in range(len(features)):
-        first_bit = first_bits[_place_of(features[index], placed)]
-        found[index, 0], found[index, 1] = _place_of(first_bit // GROUP_BITS, groups), widths[first_bit // GROUP_BITS]
+        first_bit = first_bits[place_of(features[index], placed)]
+        found[index, 0], found[index, 1] = place_of(first_bit // GROUP_BITS, groups), widths[first_bit // GROUP_BITS]
         found[index, 2] = first_bit % GROUP_BITS
     return found
-
-
-@compiled
-def _place_of(value: int, ascending: np.ndarray) -> int:
-    """Does `np.searchsorted` for a value that is there. That function takes seconds to compile."""
-    low, high = 0, len(ascending) - 1
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if ascending[middle] < value else (low, middle)
-    return low
 
 
 class PageContents(NamedTuple):

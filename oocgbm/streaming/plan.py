@@ -18,6 +18,8 @@ COPIED_BINS = "copied bins"
 STRIP_ALIGNMENT = 4096
 """In memory a strip starts on a multiple of this many bytes."""
 
+_OPENING_BYTES_PER_FEATURE, _MOST_OPENING_BYTES = 40, 16 << 20
+
 LOAD_TABLE_BYTES = 40
 """The bytes on the device of the tables that describe a load, for each of its chunks."""
 
@@ -299,6 +301,15 @@ class Plan:
     """The most bytes that the run holds in `Tier.DEVICE`."""
     host_bytes: int
     """The most bytes that the run holds in RAM."""
+
+    @property
+    def most_opened_features(self) -> int:
+        """The most features whose places a scanner may keep on the device, to steer a tree's first levels there.
+
+        The tables come out of the planner's slack. Each model may have a scanner, and the store has two.
+        """
+        room = min(self.device_bytes // 64, _MOST_OPENING_BYTES)
+        return room // (_OPENING_BYTES_PER_FEATURE * (self.job.trees + 2))
 
     def panels(self, cell_starts: np.ndarray, slots_per_tree: int, page_groups: int) -> Panels:
         """Cuts the groups, whose histograms start at `cell_starts`, into the widest panels that fit `histogram_bytes`.

@@ -83,6 +83,11 @@ class TreeBatch:
         """The most leaves that the batch's trees can have between them."""
         return sum(spec.settings.leaves for spec in self.own_specs)
 
+    @cached_property
+    def unrivalled_levels(self) -> int:
+        """How many levels of each tree are searched whatever the gains, since it has room for all their nodes."""
+        return min(min((leaves - 1).bit_length(), deepest + 2) for *_, leaves, deepest in self.table.tolist())
+
     def scale_table(self, which: Literal["histogram", "leaf"]) -> np.ndarray:
         """Return float32 [trees, 2]: each tree's gradient and hessian factors, from the `Scale` field `which`."""
         return np.array([[getattr(scale, which) for scale in spec.scales] for spec in self.own_specs], np.float32)

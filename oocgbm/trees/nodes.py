@@ -84,9 +84,11 @@ class Nodes:
         room = self.count + min(3 * batch.total_leaves, _MOST_FIRST_NODES)
         self.links, self.searches, self.splits = (repeated(blank, room) for blank in _BLANKS)
         self.sizes = np.ones(self.count, np.int32)
-        """The number of nodes in each tree."""
+        """How many node numbers each tree has taken."""
         self.widest = 1
         """The largest of `sizes`."""
+        self.full_levels = 1
+        """In this many levels from the roots down, the children of number n have the numbers 2n + 1 and 2n + 2."""
         self.sets = NO_SETS
         """The bins that splits on categories send left, in the form of `Routes.sets`."""
         self.newest = range(self.count)
@@ -96,6 +98,11 @@ class Nodes:
         _make_roots(self.links, self.searches, batch.table)
         self.rules = NodeRules(batch, draws)
         self.rules.of_roots(self.searches[: self.count], self.links[: self.count])
+
+    def number_fully(self, levels: int) -> None:
+        """Set `full_levels`, before any children are added. The numbers of the nodes that those lack stay unused."""
+        self.full_levels, self.widest = levels, 2**levels - 1
+        self.sizes.fill(self.widest)
 
     def add_children(self, parents: np.ndarray, outputs: np.ndarray | None = None, are_searched: bool = True) -> None:
         """Add two children to each of `parents`, which have splits. `outputs` gives the children's values, if known.
@@ -109,7 +116,9 @@ class Nodes:
                 for table, blank in zip((self.links, self.searches, self.splits), _BLANKS, strict=True)
             )
         batch, self.count = self.batch, new.stop
-        self.widest = _link_children(self.links, self.searches, self.splits, self.sizes, parents, new.start)
+        self.widest = _link_children(
+            self.links, self.searches, self.splits, self.sizes, parents, new.start, self.full_levels
+        )
         if outputs is not None:
             self.searches["output"][new.start : new.stop] = outputs
         if batch.needs_outputs:
@@ -196,7 +205,13 @@ def _record(links: np.ndarray, splits: np.ndarray, found: np.ndarray, first: int
 
 @compiled
 def _link_children(
-    links: np.ndarray, searches: np.ndarray, splits: np.ndarray, sizes: np.ndarray, parents: np.ndarray, first: int
+    links: np.ndarray,
+    searches: np.ndarray,
+    splits: np.ndarray,
+    sizes: np.ndarray,
+    parents: np.ndarray,
+    first: int,
+    full_levels: int,
 ) -> int:
     """Make the nodes from `first` on the children of `parents`, with their parents' limits. Return `Nodes.widest`."""
     for index, parent in enumerate(parents):
@@ -205,13 +220,14 @@ def _link_children(
         for side in range(2):
             searches[above.left + side] = searches[parent]
             link, search = links[above.left + side], searches[above.left + side]
-            link.line, link.number, link.depth, link.parent = above.line, sizes[above.line], above.depth + 1, parent
+            link.line, link.depth, link.parent = above.line, above.depth + 1, parent
+            link.number = 2 * above.number + 1 + side if link.depth < full_levels else sizes[above.line]
             search.gradient = split.gradient - split.left_gradient if side else split.left_gradient
             search.hessian = split.hessian - split.left_hessian if side else split.left_hessian
             search.is_root, search.output = 0, 0.0
             search.feature_key = hash_row(search.feature_key, side)
             link.threshold_seed = hash_row(above.threshold_seed, side)
-            sizes[above.line] += 1
+            sizes[above.line] += link.depth >= full_levels
     return sizes.max()
 
 

@@ -14,6 +14,7 @@ from oocgbm_kernels.cpu import (
     entries,
     histogram,
     leaves,
+    opening,
     partition,
     ranking,
     selection,
@@ -39,6 +40,7 @@ from oocgbm_kernels.records import (
     Loss,
     LossRules,
     Moves,
+    Opening,
     Packing,
     Page,
     Panel,
@@ -291,6 +293,9 @@ class CpuKernels:
             bands = slice(panel.bands.start, panel.bands.stop)
             cells = (layout.lanes[bands], layout.band_cells[bands] - panel.cells.start, histograms)
             category_search.list_categories(*cells, table, bucket_rows, rules, best.splits, best.categories)
+
+    def open_level(self, tables: Opening, depth: int, first_mask: int) -> None:
+        opening.open_level(*tables, depth, first_mask)
 
     def sum_leaves(self, nodes: Buffer, gradients: Buffer, by_leaf: LeafTotals, gradient_sums: Buffer | None) -> None:
         node_leaves, scales, totals = by_leaf

@@ -18,6 +18,7 @@ from oocgbm_kernels.records import (
     LeafTotals,
     LossRules,
     Moves,
+    Opening,
     Packing,
     Page,
     Panel,
@@ -265,6 +266,11 @@ class CudaKernels(Launcher):
             search("category_search.cu", "search_categories", bands * LANES, most_warp_bins)
             outputs = (best.splits, best.categories, best.categories.shape[1])
             launch("category_search.cu", "list_categories", self._grid(bands * LANES, nodes), *inputs, *outputs)
+
+    def open_level(self, tables: Opening, depth: int, first_mask: int) -> None:
+        trees, node_count = tables.node_buckets.shape
+        arguments = (*tables, len(tables.features), trees, node_count, depth, first_mask)
+        self._launch("opening.cu", "open_level", self._grid(trees << depth - 1), *arguments)
 
     def sum_leaves(self, nodes: Buffer, gradients: Buffer, by_leaf: LeafTotals, gradient_sums: Buffer | None) -> None:
         node_leaves, scales, totals = by_leaf

@@ -21,6 +21,7 @@ _NULL = np.int64(0)
 # Nearly every training needs all these files, so they are compiled side by side. The quickest comes first.
 _CORE_FILES = (
     "word_sums.cu",
+    "opening.cu",
     "checksum.cu",
     "packing.cu",
     "gradients.cu",
