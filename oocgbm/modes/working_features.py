@@ -12,6 +12,7 @@ import numpy as np
 
 from oocgbm.modes.feature_scores import FeatureScorer, Trial, outline_of
 from oocgbm.modes.feature_slots import best_of
+from oocgbm.modes.neighbours import favour_peaks, reach_of
 from oocgbm.modes.plain import Batches
 from oocgbm.modes.refresh_pace import SHORTLIST_FACTOR, Pace
 from oocgbm.modes.row_slices import ROWS_OF_A_LOOK, ROWS_OF_A_REFRESH, choose_slice, slices_in, weigh_ranges
@@ -33,10 +34,10 @@ _FIRST_TURNOVERS, _TURNOVER, _LEAST_NEWCOMERS = (0.25, 0.25), 0.5, 32
 _NOISE_FACTOR, _MUCH = 2, 0.05
 
 # Once the trees have used up a true feature's gain, the best of thousands of useless ones outscore it. So this share of
-# a set, the members that once stood highest above the noise, can be displaced only by features that stand above it too.
+# a set can be displaced only by features that stand above the noise: those that once stood highest, and were split on.
 _PROVEN_SHARE = 0.5
 
-_BY_MODEL = ("chosen", "used", "shortlists", "paces", "merits")
+_BY_MODEL = ("chosen", "used", "shortlists", "paces", "merits", "reaches")
 
 
 class Choice(NamedTuple):
@@ -68,8 +69,8 @@ class WorkingFeatures:
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
         models = len(self._choices)
-        of_auto = {"shortlists": [[]] * models, "merits": [[]] * models, "paces": [list(Pace())] * models}
-        self._state: dict[str, Any] = of_auto | state
+        of_auto = {"shortlists": [], "merits": [], "paces": list(Pace()), "reaches": 0}
+        self._state: dict[str, Any] = {name: [blank] * models for name, blank in of_auto.items()} | state
         self.chosen = [np.array(features, np.int64) for features in state["chosen"]]
 
     def keep_models(self, remaining: Remaining) -> None:
@@ -108,16 +109,19 @@ class WorkingFeatures:
         looks = {model: trial(model, self._choices[model].usable, True) for model in looking}
         with self._traffic.spending("looks"):
             scores = self._scorer.score(looks, batches, old["latest"], bins)
+        new = {name: list(old[name]) for name in _BY_MODEL}
         for model in paces.keys() & looks.keys():
+            new["reaches"][model] = reach_of(scores[model][looks[model].features])
+            scores[model] = favour_peaks(scores[model], new["reaches"][model])
             before, pools[model] = pools[model], self._renewed_pool(model, pools[model], scores[model])
             paces[model] = paces[model].after_look(index, self._is_much(scores[model], pools[model], before))
         # A look at all the rows has scored the shortlist already.
         unscored = [model for model in paces if model not in looks or looks[model].ranges is not None]
         with self._traffic.spending("shortlists"):
             trials = {model: trial(model, pools[model], False) for model in unscored}
-            scores |= self._scorer.score(trials, batches, old["latest"], bins)
+            for model, own in self._scorer.score(trials, batches, old["latest"], bins).items():
+                scores[model] = favour_peaks(own, new["reaches"][model])
 
-        new = {name: list(old[name]) for name in _BY_MODEL}
         for model in due:
             if model not in paces:
                 members = self._renewed_set(model, self._choices[model].usable, scores[model])
@@ -154,19 +158,22 @@ class WorkingFeatures:
     def _renewed_sparing_the_proven(
         self, model: int, pool: np.ndarray, scores: np.ndarray
     ) -> tuple[np.ndarray, list[list[float]]]:
-        """Return the next working set, and [feature, *merit*] for those of it that have ever scored above the noise.
+        """Return the next working set, and [feature, *merit*, was split on] for those that have scored above the noise.
 
         A merit is the feature's best score since it joined the set, as a multiple of the noise at that time.
         """
         noise, raised = _noise_among(scores[pool]), scores.copy()
         merits = scores.astype(np.float64) / (noise or math.inf)
-        for feature, merit in self._state["merits"][model]:
-            merits[feature] = max(merits[feature], merit)
+        is_used = np.zeros(len(scores), bool)
+        is_used[self._state["used"][model]] = True
+        for feature, merit, was_used in self._state["merits"][model]:
+            merits[feature], is_used[feature] = max(merits[feature], merit), is_used[feature] or was_used
         old = np.setdiff1d(self.chosen[model], self._choices[model].kept)
-        proven = best_of(merits, old[merits[old] > 1], int(_PROVEN_SHARE * self._count))
+        proven = best_of(merits, old[(merits[old] > 1) & is_used[old]], int(_PROVEN_SHARE * self._count))
         raised[proven] = np.maximum(raised[proven], noise)
         members = self._renewed_set(model, pool, raised)
-        return members, [[feature, float(merits[feature])] for feature in members[merits[members] > 1].tolist()]
+        noted = members[merits[members] > 1].tolist()
+        return members, [[feature, float(merits[feature]), bool(is_used[feature])] for feature in noted]
 
     def _is_much(self, scores: np.ndarray, pool: np.ndarray, known: np.ndarray) -> bool:
         """Return whether the features of `pool` that are not among those `known` stand well out of the noise."""

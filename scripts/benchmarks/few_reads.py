@@ -44,7 +44,7 @@ _PAIRS, _INTERACTION_ROUNDS = 12, 300
 _REPEATS = 80
 _TRAITS, _MOST_READS_OF_TRAITS = 40, 6
 _WAYS = {"auto": {}, "fixed": {"working_set_refresh": 25}, "exact": {"working_set_features": 0}}
-_FOLDS, _REAL_ROUNDS = 5, 200
+_FOLDS, _SHUFFLES, _REAL_ROUNDS = 5, 4, 200
 
 
 def long_runs(bench: Bench, names: list[str]) -> None:
@@ -163,8 +163,14 @@ def _train_interactions(rows: int, device: str) -> dict[str, float]:
     return {name: float(roc_auc_score(y[rows:], booster.predict(X[rows:]))) for name, booster in boosters.items()}
 
 
+def _least_loss(params: dict[str, Any], data: oocgbm.Dataset, seed: int) -> tuple[float, float]:
+    """Returns the loss of a cross-validation at its best round, and the standard error of that."""
+    means, deviations = oocgbm.cv(params, data, _REAL_ROUNDS, seed=seed).values()
+    return min(means), deviations[np.argmin(means)] / (_FOLDS - 1) ** 0.5
+
+
 def _real_tables(bench: Bench) -> None:
-    """`auto` may lose by one standard error of the folds' mean."""
+    """`auto` may lose by the standard error of one cross-validation. Each figure is the mean of several."""
     if bench.corpus is None or "OOCGBM_TEST_DATA" not in os.environ:
         raise SystemExit("the job real needs --corpus, and the tests' public data sets in OOCGBM_TEST_DATA")
     tables = {"text": (count_words(bench.corpus), "binary")}
@@ -175,8 +181,8 @@ def _real_tables(bench: Bench) -> None:
         params = _PARAMS | {"objective": objective, "num_leaves": 8, "learning_rate": 0.05, "verbosity": -1}
         data, losses = oocgbm.Dataset(*table), {}
         for way, own in _WAYS.items():
-            means, deviations = oocgbm.cv(params | own | {"device_type": bench.device}, data, _REAL_ROUNDS).values()
-            losses[way], losses["error"] = min(means), deviations[np.argmin(means)] / (_FOLDS - 1) ** 0.5
+            runs = [_least_loss(params | own | {"device_type": bench.device}, data, seed) for seed in range(_SHUFFLES)]
+            losses[way], losses["error"] = np.mean(runs, axis=0).tolist()
         bench.show(f"{name}, the least loss of cv", **losses)
         for rival in ("fixed", "exact"):
             bench.target(f"{name}, loss beside {rival}", losses["auto"], most=losses[rival] + losses["error"])
