@@ -128,7 +128,7 @@ def test_a_pipe_is_read_once(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "use_columns: cannot read names: No such file"),
+        (None, "use_columns: cannot read names: (No such file|File not found)"),
         ("\n \n", "use_columns: names has no names"),
         ("x1\n\nx2\nz*\n", r"has no column 'x2' \(names, line 3\), nor 1 more of the list"),
         ("x1\nchr3_*\n", r"has no column that matches 'chr3_\*' \(names, line 2\)"),

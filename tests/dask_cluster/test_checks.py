@@ -1,6 +1,7 @@
 """A worker on another machine may have a file of its own under the input's path."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ def copy_on_a_worker(client, tmp_path):
 
     The path leads through each process's working folder, as a path on a local disk leads to each machine's own.
     """
-    if not os.path.isdir("/proc/self/cwd"):
+    if sys.platform != "linux":
         pytest.skip("needs Linux's /proc")
     odd_one, folders = max(client.nthreads()), [tmp_path / "ours", tmp_path / "theirs"]
     before = os.getcwd(), client.run(os.getcwd)

@@ -18,6 +18,7 @@ from oocgbm import ParameterError
 from oocgbm.dask_cluster.connection import connected
 from oocgbm.params import Params
 from training_samples import QUIET, mixed_table, trees_of
+from wine import IS_WINE
 
 
 def listening_addresses():
@@ -32,6 +33,8 @@ def listening_addresses():
 @pytest.fixture(scope="module")
 def cluster():
     """The client, and the addresses at which anything listens that did not before."""
+    if IS_WINE:
+        pytest.skip("Wine does not say which process listens on a port")
     before = listening_addresses()
     with connected(Params.parse({"num_workers": 1})) as client:
         yield client, listening_addresses() - before

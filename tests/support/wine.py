@@ -5,6 +5,6 @@ import sys
 
 import pytest
 
-_IS_WINE = sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
+IS_WINE = sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 
-needs_lightgbm_folds = pytest.mark.skipif(_IS_WINE, reason="under Wine, LightGBM's own cv differs from its cv on Linux")
+needs_lightgbm_folds = pytest.mark.skipif(IS_WINE, reason="under Wine, LightGBM's own cv differs from its cv on Linux")
