@@ -8,8 +8,9 @@ import numpy as np
 from oocgbm.binning.build import build_store
 from oocgbm.cli.arguments import Arguments
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.doctor import rehearsal
 from oocgbm.doctor.child import Facts, Probe
-from oocgbm.doctor.random_store import random_features, write_random_store
+from oocgbm.doctor.random_store import random_features
 from oocgbm.metrics.auc import area_under_curve
 from oocgbm.metrics.row_sums import Workplace
 from oocgbm.model import Model
@@ -26,7 +27,6 @@ _FEATURES = 2_000
 _BATCH_ROWS = 5_000
 _TRAINING_BATCHES = 20
 _ROUNDS = 10
-_REHEARSED_ROWS, _REHEARSED_FEATURES = 1_000, 200
 _STORE_OVER_BUDGET = 4
 _BINNING = {"max_bin": 15, "bin_construct_sample_cnt": 5_000}
 _TRAINING = {"objective": "binary", "metric": "auc", "num_leaves": 8, "learning_rate": 0.5}
@@ -73,13 +73,10 @@ def _rehearse(params: Params) -> None:
     """
     with (
         scratch_lease(scratch_folder(params)) as binned,
-        scratch_lease(scratch_folder(params)) as trained,
         Probe(f"{__name__}:rehearse_binning", [str(binned.path)]) as binning,
         Probe(f"{__name__}:rehearse_prediction", []) as prediction,
     ):
-        write_random_store(trained.path, random_features(_REHEARSED_FEATURES, 15), _REHEARSED_ROWS)
-        data = Dataset(trained.path, np.arange(_REHEARSED_ROWS) % 2)
-        train(params.updated({**_TRAINING, "look_ahead": True, "verbosity": -1}), data, 2)
+        rehearsal.rehearse_training(params.updated(_TRAINING))
         for probe in (binning, prediction):
             probe.finish("Compiling", None)
 
@@ -87,8 +84,8 @@ def _rehearse(params: Params) -> None:
 def rehearse_binning(path: str) -> Iterator[Facts]:
     yield {"step": "binning"}
     features, labels = _batch(seed=0)
-    few = features[:_REHEARSED_ROWS, :_REHEARSED_FEATURES], labels[:_REHEARSED_ROWS]
-    build_store(lambda: [few, few], path, _BINNING | {"bin_construct_sample_cnt": _REHEARSED_ROWS})
+    few = features[: rehearsal.ROWS, : rehearsal.FEATURES], labels[: rehearsal.ROWS]
+    build_store(lambda: [few, few], path, _BINNING | {"bin_construct_sample_cnt": rehearsal.ROWS})
 
 
 def rehearse_prediction() -> Iterator[Facts]:

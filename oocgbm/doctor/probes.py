@@ -14,6 +14,7 @@ from oocgbm.datasets.dataset import Dataset
 from oocgbm.doctor.child import Facts, wait_for_turn
 from oocgbm.doctor.known_models import CATEGORIES, MODELS, generated_table, models_agree
 from oocgbm.doctor.random_store import random_features, write_random_store
+from oocgbm.doctor.rehearsal import rehearse_training
 from oocgbm.files.mounts import file_system_of
 from oocgbm.params import Params
 from oocgbm.planning.rates import measure_kernel, measure_pcie
@@ -64,6 +65,9 @@ def probe_gpu(settings: dict[str, Any], gpu_id: int) -> Iterator[Facts]:
             **{name: partial(models_agree, params, model) for name, model in MODELS.items()},
         }
         for name, check in checks.items():
+            if name == next(iter(MODELS)):
+                yield {"step": "compiling the kernels"}
+                rehearse_training(params)
             yield {"step": f"checking {name}"}
             passed[name] = check()
             yield {"checks": passed}

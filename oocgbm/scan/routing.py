@@ -71,7 +71,7 @@ class RouteStep(NamedTuple):
     def routes(self) -> Routes:
         """Return the splits as the kernel takes them, on the host."""
         (junctions, sets), features, table = self.junctions, self.features, np.zeros(self.shape, ROUTE)
-        places = self.places.in_page(self.groups, junctions["feature"])
+        places = self.places.in_page(self.groups, self.junctions.features)
         _fill_routes(junctions, places, features.bits, features.nan_bins, features.missing, table)
         return Routes(table, sets)
 

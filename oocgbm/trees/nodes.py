@@ -228,7 +228,10 @@ def _link_children(
             search.feature_key = hash_row(search.feature_key, side)
             link.threshold_seed = hash_row(above.threshold_seed, side)
             sizes[above.line] += link.depth >= full_levels
-    return sizes.max()
+    widest = 0
+    for size in sizes:  # `sizes.max()` would take half a second to compile.
+        widest = size if size > widest else widest
+    return widest
 
 
 @compiled

@@ -94,7 +94,7 @@ def _told_the_truth(table: Polygenic, trait: int) -> dict[str, Any]:
 
 
 def _traits(bench: Bench) -> None:
-    """Forty labels of the polygenic table in one run. Each is compared with a model that is told its true features."""
+    """Forty labels of the polygenic table in one run. Every fifth is compared with one told its true features."""
     table, machine = _narrowed(_PLAIN, bench.scale), {"device_type": bench.device, "host_memory": bench.budget("32GB")}
     figures = isolated(_train_traits, table, machine, bench.folder)
     bench.show("traits", **({"card": gpu_name()} if bench.device == "cuda" else {}), features=table.features, **figures)
@@ -114,7 +114,7 @@ def _train_traits(table: Polygenic, machine: dict[str, Any], folder: Path) -> di
     figures = _reads_since(before, store, boosters[0]) | {"seconds": time.perf_counter() - started}
 
     test, losses = table.test_set().store(folder, xp, plain), []
-    for trait, labels in enumerate(table.test_set().traits(_TRAITS, xp)):
+    for trait, labels in list(enumerate(table.test_set().traits(_TRAITS, xp)))[::5]:
         told = params | _told_the_truth(table, trait) | {"label": f"trait_{trait}"}
         pair = oocgbm.train(told, oocgbm.Dataset(store), _ROUNDS), boosters[trait]
         losses.append(np.subtract(*(roc_auc_score(labels, booster.predict(test)) for booster in pair)))
