@@ -130,7 +130,7 @@ class Origins:
             yield from self._side_files_at_url(destination)
             return
         yield from (file.shown for file in self._files_at(destination))
-        if destination.is_dir() and is_store(destination):
+        if os.path.isdir(destination) and is_store(destination):
             inside = [
                 place.shown for place in self.places if _below(destination.parts, Path(*place.folder)) is not None
             ]

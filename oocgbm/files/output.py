@@ -57,11 +57,11 @@ def check_writable(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) 
 
 def _check_folder(path: str | os.PathLike[str]) -> None:
     destination = Path(os.path.realpath(path))
-    if destination.is_dir() or os.fspath(path).endswith(("/", os.sep)):
-        raise InputError(f"cannot write {path}: it names a folder")
-    if not destination.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {destination.parent}")
     try:
+        if destination.is_dir() or os.fspath(path).endswith(("/", os.sep)):
+            raise InputError(f"cannot write {path}: it names a folder")
+        if not destination.parent.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {destination.parent}")
         tempfile.TemporaryFile(dir=destination.parent).close()
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -122,7 +122,8 @@ def test_a_finished_model_is_kept_when_its_name_is_refused(tmp_path):
     params, table = PARAMS | {"scratch_dir": "scratch"}, Path("d.csv").read_bytes()
     booster = oocgbm.train(params, oocgbm.Dataset("d.csv"))
     folds = oocgbm.cv(params, oocgbm.Dataset("d.csv"), nfold=2, return_cvbooster=True)["cvbooster"]
-    for model, name in [(booster, "d.csv"), (booster, "absent/model.txt"), (folds, "d.csv.weight")]:
+    names = ["d.csv", "absent/model.txt", "x" * 300 + "/model.txt"]
+    for model, name in [*((booster, name) for name in names), (folds, "d.csv.weight")]:
         with pytest.raises(oocgbm.InputError, match="the model is kept in") as refusal:
             model.save_model(name)
         kept = Path(str(refusal.value).partition("the model is kept in ")[2])
