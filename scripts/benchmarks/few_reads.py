@@ -40,7 +40,7 @@ _TABLES = {
     "sorted": (replace(_PLAIN, name="sorted", is_sorted=True), 1.5),
     "late-feature": (replace(_PLAIN, name="late-feature", has_late_feature=True), 1.5),
 }
-_PAIRS, _INTERACTION_ROUNDS = 12, 300
+_PAIRS, _TABLES_OF_PAIRS, _INTERACTION_ROUNDS = 12, 8, 300
 _REPEATS = 80
 _TRAITS, _MOST_READS_OF_TRAITS = 40, 6
 _WAYS = {"auto": {}, "fixed": {"working_set_refresh": 25}, "exact": {"working_set_features": 0}}
@@ -144,17 +144,21 @@ def _train_repeated(small: Path, large: Path, test: Path, machine: dict[str, Any
 
 
 def _interactions(bench: Bench) -> None:
-    figures = isolated(_train_interactions, int(40_000 * bench.scale), bench.device)
+    """Whether a weak pair is found is a matter of luck, so each figure is the mean of several tables."""
+    runs = [
+        isolated(_train_interactions, int(40_000 * bench.scale), bench.device, seed) for seed in range(_TABLES_OF_PAIRS)
+    ]
+    figures = {way: float(np.mean([run[way] for run in runs])) for way in _WAYS}
     bench.show("interactions", **figures)
     for rival in ("fixed", "exact"):
         bench.target(f"interactions, test AUC beside {rival}", figures["auto"], least=figures[rival] - AUC_TOLERANCE)
 
 
-def _train_interactions(rows: int, device: str) -> dict[str, float]:
+def _train_interactions(rows: int, device: str, seed: int) -> dict[str, float]:
     """Each pair's second feature has no effect alone. The pairs weaken, so that their first features emerge in turn."""
     from sklearn.metrics import roc_auc_score
 
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     X = 2 * random.integers(0, 2, (2 * rows, 5_000), np.int8) - 1
     firsts, seconds = random.choice(X.shape[1], (2, _PAIRS), replace=False)
     y = (X[:, firsts] * (0.5 + X[:, seconds])) @ 0.8 ** np.arange(_PAIRS) + random.logistic(size=len(X)) > 0
