@@ -46,8 +46,9 @@ class WinePython:
             "NUMBA_CACHE_DIR": "C:\\numba",
             "OPENBLAS_NUM_THREADS": "1",
             "WINEPATH": f"{_HOME};{_HOME / 'Library' / 'bin'}",
-            # NumPy needs the C runtime that comes with Python. The others would open windows and wait for a click.
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe=",
+            # NumPy needs the C runtime that comes with Python, and LightGBM miscounts with Wine's own OpenMP.
+            # The others would open windows and wait for a click.
+            "WINEDLLOVERRIDES": "ucrtbase,vcomp140=n,b;mscoree=;mshtml=;winedbg.exe=",
         }
 
     def __enter__(self) -> "WinePython":

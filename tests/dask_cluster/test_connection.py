@@ -4,7 +4,9 @@ The callers here try this cluster's own ports.
 """
 
 import asyncio
+import ctypes
 import ssl
+import sys
 
 import dask
 import psutil
@@ -18,7 +20,6 @@ from oocgbm import ParameterError
 from oocgbm.dask_cluster.connection import connected
 from oocgbm.params import Params
 from training_samples import QUIET, mixed_table, trees_of
-from wine import IS_WINE
 
 
 def listening_addresses():
@@ -33,7 +34,7 @@ def listening_addresses():
 @pytest.fixture(scope="module")
 def cluster():
     """The client, and the addresses at which anything listens that did not before."""
-    if IS_WINE:
+    if sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version"):
         pytest.skip("Wine does not say which process listens on a port")
     before = listening_addresses()
     with connected(Params.parse({"num_workers": 1})) as client:

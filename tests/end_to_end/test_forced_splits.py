@@ -31,7 +31,9 @@ CUT_SHORT = split(30, 9, left=split(30, 15, left=split(7, 3)), right=split(31, 4
 @pytest.fixture
 def forcing(tmp_path):
     def params_for(splits):
-        (path := tmp_path / "forced.json").write_text(splits if isinstance(splits, str) else json.dumps(splits))
+        (path := tmp_path / "forced.json").write_bytes(
+            (splits if isinstance(splits, str) else json.dumps(splits)).encode()
+        )
         return PARAMS | {"forcedsplits_filename": str(path)}
 
     return params_for

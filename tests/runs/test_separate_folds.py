@@ -9,7 +9,6 @@ from long_runs import before_round, once
 from oocgbm.boosting.trainer import Trainer
 from oocgbm.runtime.faults import DamagedCache
 from training_samples import QUIET, trees_of
-from wine import needs_lightgbm_folds
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.integers(0, 20, (900, 5)).astype(float)
@@ -55,7 +54,6 @@ def all_trees(model):
     return list(map(trees_of, model.boosters))
 
 
-@needs_lightgbm_folds
 @pytest.mark.parametrize(
     ("fpreproc", "more", "arguments"),
     [

@@ -9,7 +9,6 @@ import pytest
 import oocgbm
 from option_samples import table_for
 from training_samples import QUIET
-from wine import needs_lightgbm_folds
 
 PARAMS = QUIET | {"num_leaves": 6, "num_threads": 1, "enable_bundle": False}
 MULTICLASS = {"objective": "multiclass", "num_class": 3}
@@ -56,7 +55,6 @@ def test_training_gives_lightgbms_predictions_and_results(labels, options, devic
         np.testing.assert_allclose(list(histories[0][name].values()), list(expected.values()), atol=1e-6)
 
 
-@needs_lightgbm_folds
 def test_cv_calls_them_with_each_folds_rows_and_can_stop_on_feval():
     X, y, _ = table_for({}, 900)
     folds = [(np.arange(300, 900), np.arange(300)), (np.arange(500), np.arange(500, 900))]
