@@ -29,12 +29,16 @@ def reach_of(scores: np.ndarray) -> int:
 
 
 def favour_peaks(scores: np.ndarray, reach: int) -> np.ndarray:
-    """Return `scores`, discounted for each feature that another within `reach` beats. Of equals, the first wins."""
+    """Return `scores`, discounted for each feature that another within `reach` beats. Of equals, the first wins.
+
+    `reach` is 0 or a power of two, as from `reach_of`.
+    """
     if not reach:
         return scores
     # Each step doubles the number of features, from its own place on, whose best score an entry has.
     best, width = np.pad(scores, reach), 1
     while width < reach:
         best, width = np.maximum(best[:-width], best[width:]), 2 * width
+    # The first term looks at the `reach` features before each one, and the second at those after it.
     is_beaten = (best[: len(scores)] >= scores) | (best[reach + 1 :] > scores)
     return np.where(is_beaten, scores * _DISCOUNT, scores)

@@ -112,15 +112,16 @@ class WorkingFeatures:
         new = {name: list(old[name]) for name in _BY_MODEL}
         for model in paces.keys() & looks.keys():
             new["reaches"][model] = reach_of(scores[model][looks[model].features])
-            scores[model] = favour_peaks(scores[model], new["reaches"][model])
+            self._favour_peaks(model, scores[model], new["reaches"][model])
             before, pools[model] = pools[model], self._renewed_pool(model, pools[model], scores[model])
             paces[model] = paces[model].after_look(index, self._is_much(scores[model], pools[model], before))
         # A look at all the rows has scored the shortlist already.
         unscored = [model for model in paces if model not in looks or looks[model].ranges is not None]
         with self._traffic.spending("shortlists"):
             trials = {model: trial(model, pools[model], False) for model in unscored}
-            for model, own in self._scorer.score(trials, batches, old["latest"], bins).items():
-                scores[model] = favour_peaks(own, new["reaches"][model])
+            scores |= self._scorer.score(trials, batches, old["latest"], bins)
+        for model in unscored:
+            self._favour_peaks(model, scores[model], new["reaches"][model])
 
         for model in due:
             if model not in paces:
@@ -132,6 +133,11 @@ class WorkingFeatures:
                 new["shortlists"][model] = np.setdiff1d(pools[model], members).tolist()
             new["chosen"][model], new["used"][model] = members.tolist(), []
         self.state = old | new | {"refreshes": old["refreshes"] + 1}
+
+    def _favour_peaks(self, model: int, scores: np.ndarray, reach: int) -> None:
+        """Discount `scores` in place. Like the `reach`, a neighbourhood counts only the model's usable features."""
+        usable = self._choices[model].usable
+        scores[usable] = favour_peaks(scores[usable], reach)
 
     def _weigh_ranges(self, model: int) -> np.ndarray | None:
         is_sliced = slices_in(self._choices[model].rows, ROWS_OF_A_LOOK) > 1

@@ -38,3 +38,15 @@ def test_copies_of_a_strong_feature_leave_room_for_weaker_ones(monkeypatch):
     assert loci_found() == 16
     monkeypatch.setattr("oocgbm.modes.working_features.reach_of", lambda scores: 0)
     assert loci_found() < 8
+
+
+def test_columns_that_are_left_out_do_not_part_neighbours():
+    random = np.random.default_rng(0)
+    loci = random.integers(0, 3, (400, 128), np.uint8)
+    X, y = loci.repeat(8, axis=1), loci[:, ::8].sum(axis=1) + random.normal(size=len(loci))
+    wide = random.integers(0, 3, (len(X), 6 * X.shape[1]), np.uint8)
+    wide[:, ::6] = X
+    params = {"working_set_features": 16, "num_leaves": 8, "verbosity": -1}
+    alone = oocgbm.train(params, oocgbm.Dataset(X, y), 6)
+    among_others = oocgbm.train(params | {"use_columns": list(range(0, wide.shape[1], 6))}, oocgbm.Dataset(wide, y), 6)
+    np.testing.assert_array_equal(among_others.predict(wide), alone.predict(X))
