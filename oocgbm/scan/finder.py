@@ -45,7 +45,7 @@ class ScanningFinder:
         roots = nodes.searches[: nodes.count]
         roots["gradient"], roots["hessian"] = self._scanner.rows.start_trees(self._batch).T
         roots["mask"] = np.arange(nodes.count)
-        levels, self._scanner.full_levels = self._levels_to_open(nodes), 1
+        levels, self._scanner.busy_levels = self._levels_to_open(nodes), 1
         if levels == 1:
             return self._search(nodes, None, subtracts=False)
         nodes.number_fully(levels)
@@ -57,7 +57,7 @@ class ScanningFinder:
     def search_children(self, nodes: Nodes, parents: np.ndarray) -> Found:
         self._depth += 1
         if len(nodes.newest) / (len(nodes.sizes) << self._depth) >= _LEAST_FULL_SHARE:
-            self._scanner.full_levels = self._depth + 1
+            self._scanner.busy_levels = self._depth + 1
         if self._depth < nodes.full_levels:
             return self._from_opening(nodes)
         return self._search(nodes, Junctions.of(nodes, parents), self._subtracts)
@@ -68,14 +68,16 @@ class ScanningFinder:
         needs_host = self._forcing or nodes.rules.is_needed or batch.needs_outputs or batch.has_mixed_rules
         if needs_host or not (self._subtracts and scanner.can_open):
             return 1
-        return min(scanner.full_levels, batch.unrivalled_levels, (MAX_BUCKETS // len(batch.trees)).bit_length()) or 1
+        return min(scanner.busy_levels, batch.unrivalled_levels, (MAX_BUCKETS // len(batch.trees)).bit_length()) or 1
 
     def _from_opening(self, nodes: Nodes) -> Found:
         """Return the best splits that the opening has found for the newest nodes."""
         (searches, splits), level, each = self._opened, slice(nodes.newest.start, nodes.count), 1 << self._depth
         links = nodes.links[level]
+        # Each tree has `each` places on this level, and `each - 1` on those above. Its numbers here start from that.
         places = links["number"] + (each * links["line"] + (len(nodes.sizes) - 1) * (each - 1))
         if self._depth + 1 == nodes.full_levels:
+            # The host steers from here on, and so must know where the device left the histograms and masks.
             for name in ("slot", "mask"):
                 nodes.searches[name][level] = searches[name][places]
         self._scanner.count_scan()

@@ -82,7 +82,7 @@ class Scanner:
         self._masks = self._device.empty((0, 0), np.uint32)
         self._prepared_in: Buffer = None
         self._prepared_gains: Buffer = None
-        self.full_levels = 1
+        self.busy_levels = 1
         """How many levels of the last batch's trees had a fair share of the nodes that they could have had."""
         self.use(bins, layout)
 
