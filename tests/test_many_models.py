@@ -131,7 +131,7 @@ def kill(env):
         os.kill(os.getpid(), 9)
 oocgbm.train_many({[COMMON | shared | own for own in models]}, oocgbm.Dataset({str(store)!r}), 8, callbacks=[kill])
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == -9
+    assert subprocess.run([sys.executable, "-c", script]).returncode == (-9 if sys.platform != "win32" else 9)
     with pytest.raises(oocgbm.InputError, match="of another run: it has the model"):
         together(store, models[:-1], **shared)
     with pytest.raises(oocgbm.InputError, match=r"lambda_l1 of \S+ was 0 and is now 2"):

@@ -48,6 +48,8 @@ def test_a_folder_that_has_grown_adds_its_new_files_with_their_keys(binned, shar
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_a_link_is_the_same_file(binned, shard, tmp_path, link):
+    if link is os.symlink and os.name != "posix":
+        pytest.skip("Windows makes symbolic links only with a privilege")
     first = shard("first.csv", 0)
     link(first, tmp_path / "latest.csv")
     store = binned([first, tmp_path / "latest.csv", first])

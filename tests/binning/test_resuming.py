@@ -135,6 +135,7 @@ def test_no_finished_piece_is_read_again(run, readings, expected, caplog, fail_a
     assert "Continuing" in caplog.text
 
 
+@pytest.mark.skipif(not hasattr(os, "pwrite"), reason="makes a POSIX call fail")
 def test_a_full_disk_keeps_the_work(run, readings, expected, monkeypatch):
     def pwrite(*arguments, real=os.pwrite):
         if sum(readings) > 1.4 * ROWS:
@@ -142,7 +143,7 @@ def test_a_full_disk_keeps_the_work(run, readings, expected, monkeypatch):
         return real(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", pwrite, raising=False)
+        patch.setattr(os, "pwrite", pwrite)
         with pytest.raises(StoreError, match="No space left"):
             run()
     readings.clear()

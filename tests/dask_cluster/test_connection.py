@@ -4,9 +4,7 @@ The callers here try this cluster's own ports.
 """
 
 import asyncio
-import ctypes
 import ssl
-import sys
 
 import dask
 import psutil
@@ -20,6 +18,7 @@ from oocgbm import ParameterError
 from oocgbm.dask_cluster.connection import connected
 from oocgbm.params import Params
 from training_samples import QUIET, mixed_table, trees_of
+from wine import lists_listeners
 
 
 def listening_addresses():
@@ -34,8 +33,6 @@ def listening_addresses():
 @pytest.fixture(scope="module")
 def cluster():
     """The client, and the addresses at which anything listens that did not before."""
-    if sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version"):
-        pytest.skip("Wine does not say which process listens on a port")
     before = listening_addresses()
     with connected(Params.parse({"num_workers": 1})) as client:
         yield client, listening_addresses() - before
@@ -61,6 +58,7 @@ def trusting_anyone(context):
     return context
 
 
+@lists_listeners
 def test_only_dasks_three_servers_listen_and_on_the_loopback_interface(cluster):
     client, addresses = cluster
     ((worker, details),) = client.scheduler_info()["workers"].items()
@@ -68,6 +66,7 @@ def test_only_dasks_three_servers_listen_and_on_the_loopback_interface(cluster):
     assert all(address.startswith("127.0.0.1:") for address in addresses)
 
 
+@lists_listeners
 def test_they_answer_only_a_caller_that_has_the_key_of_this_cluster(cluster):
     client, addresses = cluster
     no_key = trusting_anyone(ssl.create_default_context())

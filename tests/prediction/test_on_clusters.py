@@ -28,6 +28,7 @@ from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.params import Params
 from oocgbm.prediction import parcels
 from piece_samples import PARAMS, ROWS, sample_frame, write_shards
+from wine import lists_listeners
 
 FRAME = sample_frame()
 FEATURES = FRAME.drop(columns=["y", "id"]).astype({"town": "category"})
@@ -86,6 +87,7 @@ def test_subsets_of_a_store(client, monkeypatch):
         assert_expected(BOOSTER.predict(Dataset("store").subset(rows), client=client), rows)
 
 
+@lists_listeners
 def test_one_local_cluster_bins_and_predicts_and_listens_on_loopback_only(monkeypatch):
     me, clients = psutil.Process(), []
     before = set(me.children(recursive=True))
@@ -178,7 +180,7 @@ def test_a_task_can_be_unpickled_where_this_version_of_oocgbm_is_absent(client, 
         assert "perform" in [pickle.loads(task).__name__ for task in tasks]
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs a path that differs by process")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a path that differs by process")
 @pytest.mark.parametrize("data", ["store", "mixed"])
 def test_an_input_that_the_workers_do_not_see_is_named(data, client):
     with pytest.raises(oocgbm.ParameterError, match=f"the worker tcp.* does not see .*/{data}"):

@@ -176,11 +176,15 @@ def running_server():
 
 @contextlib.contextmanager
 def serving(server):
-    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    """The server does not poll. On Windows each poll allocates 300 kB, which the tests of memory would count."""
+    threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
     try:
         yield server
     finally:
-        server.shutdown()
+        (stopping := threading.Thread(target=server.shutdown, daemon=True)).start()
+        while stopping.is_alive():
+            socket.create_connection(server.server_address[:2]).close()  # This wakes the server.
+            stopping.join(0.05)
         server.server_close()
 
 
