@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -124,6 +125,8 @@ def test_a_budget_too_small_names_one_that_holds(gpu, wide, options):
 @simulated
 @pytest.mark.parametrize("options", [{}, {"predict_leaf_index": True}], ids=str)
 def test_staging_and_batches_fit_host_memory(gpu, wide, options, monkeypatch):
+    if sys.platform == "win32" and any(thread.name == "IO loop" for thread in threading.enumerate()):
+        pytest.skip("on Windows, the idle loop of an earlier test's cluster allocates memory that this would count")
     booster, table, store = wide
     monkeypatch.setattr("oocgbm_kernels.host_memory.allocate", lambda size: np.empty(size, np.uint8))
     for data in (table, scipy.sparse.csr_matrix(table), store):
