@@ -12,7 +12,7 @@ import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.planning.tiers import fill_tiers
-from oocgbm.runtime.resources import format_bytes
+from oocgbm.runtime.resources import UNCOUNTED_FEATURE_BYTES, format_bytes
 from oocgbm.selection import runs_of_true
 from oocgbm.streaming.places import WORD_BYTES
 from oocgbm.streaming.plan import (
@@ -105,6 +105,9 @@ class _Planner:
         transfers = 4 + len(job.tables)
         self.transfer_bytes = _LEAST_HOST_BUFFER // transfers + min(self.host_spare // 32 // transfers, _TRANSFER_BYTES)
         self.host_room = budgets.host_bytes - job.feature_bytes - self.metric_bytes - transfers * self.transfer_bytes
+        # Very wide tables use all the RAM that features may take outside the budget, so spare room covers that too.
+        if job.feature_bytes > UNCOUNTED_FEATURE_BYTES // 4:
+            self.host_room -= min(UNCOUNTED_FEATURE_BYTES, max(self.host_spare, 0) // 8)
         # The slack is left free for the driver's rounding of the working buffers.
         self.slack = min((budgets.gpu_bytes or 0) // 8, _MOST_SLACK)
         self.readers = min(max(budgets.threads, 4), _MOST_READERS)

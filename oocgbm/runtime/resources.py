@@ -30,7 +30,7 @@ INTEGRATED_SHARE = 0.75
 # What one feature takes in a run's lists, look-up tables and temporary arrays, and more for each model's scores.
 _BYTES_PER_USED_FEATURE, _BYTES_PER_MODEL_FEATURE = 64, 16
 # Up to this much memory for features counts as the interpreter's own, and not against `host_memory`.
-_UNCOUNTED_BYTES = 64 << 20
+UNCOUNTED_FEATURE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def memory_of_features(tables: Sequence[FeatureTable], models: int) -> int:
     # Stores with equal feature tables share one.
     stored = sum(table.nbytes for table in set(tables))
     used = len(tables[0]) * (_BYTES_PER_USED_FEATURE + models * _BYTES_PER_MODEL_FEATURE)
-    return max(stored + used - _UNCOUNTED_BYTES, 0)
+    return max(stored + used - UNCOUNTED_FEATURE_BYTES, 0)
 
 
 def thread_count(params: Params | Resources) -> int:

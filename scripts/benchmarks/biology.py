@@ -55,7 +55,7 @@ def _measured(step: str, data: Any, store: Path, params: dict[str, Any], small: 
     if step == "binning":
         oocgbm.build_store(data, store, params | {"overwrite": True})
     else:
-        oocgbm.train(params | {"num_leaves": 4}, oocgbm.Dataset(store), 2)
+        oocgbm.train(params, oocgbm.Dataset(store), 2)
     seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
     return {"seconds": seconds, "cpu_seconds": cpu, "added_GB": (peak_resident_bytes() - own) / GB}
 

@@ -17,7 +17,7 @@ def least_of(refusal):
 
 
 def test_prediction_asks_for_the_memory_of_the_features(tmp_path, monkeypatch):
-    monkeypatch.setattr("oocgbm.runtime.resources._UNCOUNTED_BYTES", 0)
+    monkeypatch.setattr("oocgbm.runtime.resources.UNCOUNTED_FEATURE_BYTES", 0)
     table = np.zeros((2, FEATURES), np.float32)
     table[1, -1] = 1
     path = tmp_path / "store"
